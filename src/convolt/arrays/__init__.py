@@ -1,0 +1,56 @@
+"""One way to look at, and to allocate, the arrays of NumPy, PyTorch, CuPy and JAX."""
+
+import importlib
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from ..errors import ArgumentTypeError
+from ..problem import Spec
+
+_MODULES = {"numpy.ndarray": "numpy", "torch.Tensor": "torch"}
+
+
+class Library(Protocol):
+    """What each module of this package provides."""
+
+    def inspect(self, array: Any) -> tuple[Hashable, int]:
+        """Quickly: a value that differs wherever `spec` does, apart from alignment, and the first element's address."""
+
+    def spec(self, array: Any) -> Spec: ...
+
+    def plain(self, array: Any) -> Any:
+        """The array itself, or a copy if its memory does not hold its values as `spec` can describe them."""
+
+    def writable(self, array: Any) -> bool: ...
+
+    def empty(self, spec: Spec, like: Any) -> tuple[Any, int]:
+        """A new array on the device of `like`, from the library's allocator, and its 16-byte aligned address."""
+
+    def scratch(self, nbytes: int, like: Any) -> tuple[Any, int]:
+        """Memory that lasts while the object lives and, on a GPU, until the current stream is done with it."""
+
+    def stream(self, array: Any) -> int:
+        """The handle of the CUDA stream that the caller works on; 0 on the host."""
+
+    def precision(self, array: Any, gemm: bool) -> str:
+        """The float32 precision that the library's own settings ask for."""
+
+    def to_numpy(self, array: Any) -> Any: ...
+
+
+_libraries: dict[type, Library | None] = {}
+
+
+def find(kind: type) -> Library | None:
+    if kind not in _libraries:
+        names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+        module: Any = next((importlib.import_module(f".{_MODULES[n]}", __name__) for n in names if n in _MODULES), None)
+        _libraries[kind] = module
+    return _libraries[kind]
+
+
+def library_of(op: str, name: str, array: Any) -> Library:
+    library = find(type(array))
+    if library is None:
+        raise ArgumentTypeError(f"{op}: {name} must be a NumPy, PyTorch, CuPy or JAX array, got {type(array).__name__}")
+    return library

@@ -1,0 +1,34 @@
+"""Sends a call through its framework's differentiation, whose registration is loaded on first use."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .. import runtime
+from ..problem import Call, Spec
+
+Route = Callable[[Call, Sequence[Any]], Any]
+_FRAMEWORKS = {"torch.Tensor": "torch"}
+
+
+class Request(NamedTuple):
+    """What a public function returns when given `Spec`s: the call that it would run."""
+
+    call: Call
+    specs: Sequence[Any]
+
+
+_routes: dict[type, Route] = {Spec: Request}
+
+
+def _route(kind: type) -> Route:
+    names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+    framework = next((_FRAMEWORKS[name] for name in names if name in _FRAMEWORKS), None)
+    _routes[kind] = importlib.import_module(f".{framework}", __name__).apply if framework else runtime.run
+    return _routes[kind]
+
+
+def apply(call: Call, arrays: Sequence[Any]) -> Any:
+    """Run `call` on arrays in the order of `call.operands`."""
+    kind = type(arrays[0] if arrays[0] is not None else arrays[1] if len(arrays) > 1 else None)
+    return (_routes.get(kind) or _route(kind))(call, arrays)

@@ -1,0 +1,5 @@
+"""PyTorch's registration."""
+
+from ..runtime import run as apply
+
+__all__ = ["apply"]

@@ -1,0 +1,137 @@
+"""Compiles a launch's kernel for any target, with no GPU, and keeps the result on disk."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import threading
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from ...problem import View
+from ...settings import cache_folder
+from .launch import Const, Launch, TensorMap, Wide, view_of
+
+TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+    "int32": "i32",
+}
+_compiling = threading.Lock()  # Triton's cache setting is process-wide
+
+
+class Binary(NamedTuple):
+    name: str
+    shared: int  # bytes that the compiler itself allocated
+    ptx: str
+    cubin: bytes
+
+
+def type_of(value: Any) -> str:
+    """Triton's name for the type of one argument."""
+    if isinstance(value, Const):
+        return "constexpr"
+    if isinstance(value, TensorMap):
+        return "nvTmaDesc"
+    if view := view_of(value):
+        return "*" + TYPES[view.dtype]
+    if isinstance(value, float):
+        return "fp32"
+    return "i64" if isinstance(value, Wide) or not -(2**31) <= value < 2**31 else "i32"
+
+
+def _aligned(value: Any) -> bool:
+    view = view_of(value)
+    return view is not None and view.align == 16 and not isinstance(value, TensorMap)
+
+
+def _text(value: Any) -> str:
+    """A constant as text that is the same in every process, and for a function changes with its source."""
+    if isinstance(value, tuple):
+        return f"{getattr(value, '_fields', '')}({', '.join(map(_text, value))})"
+    return value.cache_key if isinstance(value, triton.JITFunction) else repr(value)
+
+
+def _signature(value: Any, constant: bool = False) -> Any:
+    """Triton's types for one parameter, nested as its value is."""
+    if constant or value is None:
+        return "constexpr"
+    if isinstance(value, tuple) and not isinstance(value, View):
+        types = list(map(_signature, value))
+        return type(value)(*types) if hasattr(value, "_fields") else tuple(types)
+    return type_of(value)
+
+
+def _specialised(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
+    """What the compiler is told of the arguments: types, constants and alignments."""
+    leaves = dict(launch.leaves())
+    return (
+        {p.name: _signature(launch.arguments[p.name], p.is_constexpr) for p in launch.kernel.params},
+        {path: value.value for path, value in leaves.items() if isinstance(value, Const)},
+        {path: [["tt.divisibility", 16]] for path, value in leaves.items() if _aligned(value)},
+    )
+
+
+def variant(launch: Launch, sm: int) -> str:
+    """Everything that the compiled kernel depends on; sizes passed at run time are not part of it."""
+    types, constants, aligned = _specialised(launch)
+    sources = _text((launch.kernel, *constants.values()))
+    return repr((sources, types, list(aligned), launch.warps, launch.stages, launch.registers, sm))
+
+
+@cache
+def _toolchain() -> bytes:
+    """Triton's version, and the intrinsics, which its own hash of a kernel does not follow."""
+    return triton.__version__.encode() + (Path(__file__).parent / "threads.py").read_bytes()
+
+
+def _build(launch: Launch, sm: int) -> Binary:
+    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, *_specialised(launch))
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+    with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        built = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)
+        assert not built.metadata.global_scratch_size, "kernels take their scratch memory from the plan"
+        return Binary(built.name, built.metadata.shared, built.asm["ptx"], built.asm["cubin"])
+
+
+def _read(path: Path) -> Binary | None:
+    try:
+        header, _, cubin = zlib.decompress(path.read_bytes()).partition(b"\n")
+    except (OSError, zlib.error):  # absent, truncated or damaged: zlib carries a checksum
+        return None
+    return Binary(**json.loads(header), cubin=cubin)
+
+
+def _write(path: Path, binary: Binary) -> None:
+    header = json.dumps({"name": binary.name, "shared": binary.shared, "ptx": binary.ptx})
+    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial.write_bytes(zlib.compress(header.encode() + b"\n" + binary.cubin))
+        partial.replace(path)
+    except OSError:  # a read-only or full folder only costs a compile in the next process
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def compiled(launch: Launch, sm: int) -> Binary:
+    digest = hashlib.sha256(_toolchain() + variant(launch, sm).encode()).hexdigest()[:32]
+    path = cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
+    binary = _read(path)
+    if binary is None:
+        binary = _build(launch, sm)
+        _write(path, binary)
+    return binary

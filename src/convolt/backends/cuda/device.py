@@ -1,0 +1,51 @@
+"""The facts about a CUDA GPU that planning needs."""
+
+from typing import NamedTuple
+
+from ...errors import ArgumentError
+
+KIB = 1024
+
+
+class Gpu(NamedTuple):
+    """Rates are what large jobs reach, not the datasheet's. `ordinal` is None for a GPU that is only described."""
+
+    sm: int
+    multiprocessors: int
+    shared_bytes: int  # for one block
+    sm_flops: float  # of one multiprocessor in a microsecond, with 16-bit operands
+    bandwidth: float  # bytes in a microsecond
+    ordinal: int | None = None
+
+    @property
+    def target(self) -> str:
+        return f"sm_{self.sm}"
+
+    @property
+    def flops(self) -> float:
+        return self.sm_flops * self.multiprocessors
+
+
+# T4, A100, A10, Orin, L40S, H100, B200, B300, RTX 5090, GB10. Blackwell rates are those of the portable kernels.
+TYPICAL = {
+    gpu.sm: gpu
+    for gpu in (
+        Gpu(75, 40, 64 * KIB, 0.15e6, 0.27e6),
+        Gpu(80, 108, 163 * KIB, 2.4e6, 1.7e6),
+        Gpu(86, 72, 99 * KIB, 1.1e6, 0.5e6),
+        Gpu(87, 16, 163 * KIB, 1.3e6, 0.18e6),
+        Gpu(89, 142, 99 * KIB, 1.4e6, 0.75e6),
+        Gpu(90, 132, 227 * KIB, 6.06e6, 3.0e6),
+        Gpu(100, 148, 227 * KIB, 8e6, 6.5e6),
+        Gpu(103, 148, 227 * KIB, 8e6, 6.5e6),
+        Gpu(120, 170, 99 * KIB, 1.3e6, 1.5e6),
+        Gpu(121, 48, 99 * KIB, 1.3e6, 0.24e6),
+    )
+}
+
+
+def described(target: str) -> Gpu:
+    sm = int(target.removeprefix("sm_"))
+    if sm not in TYPICAL:
+        raise ArgumentError(f"target must be one of {', '.join(g.target for g in TYPICAL.values())}, got {target!r}")
+    return TYPICAL[sm]

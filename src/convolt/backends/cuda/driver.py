@@ -1,0 +1,105 @@
+"""The CUDA driver, through cuda-bindings: devices, contexts, modules and tensor maps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ...errors import DeviceError
+from .compiler import Binary
+from .device import TYPICAL, Gpu
+from .launch import TensorMap
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        hint = " (CUDA does not survive fork: start workers with 'spawn')" if status == 3 else ""
+        raise DeviceError(f"the CUDA driver reported {status.name}{hint}")
+    return values[0] if values else None
+
+
+@cache
+def present(ordinal: int) -> Gpu:
+    try:
+        checked(cu.cuInit(0))
+    except RuntimeError as error:
+        raise DeviceError(f"no CUDA GPU can be used: {error}") from error
+
+    def attribute(name: str) -> int:
+        return checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), ordinal))
+
+    sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if sm < min(TYPICAL):
+        raise DeviceError(f"GPU {ordinal} is sm_{sm}; convolt needs sm_{min(TYPICAL)} or newer")
+    return TYPICAL[max(known for known in TYPICAL if known <= sm)]._replace(
+        sm=sm,
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        ordinal=ordinal,
+    )
+
+
+@cache
+def context(ordinal: int) -> Any:
+    """The device's primary context, which PyTorch, CuPy and JAX use too."""
+    return checked(cu.cuDevicePrimaryCtxRetain(ordinal))
+
+
+@contextmanager
+def current(ordinal: int) -> Iterator[None]:
+    checked(cu.cuCtxPushCurrent(context(ordinal)))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+def load_function(binary: Binary, gpu: Gpu) -> Any:
+    assert gpu.ordinal is not None
+    with current(gpu.ordinal):
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), binary.name.encode()))
+        most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cu.cuFuncSetAttribute(function, most_shared, gpu.shared_bytes))
+    return function
+
+
+def encode(tensor: TensorMap, address: int) -> Any:
+    view, windows = tensor.view, tensor.windows
+    kind = "TFLOAT32" if tensor.tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32"}[view.itemsize]
+    where = (
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(view.shape),
+        address,
+        [cu.cuuint64_t(n) for n in view.shape[::-1]],
+        [cu.cuuint64_t(s * view.itemsize if n > 1 else 16) for n, s in zip(view.shape[-2::-1], view.strides[-2::-1])],
+    )
+    how = (
+        [cu.cuuint32_t(s) for s in ((1, *windows.steps[::-1], 1) if windows else [1] * len(view.shape))],
+        cu.CUtensorMapInterleave(0),
+        cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor.swizzle)),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill(0),
+    )
+    if windows is None:
+        return checked(cu.cuTensorMapEncodeTiled(*where, [cu.cuuint32_t(n) for n in tensor.box[::-1]], *how))
+    corners = list(windows.lower[::-1]), list(windows.upper[::-1])
+    return checked(cu.cuTensorMapEncodeIm2col(*where, *corners, tensor.box[0], windows.pixels, *how))
+
+
+def seconds(run: Callable[[], Any], gpu: Gpu, stream: int) -> float:
+    assert gpu.ordinal is not None
+    with current(gpu.ordinal):
+        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
+        try:
+            run()  # keeps the GPU busy while the timed call is enqueued
+            checked(cu.cuEventRecord(start, stream))
+            run()
+            checked(cu.cuEventRecord(end, stream))
+            checked(cu.cuEventSynchronize(end))
+            return checked(cu.cuEventElapsedTime(start, end)) / 1e3
+        finally:
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(end)

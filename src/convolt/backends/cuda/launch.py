@@ -1,0 +1,124 @@
+"""The CUDA back end's step: a kernel, its grid, and arguments that have no addresses yet."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ...problem import Buffer, View
+
+LAUNCH_COST = 2.0  # microseconds that one more kernel adds
+
+
+@dataclass(frozen=True)
+class Const:
+    """A compile-time value inside a tuple argument."""
+
+    value: Any
+
+
+class Wide(int):
+    """An integer passed in 64 bits whatever its value."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """A view that the kernel writes."""
+
+    view: View
+
+
+class Windows(NamedTuple):
+    """TMA's im2col mode: `pixels` windows, whose first taps run from `lower` to size - 1 + `upper` by `steps`."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+    pixels: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor of a view whose last axis is contiguous. Axes run from outermost to innermost, as in views.
+
+    `box` is one copy's shape, or with `windows` only its channels. `swizzle` is 0, 32, 64 or 128 bytes.
+    With `tf32`, loads round float32 to the nearest TF32.
+    """
+
+    view: View
+    box: tuple[int, ...]
+    swizzle: int = 0
+    windows: Windows | None = None
+    written: bool = False
+    tf32: bool = False
+
+
+def view_of(argument: Any) -> View | None:
+    """The memory that an argument points to, if any."""
+    if isinstance(argument, Written | TensorMap):
+        return argument.view
+    return argument if isinstance(argument, View) else None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` holds every parameter of `kernel` by name.
+
+    A `View` or `Written` becomes a pointer, known to be 16-byte aligned where it is. An int takes 32 bits unless
+    it is `Wide` or too large, and a float is a float32; the compiler learns nothing of their values. Tuples,
+    named or not, may nest. None, a `Const`, and parameters annotated `tl.constexpr` are compile-time.
+    `shared` is the shared memory that a thread-level kernel manages itself. A kernel that `waits` calls
+    `grid_wait` before it touches global memory, so that it can start while the one before is still running.
+    """
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Any]
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+    shared: int = 0
+    cluster: int = 1
+    waits: bool = False
+
+    def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        """Each argument outside any tuple, with its path; compile-time ones as `Const`."""
+
+        def walk(path: tuple[int, ...], value: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
+            if isinstance(value, tuple) and not isinstance(value, View):
+                for i, item in enumerate(value):
+                    yield from walk((*path, i), item)
+            else:
+                yield path, Const(None) if value is None else value
+
+        for i, parameter in enumerate(self.kernel.params):
+            value = self.arguments[parameter.name]
+            yield from walk((i,), Const(value) if parameter.is_constexpr else value)
+
+    @cached_property
+    def _buffers(self) -> tuple[list[Buffer], list[Buffer]]:
+        reads: list[Buffer] = []
+        writes: list[Buffer] = []
+        pending = list(self.arguments.values())
+        while pending:
+            value = pending.pop()
+            if isinstance(value, View):
+                reads.append(value.buffer)
+            elif isinstance(value, tuple):
+                pending += value
+            elif isinstance(value, Written | TensorMap):
+                (writes if getattr(value, "written", True) else reads).append(value.view.buffer)
+        return reads, writes
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self._buffers[0]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self._buffers[1]
+
+    def __str__(self) -> str:
+        reads, writes = (", ".join(sorted({b.name for b in buffers})) for buffers in self._buffers)
+        grid = " x ".join(map(str, self.grid))
+        return f"{self.kernel.__name__}: {reads or 'nothing'} -> {writes}; {grid} blocks of {self.warps} warps"

@@ -1,0 +1,113 @@
+"""Launches with their parameters laid out once, so that a call only fills in addresses."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ...errors import DeviceError
+from .. import Slots
+from . import driver
+from .compiler import compiled, type_of, variant
+from .device import Gpu
+from .launch import Const, Launch, TensorMap, view_of
+
+_functions: dict[tuple[str, int | None], tuple[Any, int]] = {}
+
+
+def _function(launch: Launch, gpu: Gpu) -> tuple[Any, int]:
+    """The loaded kernel and the shared memory that its compiler allocated."""
+    key = variant(launch, gpu.sm), gpu.ordinal
+    if key not in _functions:
+        binary = compiled(launch, gpu.sm)
+        _functions[key] = driver.load_function(binary, gpu), binary.shared
+    return _functions[key]
+
+
+def _configuration(launch: Launch, shared: int) -> Any:
+    attributes = []
+    if launch.cluster > 1:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+    if launch.waits:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
+    config.sharedMemBytes = shared
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class _Prepared:
+    """One launch: an 8-byte cell for each parameter, and the table of their addresses that the driver reads."""
+
+    def __init__(self, launch: Launch, slots: Slots, gpu: Gpu) -> None:
+        self.function, shared = _function(launch, gpu)
+        if shared + launch.shared > gpu.shared_bytes:
+            raise DeviceError(
+                f"{launch} needs {shared + launch.shared} bytes of shared memory, over {gpu.shared_bytes}"
+            )
+        self.config, self.stream = _configuration(launch, shared + launch.shared), 0
+        values = [value for _, value in launch.leaves() if not isinstance(value, Const)] + [0, 0]  # Triton's scratch
+        self.cells = (ctypes.c_int64 * len(values))()
+        self.table = (ctypes.c_void_p * len(values))(
+            *(ctypes.addressof(self.cells) + 8 * i for i in range(len(values)))
+        )
+        self.table_address = ctypes.addressof(self.table)
+        self.pointers: list[tuple[int, int, int]] = []
+        self.maps: list[list[Any]] = []
+        for i, value in enumerate(values):
+            if view := view_of(value):
+                slot, offset = slots[view.buffer]
+                place = i, slot, offset + view.offset * view.itemsize
+                if isinstance(value, TensorMap):
+                    self.maps.append([*place, value, None, None])
+                else:
+                    self.pointers.append(place)
+            else:
+                self.cells[i] = struct.unpack("i", struct.pack("f", value))[0] if type_of(value) == "fp32" else value
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        cells = self.cells
+        for i, slot, offset in self.pointers:
+            cells[i] = addresses[slot] + offset
+        for entry in self.maps:
+            i, slot, offset, tensor, encoded, last = entry
+            address = addresses[slot] + offset
+            if encoded is None:
+                entry[4] = driver.encode(tensor, address)
+                self.table[i] = entry[4].getPtr()
+            elif address != last:
+                driver.checked(cu.cuTensorMapReplaceAddress(encoded, address))
+            entry[5] = address
+        if stream != self.stream:
+            self.config.hStream = self.stream = stream
+        result = cu.cuLaunchKernelEx(self.config, self.function, self.table_address, 0)
+        if result[0]:
+            driver.checked(result)
+
+
+class Runner:
+    def __init__(self, steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> None:
+        if gpu.ordinal is None:
+            raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
+        self.ordinal, self.context = gpu.ordinal, int(driver.context(gpu.ordinal))
+        self.launches = [_Prepared(step, slots, gpu) for step in steps]
+        self.lock = threading.Lock()
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        if int(cu.cuCtxGetCurrent()[1] or 0) != self.context:
+            with driver.current(self.ordinal):
+                return self(addresses, stream)
+        with self.lock:
+            for launch in self.launches:
+                launch(addresses, stream)

@@ -1,0 +1,1 @@
+"""Thread-level intrinsics."""

@@ -1,0 +1,159 @@
+"""The convolution functions. Arguments mean what they mean in `torch.nn.functional`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from .autodiff import apply
+from .problem import ConvCall
+
+Array = Any
+Ints = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+Activation = str | tuple[str, float] | None
+
+_remembered = lru_cache(maxsize=1024, typed=True)(ConvCall.parse)
+
+
+def parse(*arguments: Any) -> ConvCall:
+    try:
+        return _remembered(*arguments)
+    except TypeError:  # a list cannot be a key; any other cause is raised again below
+        pass
+    return ConvCall.parse(*arguments)
+
+
+def conv1d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """Convolve input (N, C, L) with weight (K, C / groups, S). See `conv2d`."""
+    call = parse("conv1d", 1, False, stride, padding, dilation, groups, 0, padding_mode, activation)
+    return apply(call, (input, weight, None, bias, residual))
+
+
+def conv2d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """activation(input * weight + bias + residual), for input (N, C, H, W) and weight (K, C / groups, R, S).
+
+    The filter is not flipped. N may be left out. The result is channels-last if the input or the weight is.
+
+    padding: an int, an int or a (before, after) pair for each axis, "valid", "same" or "causal".
+    padding_mode: "zeros", "reflect", "replicate" or "circular".
+    activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "leaky_relu" or ("leaky_relu", slope).
+    """
+    call = parse("conv2d", 2, False, stride, padding, dilation, groups, 0, padding_mode, activation)
+    return apply(call, (input, weight, None, bias, residual))
+
+
+def conv3d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """Convolve input (N, C, D, H, W) with weight (K, C / groups, T, R, S). See `conv2d`."""
+    call = parse("conv3d", 3, False, stride, padding, dilation, groups, 0, padding_mode, activation)
+    return apply(call, (input, weight, None, bias, residual))
+
+
+def depthwise_conv2d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """`conv2d` with one group for each input channel: weight is (C * multiplier, 1, R, S)."""
+    call = parse("depthwise_conv2d", 2, False, stride, padding, dilation, 1, 0, padding_mode, activation)
+    return apply(call._replace(groups=None), (input, weight, None, bias, residual))
+
+
+def conv_transpose1d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """Transposed convolution of input (N, C, L) with weight (C, K / groups, S). See `conv_transpose2d`."""
+    call = parse("conv_transpose1d", 1, True, stride, padding, dilation, groups, output_padding, "zeros", activation)
+    return apply(call, (input, weight, None, bias, residual))
+
+
+def conv_transpose2d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """Transposed convolution of input (N, C, H, W) with weight (C, K / groups, R, S).
+
+    `padding` crops the output. "same" and "causal" give input * stride; "causal" crops only the end of the
+    first spatial axis. `activation` and `residual` are as in `conv2d`.
+    """
+    call = parse("conv_transpose2d", 2, True, stride, padding, dilation, groups, output_padding, "zeros", activation)
+    return apply(call, (input, weight, None, bias, residual))
+
+
+def conv_transpose3d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    activation: Activation = None,
+    residual: Array | None = None,
+) -> Array:
+    """Transposed convolution of input (N, C, D, H, W) with weight (C, K / groups, T, R, S). See `conv_transpose2d`."""
+    call = parse("conv_transpose3d", 3, True, stride, padding, dilation, groups, output_padding, "zeros", activation)
+    return apply(call, (input, weight, None, bias, residual))

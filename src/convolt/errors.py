@@ -1,0 +1,25 @@
+"""Every error derives from `Error` and from the built-in that a caller would catch."""
+
+
+class Error(Exception):
+    """Base of all convolt errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a wrong value or shape."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument, or an array's elements, have a wrong type."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is missing, is not served, or reported a failure."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, extra: str) -> None:
+        super().__init__(purpose, extra)
+        self.msg = f'{purpose} needs the {extra!r} extra; in convolt\'s folder run: pip install ".[{extra}]"'

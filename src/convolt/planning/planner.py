@@ -1,0 +1,133 @@
+"""What an algorithm provides, and the search for the cheapest schedule."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from ..problem import Problem, View, round_up
+from .memory import GRAIN, Step, lay_out
+
+Tile = TypeVar("Tile")
+
+
+class Device(Protocol):
+    @property
+    def target(self) -> str:
+        """ "sm_90", "cpu" or "webgpu"."""
+
+
+D = TypeVar("D", bound=Device)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps that solve a problem, their estimated time in microseconds, and what to tell the user about them."""
+
+    steps: tuple[Step, ...]
+    cost: float
+    why: str = ""
+    tiles: Mapping[str, object] = field(default_factory=dict)
+    category: str = "standard"
+    algorithm: str = ""
+
+    @cached_property
+    def workspace(self) -> int:
+        return lay_out(self.steps).nbytes
+
+
+def chain(*parts: Schedule, main: Schedule, why: str = "") -> Schedule:
+    """Run `parts` in order; `main` is the one that gives the whole its name and tiles."""
+    steps = tuple(step for part in parts for step in part.steps)
+    return replace(
+        main, steps=steps, cost=sum(part.cost for part in parts), why="; ".join(filter(None, (why, main.why)))
+    )
+
+
+class Algorithm(NamedTuple):
+    """`propose(problem, planner)` yields a schedule for each way in which it can solve a problem of type `serves`.
+
+    A rewrite (`wraps`) turns the problem into others for the planner, and bears the name of what solves those.
+    `when` is "always"; "asked", by name only; "cramped", only if the workspace limit ruled something out; or
+    "instead", for a rewrite that leaves no choice: where it proposes anything, nothing else is considered.
+    """
+
+    name: str
+    serves: type | tuple[type, ...]
+    propose: Callable[[Any, Any], Iterable[Schedule]]
+    wraps: bool = False
+    when: Literal["always", "asked", "cramped", "instead"] = "always"
+
+
+class NoFit(Exception):
+    """Nothing solves the problem. This ends the proposal in which it is raised."""
+
+    def __init__(self, cramped: bool) -> None:
+        self.cramped = cramped
+
+
+@dataclass(frozen=True)
+class Planner(Generic[D]):
+    """`limit` is the workspace still free. `forced` is the algorithm asked for. `exhaustive` lists every tile."""
+
+    device: D
+    algorithms: Sequence[Algorithm]
+    limit: int
+    forced: str | None = None
+    exhaustive: bool = False
+
+    def candidates(self, problem: Problem) -> list[Schedule]:
+        """Every schedule within the limit, cheapest first; raises `NoFit` if there is none."""
+        serving = [a for a in self.algorithms if isinstance(problem, a.serves)]
+        if any(a.name == self.forced for a in serving):
+            serving = [a for a in serving if a.wraps or a.name == self.forced]
+        found: list[Schedule] = []
+        cramped = False
+        for stage in ("instead",), ("always", "asked"), ("cramped",):
+            for algorithm in serving:
+                if algorithm.when not in stage or (algorithm.when == "asked" and algorithm.name != self.forced):
+                    continue
+                try:
+                    for schedule in algorithm.propose(problem, self if algorithm.wraps else self.unforced):
+                        if schedule.workspace > self.limit:
+                            cramped = True
+                        elif algorithm.wraps and schedule.algorithm:
+                            found.append(schedule)
+                        else:
+                            found.append(replace(schedule, algorithm=algorithm.name))
+                except NoFit as failure:
+                    if algorithm.when == "instead":
+                        raise
+                    cramped |= failure.cramped
+            if (found and "instead" in stage) or (not cramped and "always" in stage):
+                break
+        if not found:
+            raise NoFit(cramped)
+        return sorted(found, key=lambda schedule: schedule.cost)
+
+    def best(self, problem: Problem) -> Schedule:
+        return (replace(self, exhaustive=False) if self.exhaustive else self).candidates(problem)[0]
+
+    def variants(self, problem: Problem) -> list[Schedule]:
+        """For a rewrite's main part: the best schedule, or all of them when every tile is wanted."""
+        found = self.candidates(problem)
+        return found if self.exhaustive else found[:1]
+
+    def shortlist(self, tiles: Iterable[Tile], cost: Callable[[Tile], float]) -> list[Tile]:
+        """The cheapest tile, or all of them, cheapest first, when every tile is wanted."""
+        ranked = sorted(tiles, key=cost)
+        return ranked if self.exhaustive else ranked[:1]
+
+    def beside(self, *temporaries: View) -> "Planner[D]":
+        """A planner for the room that these leave; raises `NoFit` if they do not fit themselves."""
+        left = self.limit - sum(round_up(view.buffer.nbytes or 0, GRAIN) for view in temporaries)
+        if left < 0:
+            raise NoFit(cramped=True)
+        return replace(self, limit=left)
+
+    def without(self, *names: str) -> "Planner[D]":
+        return replace(self, algorithms=[a for a in self.algorithms if a.name not in names])
+
+    @cached_property
+    def unforced(self) -> "Planner[D]":
+        return replace(self, forced=None) if self.forced else self

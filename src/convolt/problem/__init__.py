@@ -1,0 +1,34 @@
+"""Validated records of what to compute. Nothing here knows of arrays or devices."""
+
+from .calls import Call, Operands, Resolved
+from .convolution_call import ConvCall
+from .gemm_call import GemmCall
+from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, Problem, Together
+from .unfold_call import UnfoldCall
+from .views import ITEMSIZE, Buffer, Spec, View, accumulator, cdiv, round_up, temporary
+
+__all__ = [
+    "ITEMSIZE",
+    "Activation",
+    "Axis",
+    "Buffer",
+    "Call",
+    "Conv",
+    "ConvCall",
+    "Epilogue",
+    "Gather",
+    "Gemm",
+    "GemmCall",
+    "Index",
+    "Operands",
+    "Problem",
+    "Resolved",
+    "Spec",
+    "Together",
+    "UnfoldCall",
+    "View",
+    "accumulator",
+    "cdiv",
+    "round_up",
+    "temporary",
+]

@@ -1,0 +1,149 @@
+"""The call behind every convolution function and every gradient of one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import ArgumentError
+from . import arguments
+from .calls import Operands, Resolved, broadcast, check_size, common_dtype, given, lift, result_spec
+from .geometry import convolution_axes, lifted, transposed_axes
+from .records import Activation, Axis, Conv, Epilogue, Gather, Together
+from .views import Shape, Spec, View
+
+
+class ConvCall(NamedTuple):
+    """A convolution relates an input, a weight and an output; a call computes those in `wanted` from the others.
+
+    ("output",) is the function itself. Any of "input", "weight" and "bias", in that order, are gradients, given
+    `grad_output`; `input_shape` and `weight_shape` stand in for arrays that are not passed. `groups` of None
+    means one for each input channel. `channels_last` overrides the layout of the results.
+    """
+
+    name: str
+    rank: int
+    transposed: bool
+    stride: Shape
+    padding: str | arguments.Pairs
+    dilation: Shape
+    groups: int | None
+    output_padding: Shape
+    padding_mode: str = "zeros"
+    activation: Activation | None = None
+    wanted: tuple[str, ...] = ("output",)
+    input_shape: Shape | None = None
+    weight_shape: Shape | None = None
+    channels_last: bool | None = None
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return ("input", "weight", "grad_output", "bias", "residual")
+
+    @classmethod
+    def parse(
+        cls,
+        name: str,
+        rank: int,
+        transposed: bool,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        output_padding: Any = 0,
+        padding_mode: Any = "zeros",
+        activation: Any = None,
+    ) -> "ConvCall":
+        return cls(
+            name,
+            rank,
+            transposed,
+            arguments.integers(name, "stride", stride, rank),
+            arguments.padding(name, padding, rank),
+            arguments.integers(name, "dilation", dilation, rank),
+            arguments.integer(name, "groups", groups),
+            arguments.integers(name, "output_padding", output_padding, rank, least=0),
+            arguments.choice(name, "padding_mode", padding_mode, arguments.PADDING_MODES),
+            arguments.activation(name, activation),
+        )
+
+    def geometry(self, input: Shape, weight: Shape) -> tuple[tuple[Axis, ...], int, Shape]:
+        """The spatial axes, the number of groups and the output's shape, from validated shapes."""
+        op, rank = self.name, self.rank
+        if len(input) not in (rank + 1, rank + 2):
+            raise ArgumentError(f"{op}: input must have {rank + 2} axes, or {rank + 1} unbatched, got shape {input}")
+        if len(weight) != rank + 2 or 0 in weight:
+            raise ArgumentError(f"{op}: weight must have {rank + 2} axes, none of size 0, got shape {weight}")
+        *batch, channels = input[:-rank]
+        sizes, taps, groups = input[-rank:], weight[2:], self.groups or max(channels, 1)
+        if 0 in sizes and batch != [0]:
+            raise ArgumentError(f"{op}: input may be empty in its batch axis only, got shape {input}")
+        if channels % groups or weight[0] % groups:
+            raise ArgumentError(
+                f"{op}: the input's {channels} channels and the weight's first axis ({weight[0]}) "
+                f"must be divisible by groups ({groups})"
+            )
+        expected = weight[0] if self.transposed else weight[1] * groups
+        if channels != expected:
+            raise ArgumentError(
+                f"{op}: weight of shape {weight} with groups={groups} expects an input with {expected} channels, "
+                f"got {channels} (input shape {input})"
+            )
+        if self.transposed:
+            axes = transposed_axes(op, sizes, taps, self.stride, self.dilation, self.padding, self.output_padding)
+            return axes, groups, (*batch, weight[1] * groups, *(a.size for a in axes))
+        axes = convolution_axes(op, sizes, taps, self.stride, self.dilation, self.padding, self.padding_mode)
+        return axes, groups, (*batch, weight[0], *(a.out for a in axes))
+
+    def resolve(self, specs: Operands, precision: str = "full", out: Spec | None = None) -> Resolved:
+        needs = {"output": ("input", "weight"), "input": ("weight", "grad_output"), "weight": ("input", "grad_output")}
+        named = given(self, specs, *(name for want in self.wanted for name in needs.get(want, ("grad_output",))))
+        dtype = common_dtype(self.name, named)
+        input = named["input"].shape if "input" in named else self.input_shape or ()
+        weight = named["weight"].shape if "weight" in named else self.weight_shape or ()
+        check_size(self.name, "input", input)
+        axes, groups, output = self.geometry(input, weight)
+        shapes = {"input": input, "weight": weight, "output": output, "bias": (output[-self.rank - 1],)}
+        for name, expected in ("grad_output", output), ("bias", shapes["bias"]):
+            if name in named and named[name].shape != expected:
+                raise ArgumentError(f"{self.name}: {name} has shape {named[name].shape}, expected {expected}")
+
+        last = self._channels_last(named) if self.channels_last is None else self.channels_last
+        results = [result_spec(self.name, self._dense(shapes[want], dtype, last), out) for want in self.wanted]
+        views = {name: View.of(name, spec) for name, spec in named.items()}
+        written = [View.of("output" if w == "output" else f"grad_{w}", s) for w, s in zip(self.wanted, results)]
+        parts = [self._pass(want, view, views, axes, groups, precision) for want, view in zip(self.wanted, written)]
+        buffers = tuple(view.buffer for view in (*views.values(), *written))
+        return Resolved(parts[0] if len(parts) == 1 else Together(tuple(parts)), buffers, tuple(results))
+
+    def _channels_last(self, named: Mapping[str, Spec]) -> bool:
+        tensors = (named[name] for name in self.operands[:3] if name in named)
+        batched = (
+            t if len(t.shape) == self.rank + 2 else Spec((1, *t.shape), t.dtype, (t.nbytes, *t.strides))
+            for t in tensors
+        )
+        return any(t.channels_last for t in batched)
+
+    def _dense(self, shape: Shape, dtype: str, last: bool) -> Spec:
+        if len(shape) == self.rank + 1:
+            return Spec(shape, dtype, Spec((1, *shape), dtype, channels_last=last).strides[1:])
+        return Spec(shape, dtype, channels_last=last and len(shape) > 1)
+
+    def _pass(
+        self, want: str, result: View, views: Mapping[str, View], axes: tuple[Axis, ...], groups: int, precision: str
+    ) -> Conv | Gather:
+        if want == "bias":
+            return Gather.copy(lift(views["grad_output"], self.rank).swap(0, 1), result)
+        tensors = {"output": views.get("grad_output", result), **views, want: result}
+        x, w, y = (lift(tensors[name], self.rank) for name in ("input", "weight", "output"))
+        epilogue = Epilogue(activation=self.activation)
+        if "bias" in views:
+            epilogue = epilogue._replace(bias=views["bias"].insert(1, 1, 1, 1).broadcast(y.shape))
+        if "residual" in views:
+            residual = broadcast(self.name, "residual", views["residual"], result.shape)
+            epilogue = epilogue._replace(residual=lift(residual, self.rank))
+        if self.transposed:
+            x, y = y, x
+        role = "weight" if want == "weight" else "data" if (want == "input") != self.transposed else "forward"
+        *_, stride, dilation, before = zip(*lifted(axes))
+        mode = self.padding_mode if any(axis.padded for axis in axes) else "zeros"
+        w = w.split(0, groups, w.shape[0] // groups)
+        return Conv(role, x, w, y, stride, dilation, before, mode, epilogue, precision)

@@ -1,0 +1,241 @@
+"""The problems that algorithms solve: `Conv`, `Gemm` and `Gather`, over views."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from .views import Shape, View
+
+
+class Problem(Protocol):
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """The fewest bytes that must move: each operand read once and each result written once."""
+
+
+class Activation(NamedTuple):
+    name: str
+    slope: float = 0.0
+
+
+class Epilogue(NamedTuple):
+    """result = activation(alpha * sum + bias + beta * residual), rounded once.
+
+    Every view is broadcast to the result's shape, so whatever cuts the result cuts them alike.
+    """
+
+    bias: View | None = None
+    residual: View | None = None
+    activation: Activation | None = None
+    alpha: float | View = 1.0
+    beta: float = 1.0
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return tuple(v for v in (self.bias, self.residual, self.alpha) if isinstance(v, View))
+
+    @property
+    def bytes(self) -> int:
+        return sum(v.itemsize * math.prod(n for n, s in zip(v.shape, v.strides) if s) for v in self.views)
+
+    def map(self, cut: Callable[[View], View]) -> "Epilogue":
+        bias, residual, activation, alpha, beta = self
+        alpha = cut(alpha) if isinstance(alpha, View) else alpha
+        return Epilogue(bias and cut(bias), residual and cut(residual), activation, alpha, beta)
+
+
+class Axis(NamedTuple):
+    """Along one spatial axis, output o with tap t reads input o * stride + t * dilation - before."""
+
+    size: int
+    out: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def after(self) -> int:
+        """How far the last window passes the input's end; negative where it stops short."""
+        return (self.out - 1) * self.stride + self.span - self.before - self.size
+
+    @property
+    def padded(self) -> bool:
+        return self.before > 0 or self.after > 0
+
+
+class Conv(NamedTuple):
+    """One pass of y = x * w, lifted to three spatial axes. `role` says which of the three tensors is written.
+
+    x is (batch, groups * c, D, H, W), w is (groups, k, c, taps...) and y is (batch, groups * k, out...).
+    "forward" writes y; "data" writes x from y and w, which is also transposed convolution; "weight" writes w
+    from x and y. The two operands share a type; the result may instead have their accumulator's.
+    """
+
+    role: str
+    x: View
+    w: View
+    y: View
+    stride: Shape = (1, 1, 1)
+    dilation: Shape = (1, 1, 1)
+    before: Shape = (0, 0, 0)
+    padding_mode: str = "zeros"
+    epilogue: Epilogue = Epilogue()
+    precision: str = "full"
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        sizes = self.x.shape[2:], self.y.shape[2:], self.w.shape[3:]
+        return tuple(map(Axis, *sizes, self.stride, self.dilation, self.before))
+
+    @property
+    def batch(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def groups(self) -> int:
+        return self.w.shape[0]
+
+    @property
+    def c(self) -> int:
+        """Channels of x in one group."""
+        return self.w.shape[2]
+
+    @property
+    def k(self) -> int:
+        """Channels of y in one group."""
+        return self.w.shape[1]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.w.shape[3:])
+
+    @property
+    def pixels(self) -> int:
+        """Positions of y over the whole batch."""
+        return self.batch * math.prod(self.y.shape[2:])
+
+    @property
+    def written(self) -> str:
+        """The name of the field that holds the result."""
+        return {"forward": "y", "data": "x", "weight": "w"}[self.role]
+
+    @property
+    def result(self) -> View:
+        return getattr(self, self.written)
+
+    @property
+    def dtype(self) -> str:
+        """The operands' type."""
+        return (self.y if self.role == "data" else self.x).dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.y.size * self.c * self.taps
+
+    @property
+    def bytes(self) -> int:
+        return self.x.nbytes + self.w.nbytes + self.y.nbytes + self.epilogue.bytes
+
+
+class Gemm(NamedTuple):
+    """result (*batch, m, n) = a (*batch, m, k) @ b (*batch, k, n), with any number of batch axes."""
+
+    a: View
+    b: View
+    result: View
+    epilogue: Epilogue = Epilogue()
+    precision: str = "full"
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.result.shape[:-2])
+
+    @property
+    def dtype(self) -> str:
+        return self.a.dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.result.size * self.k
+
+    @property
+    def bytes(self) -> int:
+        return Epilogue(self.a, self.b).bytes + self.result.nbytes + self.epilogue.bytes
+
+    def transposed(self) -> "Gemm":
+        """The same product with the roles of a and b exchanged."""
+        a, b, result = (v.swap(-1, -2) for v in (self.b, self.a, self.result))
+        return Gemm(a, b, result, self.epilogue.map(lambda v: v.swap(-1, -2)), self.precision)
+
+
+class Index(NamedTuple):
+    """One source coordinate of a `Gather`: (start + the dot product of `steps` and the loop indices) / divisor."""
+
+    steps: Shape
+    start: int = 0
+    divisor: int = 1
+
+
+class Gather(NamedTuple):
+    """result[i] = sum over j of source[indices(i, j)]: every copy, cast, pad, packing, fill and reduction.
+
+    The loop indices are the result's axes followed by axes of the sizes in `over`, which are summed in the
+    accumulator type. There is one `Index` for each source axis. A coordinate that its divisor does not divide
+    gives zero. One out of range gives zero too, or is folded back by `padding_mode`. No source gives zeros.
+    """
+
+    source: View | None
+    result: View
+    indices: tuple[Index, ...] = ()
+    over: Shape = ()
+    padding_mode: str = "zeros"
+    epilogue: Epilogue = Epilogue()
+
+    @classmethod
+    def copy(cls, source: View, result: View, epilogue: Epilogue = Epilogue()) -> "Gather":  # noqa: B008
+        """Element for element; the source's axes past the result's are summed."""
+        rank = len(source.shape)
+        indices = tuple(Index(tuple(int(i == j) for j in range(rank))) for i in range(rank))
+        return cls(source, result, indices, source.shape[len(result.shape) :], epilogue=epilogue)
+
+    @property
+    def flops(self) -> int:
+        return self.result.size * math.prod(self.over) if self.over else 0
+
+    @property
+    def bytes(self) -> int:
+        return (self.source.nbytes if self.source else 0) + self.result.nbytes + self.epilogue.bytes
+
+
+class Together(NamedTuple):
+    """The gradients of one backward call, planned as a whole so that they can share copies."""
+
+    parts: tuple[Conv | Gather, ...]
+
+    @property
+    def flops(self) -> int:
+        return sum(part.flops for part in self.parts)
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)

@@ -1,0 +1,143 @@
+"""The slow, obvious float64 oracle, and the error that rounding may leave beside it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .problem import Activation, Axis, Call, ConvCall, GemmCall, UnfoldCall, accumulator
+
+Array = np.ndarray
+_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def activate(activation: Activation | None, x: Array) -> Array:
+    match activation:
+        case None:
+            return x
+        case ("relu", _):
+            return np.maximum(x, 0)
+        case ("leaky_relu", slope):
+            return np.where(x < 0, slope * x, x)
+        case ("gelu", _):
+            return x / 2 * _erfc(-x / math.sqrt(2))
+        case ("gelu_tanh", _):
+            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        case ("silu", _):
+            return x / (1 + np.exp(-x))
+        case ("sigmoid", _):
+            return 1 / (1 + np.exp(-x))
+    return np.tanh(x)
+
+
+def _windows(axes: Sequence[Axis], mode: str = "zeros") -> Iterator[tuple[Any, Any, Any]]:
+    """For each tap: its index, the outputs at which it meets the input, and the input positions that it meets."""
+    per_axis = []
+    for a in axes:
+        pairs = []
+        for t in range(a.taps):
+            outs = np.arange(a.out)
+            ins = outs * a.stride + t * a.dilation - a.before
+            if mode != "zeros":
+                ins = np.pad(np.arange(a.size), (a.before, max(a.after, 0)), _NUMPY_MODES[mode])[ins + a.before]  # type: ignore[call-overload]
+            inside = (ins >= 0) & (ins < a.size)
+            pairs.append((t, outs[inside], ins[inside]))
+        per_axis.append(pairs)
+    for picks in itertools.product(*per_axis):
+        tap, met, read = zip(*picks)
+        yield (..., *tap), (..., *np.ix_(*met)), (..., *np.ix_(*read))
+
+
+def _convolve(call: ConvCall, want: str, input: Any, weight: Any, output: Any) -> tuple[Array, int]:
+    shapes: Any = [getattr(input, "shape", call.input_shape), getattr(weight, "shape", call.weight_shape)]
+    axes, groups, output_shape = call.geometry(*shapes)
+    if want == "bias":
+        total = np.moveaxis(output, -call.rank - 1, 0).reshape(output_shape[-call.rank - 1], -1)
+        return total.sum(1), total.shape[1]
+    result = np.zeros({"input": shapes[0], "weight": shapes[1], "output": output_shape}[want])
+    tensors = {"input": input, "weight": weight, "output": output, want: result}
+
+    def grouped(t: Array) -> Array:
+        return t.reshape(
+            math.prod(t.shape[: -call.rank - 1]), groups, t.shape[-call.rank - 1] // groups, *t.shape[-call.rank :]
+        )
+
+    x, y = (grouped(tensors[name]) for name in (("output", "input") if call.transposed else ("input", "output")))
+    w = tensors["weight"].reshape(groups, -1, *shapes[1][1:])
+    s = "dhw"[: call.rank]
+    for tap, outs, ins in _windows(axes, call.padding_mode):
+        if want == "weight":
+            w[tap] = np.einsum(f"ngk{s},ngc{s}->gkc", y[outs], x[ins], optimize=True)
+        elif (want == "input") != call.transposed:
+            np.add.at(x, ins, np.einsum(f"ngk{s},gkc->ngc{s}", y[outs], w[tap], optimize=True))
+        else:
+            y[outs] += np.einsum(f"ngc{s},gkc->ngk{s}", x[ins], w[tap], optimize=True)
+    return result, y.size * w[0, 0].size // max(result.size, 1) + 1
+
+
+def _unfold(call: UnfoldCall, array: Array) -> tuple[Array, int]:
+    axes, shape = call.geometry(array.shape)
+    result = np.zeros(shape)
+    image, columns = (array, result) if call.output_size is None else (result, array)
+    columns = columns.reshape(*image.shape[: -len(axes)], *call.kernel_size, *(a.out for a in axes))
+    for tap, outs, ins in _windows(axes):
+        column = columns[(*tap, *[slice(None)] * len(axes))]
+        if call.output_size is None:
+            column[outs] = image[ins]
+        else:
+            image[ins] += column[outs]
+    return result, math.prod(call.kernel_size)
+
+
+def _linear(call: Call, arrays: Sequence[Any]) -> list[tuple[Array, int]]:
+    """Each result before its activation, with the number of terms in one element's sum."""
+    if isinstance(call, UnfoldCall):
+        return [_unfold(call, *arrays)]
+    if isinstance(call, GemmCall):
+        a, b, c, alpha, bias = arrays
+        a, b = a.mT if call.trans_a else a, b.mT if call.trans_b else b
+        total = (call.alpha if alpha is None else alpha.item()) * (a @ b) + (0 if bias is None else bias)
+        return [(total if c is None or call.beta == 0 else total + call.beta * c, a.shape[-1])]
+    assert isinstance(call, ConvCall)
+    *tensors, bias, residual = arrays
+    added = (0 if bias is None else bias.reshape(-1, *[1] * call.rank)) + (0 if residual is None else residual)
+    return [(total + added, terms) for total, terms in (_convolve(call, want, *tensors) for want in call.wanted)]
+
+
+def _widened(arrays: Sequence[Any]) -> list[Any]:
+    return [None if a is None else np.asarray(a).astype(np.float64) for a in arrays]
+
+
+@np.errstate(all="ignore")
+def evaluate(call: Call, arrays: Sequence[Any]) -> list[Array]:
+    """The call's results in float64, from NumPy arrays in the order of `call.operands`."""
+    return [activate(getattr(call, "activation", None), total) for total, _ in _linear(call, _widened(arrays))]
+
+
+@np.errstate(all="ignore")
+def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "full") -> list[Array]:
+    """For each element of each result, how far its sum may stray: this grows with Σ|x·w| over its own window."""
+    if isinstance(call, GemmCall):
+        call = call._replace(alpha=abs(call.alpha), beta=abs(call.beta))
+    operands = next(a for a in arrays if a is not None).dtype.name
+    unit = float(np.finfo(accumulator(operands)).eps) / 2
+    product = 2.0**-10 if (operands, precision) == ("float32", "fast") else 0
+    activation = getattr(call, "activation", None)
+    steepest, floor = (max(1.2, abs(activation.slope)), 8 * unit) if activation else (1, 0)
+    sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
+    tiniest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    return [steepest * (product + (8 + math.sqrt(terms)) * unit) * size + floor + tiniest for size, terms in sums]
+
+
+@np.errstate(all="ignore")
+def misfit(got: Array, expected: Array, tolerance: Array) -> Array:
+    """Each element's error over what is allowed, the result's own rounding included: at most 1 where it is right."""
+    rounded = expected.astype(got.dtype).astype(np.float64)
+    value = got.astype(np.float64)
+    allowed = tolerance + float(ml_dtypes.finfo(got.dtype).eps) / 2 * (np.abs(expected) + tolerance)
+    ratio = np.nan_to_num(np.abs(value - expected) / allowed, nan=np.inf, posinf=np.inf)
+    return np.where((value == rounded) | (np.isnan(value) & np.isnan(expected)), 0, ratio)

@@ -1,0 +1,163 @@
+"""Picks the back end, looks the program up and runs it."""
+
+import contextlib
+import re
+import statistics
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+from . import settings
+from .arrays import Library, library_of
+from .backends import Runner, backend
+from .errors import ArgumentError, ArgumentTypeError, DeviceError
+from .planning import NoFit, Planner, Schedule, Step, lay_out
+from .problem import Buffer, Call, GemmCall, Operands, Spec
+from .settings import Options
+
+SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
+MOST_PROGRAMS = 1024
+TUNED_CANDIDATES = 12
+
+
+def _backend_name(op: str, place: str | None, target: str | None, asked: str | None) -> str:
+    home = place and place.partition(":")[0]
+    if target is not None:
+        if not re.fullmatch(r"sm_\d{2,3}|cpu|webgpu", target):
+            raise ArgumentError(f"{op}: target must be 'sm_80', 'sm_90', ..., 'cpu' or 'webgpu', got {target!r}")
+        return "cuda" if target.startswith("sm_") else target
+    if home not in (None, "cpu", "cuda"):
+        raise DeviceError(f"{op}: arrays on {place} are not served; expected cpu or cuda")
+    if home == "cuda" and asked not in (None, "cuda"):
+        raise ArgumentError(f"{op}: backend={asked!r} needs arrays in host memory, got arrays on {place}")
+    return asked or home or "cpu"
+
+
+class Program:
+    """A call planned for certain operands and one device. Its kernels are loaded on first use."""
+
+    def __init__(
+        self, call: Call, specs: Operands, options: Options, target: str | None = None, out: Spec | None = None
+    ) -> None:
+        self.call, self.specs, self.options = call, tuple(specs), options
+        self.problem, self.buffers, self.results = call.resolve(specs, options.precision or "full", out)
+        place = next((spec.device for spec in specs if spec and spec.device), None)
+        self.backend = backend(_backend_name(call.name, place, target, options.backend))
+        self.device = self.backend.device(place, target, options.threads)
+        self.adopt(self.candidates()[0])
+
+    def candidates(self, exhaustive: bool = False) -> list[Schedule]:
+        """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
+        forced, limit = self.options.algorithm, self.options.workspace_limit
+        if limit is None:
+            limit = SPARE_WORKSPACE + sum(spec.nbytes for spec in (*self.specs, *self.results) if spec)
+        names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps})
+        if forced and forced not in names and self.options.strict:
+            raise ArgumentError(
+                f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
+            )
+        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive)
+        try:
+            return planner.candidates(self.problem)
+        except NoFit as failure:
+            if forced and not self.options.strict:
+                return planner.unforced.candidates(self.problem)
+            room = f" within workspace_limit={limit}" if failure.cramped else ""
+            who = f"algorithm {forced!r} does not serve" if forced else "no algorithm serves"
+            raise ArgumentError(f"{self.call.name}: {who} this problem on {self.device.target}{room}") from None
+
+    def adopt(self, schedule: Schedule) -> None:
+        self.schedule, self.workspace_bytes = schedule, schedule.workspace
+        self.__dict__.pop("runner", None)
+
+    def load(self, steps: Sequence[Step], kept: dict[Buffer, int] | None = None) -> Runner:
+        """A runner that takes the addresses of the operands, the results, the workspace and the `kept` temporaries."""
+        count, kept = len(self.buffers), kept or {}
+        slots = {buffer: (i, 0) for i, buffer in enumerate(self.buffers)}
+        slots |= {buffer: (count, offset) for buffer, offset in lay_out(steps, kept).offsets.items()}
+        slots |= {buffer: (count + 1, offset) for buffer, offset in kept.items()}
+        return self.backend.load(steps, slots, self.device)
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.load(self.schedule.steps)
+
+    def run(self, library: Library, like: Any, addresses: list[int]) -> Any:
+        """Allocate the results and run; `addresses` holds those of the operands and is used up."""
+        results = []
+        for spec in self.results:
+            result, address = library.empty(spec, like)
+            results.append(result)
+            addresses.append(address)
+        _held, address = library.scratch(self.workspace_bytes, like) if self.workspace_bytes else (None, 0)
+        addresses.append(address)
+        self.runner(addresses, library.stream(like))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def tune(self, library: Library, like: Any, addresses: list[int]) -> None:
+        """Time the likeliest candidates on these operands and keep the fastest."""
+
+        def seconds(schedule: Schedule) -> float:
+            self.adopt(schedule)
+            run: Callable[[], Any] = lambda: self.run(library, like, addresses.copy())  # noqa: E731
+            run()
+            return statistics.median(self.backend.seconds(run, self.device, library.stream(like)) for _ in range(5))
+
+        self.adopt(min(self.candidates(exhaustive=True)[:TUNED_CANDIDATES], key=seconds))
+
+
+_programs: dict[Hashable, Program] = {}
+
+
+def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
+    """The one library that all the arrays belong to, and the first of them."""
+    named = [(name, array) for name, array in zip(call.operands, arrays) if array is not None]
+    first, like = named[0] if named else (call.operands[0], None)
+    library = library_of(call.name, first, like)
+    for name, array in named[1:]:
+        if library_of(call.name, name, array) is not library:
+            raise ArgumentTypeError(
+                f"{call.name}: {name} is a {type(array).__module__}.{type(array).__name__}, expected the same kind "
+                f"of array as {first}, a {type(like).__module__}.{type(like).__name__}"
+            )
+    return library, like
+
+
+def effective(call: Call, library: Library, like: Any) -> Options:
+    """The options in force, with the precision settled."""
+    options = settings.current()
+    if options.precision is None:
+        return options._replace(precision=library.precision(like, isinstance(call, GemmCall)))
+    return options
+
+
+def run(call: Call, arrays: Sequence[Any]) -> Any:
+    """The call's result, or a tuple of several, from arrays in the order of `call.operands`. No autograd."""
+    library = like = None
+    key: list[Any] = [call, settings.current()]
+    addresses, held = [], []
+    for array in arrays:
+        if array is None:
+            key.append(None)
+            continue
+        if library is None or type(array) is not type(like):
+            library, like = library_for(call, arrays) if library else (library_of(call.name, "input", array), array)
+        held.append(array := library.plain(array))
+        traits, address = library.inspect(array)
+        key += traits, address & 15
+        addresses.append(address)
+    if library is None:
+        library, like = library_for(call, arrays)
+    key.append(library.precision(like, type(call) is GemmCall))
+    program = _programs.get(found := tuple(key))
+    if program is None:
+        operands = iter(held)
+        specs = [None if array is None else library.spec(next(operands)) for array in arrays]
+        program = Program(call, specs, effective(call, library, like))
+        if program.options.tune:
+            program.tune(library, like, addresses)
+        if len(_programs) >= MOST_PROGRAMS:
+            with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
+                del _programs[next(iter(_programs))]
+        _programs[found] = program
+    return program.run(library, like, addresses)

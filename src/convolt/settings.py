@@ -1,0 +1,79 @@
+"""The options in force for a call, and where compiled kernels are kept."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from platformdirs import user_cache_path
+
+from .errors import ArgumentError, ArgumentTypeError
+from .problem.arguments import choice, integer
+
+
+class Options(NamedTuple):
+    """None means automatic. With `strict` off, an `algorithm` that cannot serve a call gives way to one that can."""
+
+    precision: str | None = None
+    algorithm: str | None = None
+    backend: str | None = None
+    workspace_limit: int | None = None
+    threads: int | None = None
+    tune: bool = False
+    strict: bool = True
+
+    def updated(self, **changes: Any) -> "Options":
+        """These options with the user's changes, validated."""
+        return self._replace(**{name: _checked(name, value) for name, value in changes.items()})
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in Options._fields[:-1]:
+        raise ArgumentTypeError(f"options: unknown option {name!r}; expected one of {', '.join(Options._fields[:-1])}")
+    if name == "tune":
+        return bool(value)
+    if value is None:
+        return None
+    if name == "precision":
+        return choice("options", name, value, ("full", "fast"))
+    if name == "backend":
+        return choice("options", name, value, ("cuda", "cpu", "webgpu"))
+    if name == "algorithm":
+        if not isinstance(value, str):
+            raise ArgumentError(f"options: algorithm must be a name such as 'implicit_gemm', got {value!r}")
+        return value.strip().lower().replace("-", "_")
+    return integer("options", name, value, least=int(name == "threads"), most=2**63 - 1)
+
+
+_options = ContextVar("convolt.options", default=Options())  # noqa: B039 (immutable)
+current = _options.get
+
+
+@contextmanager
+def using(chosen: Options) -> Iterator[None]:
+    """Put exactly these options in force."""
+    token = _options.set(chosen)
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def options(**changes: Any) -> AbstractContextManager[None]:
+    """Change options for the calls inside a `with` block, and for their backward passes.
+
+    precision: for float32, "full" or "fast" (TF32 on a GPU, Winograd on a CPU).
+    algorithm: the name of the algorithm to run, as `plan(...).algorithm` gives it.
+    backend: "cuda", "cpu" or "webgpu"; by default, where the arrays are.
+    workspace_limit: the most bytes of scratch memory a call may take.
+    threads: the most CPU threads a call may use.
+    tune: time the candidates once and remember the winner.
+    """
+    return using(current().updated(**changes))
+
+
+def cache_folder() -> Path:
+    """The per-user folder of compiled kernels; CONVOLT_CACHE overrides it."""
+    return Path(os.environ.get("CONVOLT_CACHE") or user_cache_path("convolt"))

@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from support import SITES
+
+settings.register_profile(
+    "convolt", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("convolt")
+
+
+@pytest.fixture(scope="session", params=list(SITES))
+def site(request):
+    """Each back end in turn; choose one with `-k cpu`, `-k portable`, `-k hopper` or `-k webgpu`."""
+    return SITES[request.param]

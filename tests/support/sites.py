@@ -1,0 +1,68 @@
+"""The places where the shared tests run: each back end, on a real GPU if there is one and simulated otherwise."""
+
+import importlib.util
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from convolt.runtime import Program
+
+GPU = torch.cuda.is_available()
+
+
+class Site:
+    """A back end that takes host addresses."""
+
+    def __init__(self, name, backend, target=None):
+        self.name, self.backend, self.target = name, backend, target
+
+    def __repr__(self):
+        return self.name
+
+    def program(self, call, specs, options, out=None):
+        return Program(call, specs, options._replace(backend=self.backend), self.target, out)
+
+    def execute(self, program, blocks, starts):
+        """Run with the operands, results and workspace at these byte offsets of these uint8 arrays."""
+        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
+
+
+class Cuda(Site):
+    """The CUDA back end. With `sm`, it plans as for that architecture, so that Hopper can run the portable kernels.
+
+    Without a GPU, launches are simulated, on a device of few multiprocessors so that small problems fill it.
+    """
+
+    def __init__(self, name, sm):
+        super().__init__(name, "cuda", None if GPU else f"sm_{sm}")
+        self.sm = sm
+
+    def program(self, call, specs, options, out=None):
+        program = super().program(call, specs, options._replace(algorithm=None), out)
+        program.options, real = options, program.device
+        if not GPU:
+            from . import simulator
+
+            program.device = real._replace(multiprocessors=4)
+            program.backend = SimpleNamespace(ALGORITHMS=program.backend.ALGORITHMS, load=simulator.load)
+        elif self.sm < real.sm:
+            backend = program.backend
+            program.device = real._replace(sm=self.sm, shared_bytes=backend.described(f"sm_{self.sm}").shared_bytes)
+            program.backend = SimpleNamespace(**vars(backend))
+            program.backend.load = lambda steps, slots, _: backend.load(steps, slots, real)
+        program.adopt(program.candidates()[0])
+        return program
+
+    def execute(self, program, blocks, starts):
+        if not GPU:
+            return super().execute(program, blocks, starts)
+        copies = [torch.from_numpy(block).cuda() for block in blocks]
+        program.runner([c.data_ptr() + start for c, start in zip(copies, starts)], 0)
+        for block, c in zip(blocks, copies):
+            np.copyto(block, c.cpu().numpy())
+
+
+SITES = {"cpu": Site("cpu", "cpu"), "portable": Cuda("portable", 80), "hopper": Cuda("hopper", 90)}
+if importlib.util.find_spec("convolt.backends.webgpu"):
+    SITES["webgpu"] = Site("webgpu", "webgpu")
