@@ -1,0 +1,119 @@
+"""The one epilogue of every CUDA kernel. It works alike on a tile and on one thread's scalar."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...problem import Epilogue, View
+from .launch import Const, Wide, Written
+
+
+class Strided(NamedTuple):
+    """A kernel argument: an address, and a stride for each coordinate. Strides of 0 and 1 are compile-time."""
+
+    pointer: Any
+    strides: tuple[Any, ...]
+
+
+class Finish(NamedTuple):
+    """A kernel argument: an `Epilogue`. Whatever is absent is None and costs nothing."""
+
+    bias: Strided | None
+    residual: Strided | None
+    alpha: float | None
+    scale: View | None
+    beta: Any
+    activation: Const
+    slope: Any
+
+
+def strided(view: View, written: bool = False) -> Strided:
+    """Offsets come out in 64 bits only for a view that needs them."""
+    low, high = view.reach
+    kind = Wide if max(-low, high) >= 2**30 else int
+    strides = tuple(Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else kind(s) for n, s in zip(view.shape, view.strides))
+    return Strided(Written(view) if written else view, strides)
+
+
+def _scalar(value: float, exact: bool) -> Any:
+    """A float32 argument, or for float64 results the number's 64 bits."""
+    return Wide(*struct.unpack("q", struct.pack("d", value))) if exact else float(value)
+
+
+def finishing(epilogue: Epilogue, dtype: str, cut: Callable[[View], View] = lambda view: view) -> Finish:
+    """For operands of `dtype`. `cut` turns a view of the result's shape into one over the kernel's coordinates."""
+    bias, residual, activation, alpha, beta = epilogue.map(cut)
+    exact = dtype == "float64"
+    return Finish(
+        bias and strided(bias),
+        residual and strided(residual),
+        None if isinstance(alpha, View) or alpha == 1 else _scalar(alpha, exact),
+        alpha if isinstance(alpha, View) else None,
+        None if beta == 1 else _scalar(beta, exact),
+        Const(activation and activation.name),
+        _scalar(activation.slope, exact) if activation and activation.name == "leaky_relu" else None,
+    )
+
+
+@triton.jit
+def address(view: tl.tuple, index: tl.tuple) -> tl.tensor:
+    """Where a `Strided` holds the element at a tuple of coordinates."""
+    offset = index[0] * view.strides[0]
+    for i in tl.static_range(1, len(view.strides)):
+        offset = offset + index[i] * view.strides[i]
+    return view.pointer + offset
+
+
+@triton.jit
+def _number(value: tl.tensor) -> tl.tensor:
+    if value.dtype == tl.int64:
+        return value.to(tl.float64, bitcast=True)
+    else:
+        return value
+
+
+@triton.jit
+def _logistic(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
+    if NAME == "relu":
+        x = tl.where(x < 0, 0, x)
+    elif NAME == "leaky_relu":
+        x = tl.where(x < 0, x * _number(slope), x)
+    elif NAME == "gelu":
+        x = x / 2 * (1 + tl.erf(x * tl.full((), 0.7071067811865476, x.dtype)))
+    elif NAME == "gelu_tanh":
+        cubic = x + tl.full((), 0.044715, x.dtype) * x * x * x
+        x = x * _logistic(tl.full((), 1.5957691216057308, x.dtype) * cubic)
+    elif NAME == "silu":
+        x = x * _logistic(x)
+    elif NAME == "sigmoid":
+        x = _logistic(x)
+    elif NAME == "tanh":
+        x = 2 * _logistic(2 * x) - 1
+    return x
+
+
+@triton.jit
+def finish(total: tl.tensor, how: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """Apply a `Finish` to sums at these coordinates; the caller rounds and stores."""
+    if how.alpha is not None:
+        total *= _number(how.alpha)
+    if how.scale is not None:
+        total *= tl.load(how.scale).to(total.dtype)
+    if how.bias is not None:
+        total += tl.load(address(how.bias, index), mask, 0).to(total.dtype)
+    if how.residual is not None:
+        residual = tl.load(address(how.residual, index), mask, 0).to(total.dtype)
+        if how.beta is not None:
+            residual *= _number(how.beta)
+        total += residual
+    if how.activation is not None:
+        total = activate(total, how.activation, how.slope)
+    return total
