@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from ...problem import View
@@ -29,6 +30,8 @@ TYPES = {
     "float8_e5m2": "fp8e5",
     "int32": "i32",
 }
+# Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
+_TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
 _compiling = threading.Lock()  # Triton's cache setting is process-wide
 
 
@@ -44,7 +47,7 @@ def type_of(value: Any) -> str:
     if isinstance(value, Const):
         return "constexpr"
     if isinstance(value, TensorMap):
-        return "nvTmaDesc"
+        return _TENSOR_MAP
     if view := view_of(value):
         return "*" + TYPES[view.dtype]
     if isinstance(value, float):

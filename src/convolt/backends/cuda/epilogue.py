@@ -34,7 +34,9 @@ def strided(view: View, written: bool = False) -> Strided:
     """Offsets come out in 64 bits only for a view that needs them."""
     low, high = view.reach
     kind = Wide if max(-low, high) >= 2**30 else int
-    strides = tuple(Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else kind(s) for n, s in zip(view.shape, view.strides))
+    strides = tuple(
+        Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else kind(s) for n, s in zip(view.shape, view.strides)
+    )
     return Strided(Written(view) if written else view, strides)
 
 
@@ -87,10 +89,10 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     elif NAME == "leaky_relu":
         x = tl.where(x < 0, x * _number(slope), x)
     elif NAME == "gelu":
-        x = x / 2 * (1 + tl.erf(x * tl.full((), 0.7071067811865476, x.dtype)))
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif NAME == "gelu_tanh":
-        cubic = x + tl.full((), 0.044715, x.dtype) * x * x * x
-        x = x * _logistic(tl.full((), 1.5957691216057308, x.dtype) * cubic)
+        cubic = x + 0.044715 * x * x * x
+        x = x * _logistic(1.5957691216057308 * cubic)
     elif NAME == "silu":
         x = x * _logistic(x)
     elif NAME == "sigmoid":
@@ -101,19 +103,30 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(total: tl.tensor, how: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """Apply a `Finish` to sums at these coordinates; the caller rounds and stores."""
+def combine(total: tl.tensor, how: tl.tuple, bias: tl.tensor, residual: tl.tensor) -> tl.tensor:
+    """Apply a `Finish` to sums, given the values of its bias and residual, or None."""
     if how.alpha is not None:
         total *= _number(how.alpha)
     if how.scale is not None:
         total *= tl.load(how.scale).to(total.dtype)
-    if how.bias is not None:
-        total += tl.load(address(how.bias, index), mask, 0).to(total.dtype)
-    if how.residual is not None:
-        residual = tl.load(address(how.residual, index), mask, 0).to(total.dtype)
+    if bias is not None:
+        total += bias.to(total.dtype)
+    if residual is not None:
+        residual = residual.to(total.dtype)
         if how.beta is not None:
             residual *= _number(how.beta)
         total += residual
     if how.activation is not None:
         total = activate(total, how.activation, how.slope)
     return total
+
+
+@triton.jit
+def finish(total: tl.tensor, how: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """Apply a `Finish` to sums at these coordinates; the caller rounds and stores."""
+    return combine(
+        total,
+        how,
+        None if how.bias is None else tl.load(address(how.bias, index), mask, 0),
+        None if how.residual is None else tl.load(address(how.residual, index), mask, 0),
+    )

@@ -95,6 +95,11 @@ class Launch:
             value = self.arguments[parameter.name]
             yield from walk((i,), Const(value) if parameter.is_constexpr else value)
 
+    def parameters(self) -> list[Any]:
+        """The compiled kernel's parameters. Triton adds two unused ones to each tensor map, and two at the end."""
+        passed = (value for _, value in self.leaves() if not isinstance(value, Const))
+        return [p for value in passed for p in ((value, 0, 0) if isinstance(value, TensorMap) else (value,))] + [0, 0]
+
     @cached_property
     def _buffers(self) -> tuple[list[Buffer], list[Buffer]]:
         reads: list[Buffer] = []

@@ -13,7 +13,7 @@ from .. import Slots
 from . import driver
 from .compiler import compiled, type_of, variant
 from .device import Gpu
-from .launch import Const, Launch, TensorMap, view_of
+from .launch import Launch, TensorMap, view_of
 
 _functions: dict[tuple[str, int | None], tuple[Any, int]] = {}
 
@@ -57,7 +57,7 @@ class _Prepared:
                 f"{launch} needs {shared + launch.shared} bytes of shared memory, over {gpu.shared_bytes}"
             )
         self.config, self.stream = _configuration(launch, shared + launch.shared), 0
-        values = [value for _, value in launch.leaves() if not isinstance(value, Const)] + [0, 0]  # Triton's scratch
+        values = launch.parameters()
         self.cells = (ctypes.c_int64 * len(values))()
         self.table = (ctypes.c_void_p * len(values))(
             *(ctypes.addressof(self.cells) + 8 * i for i in range(len(values)))

@@ -1,1 +1,265 @@
-"""Thread-level intrinsics."""
+"""Thread-level intrinsics for Gluon kernels: each is one PTX instruction, or a few.
+
+In a kernel built from these, a scalar is one thread's register and a tuple of scalars is a register array. That
+reaches what Gluon's tensors cannot: tiles whose width is no power of two, TMA's im2col and multicast modes, and
+operands that start at any row of shared memory. Shared addresses are 32-bit integers. Branches must be uniform
+across a warp; single lanes are chosen with masks. `tl.store` of a scalar writes from one thread only: use `store`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language.core import _unwrap_if_constexpr as known
+from triton.language.core import builtin
+
+Value = Any
+PTX_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
+_ELECTED = ".reg .pred e; elect.sync _|e, 0xffffffff; @e"
+
+
+def _constraint(kind: Any) -> str:
+    if kind.is_ptr():
+        return "l"
+    return "f" if kind.is_fp32() else {1: "b", 16: "h", 32: "r", 64: "l"}[kind.primitive_bitwidth]
+
+
+def _emit(
+    semantic: Any, text: str, constraints: Sequence[str], args: Sequence[Value], kinds: Sequence[Any], pure: bool
+) -> Value:
+    """`tl.inline_asm_elementwise` without its rule that the arguments share a type."""
+    handles, types = [value.handle for value in args], [kind.to_ir(semantic.builder) for kind in kinds]
+    call = semantic.builder.create_inline_asm(text, ",".join(constraints), handles, types, pure, 1)
+    return tl.tuple([tl.tensor(call.get_result(i), kind) for i, kind in enumerate(kinds)])
+
+
+def _asm(semantic: Any, text: str, args: Sequence[Value] = (), outs: Sequence[Any] = (), pure: bool = False) -> Any:
+    """In `text`, {0}, {1}, ... are the results and then the arguments; << and >> stand for braces."""
+    values = [semantic.to_tensor(value) for value in args]
+    kinds = list(outs) or [tl.int32]  # the operation must have a result
+    operands = [f"${i}" for i in range(0 if outs else 1, len(kinds) + len(values))]
+    body = "{ " + text.format(*operands).replace("<<", "{").replace(">>", "}") + " }"
+    constraints = ["=" + _constraint(kind) for kind in kinds] + [_constraint(value.dtype) for value in values]
+    results = _emit(semantic, body, constraints, values, kinds, pure)
+    return results if outs else None
+
+
+def _list(start: int, count: int) -> str:
+    return "<<" + ", ".join(f"{{{i}}}" for i in range(start, start + count)) + ">>"
+
+
+def _access(values: Sequence[Any]) -> str:
+    """The suffix of a load or store of these registers."""
+    bits = values[0].primitive_bitwidth
+    return (f".v{len(values)}" if len(values) > 1 else "") + f".b{bits}"
+
+
+@builtin
+def instruction(text: str, kind: Any, *args: Value, _semantic: Any = None) -> Value:
+    """A pure instruction with one result, such as `instruction("prmt.b32 {0}, {1}, {2}, 0x5410;", tl.int32, a, b)`."""
+    return _asm(_semantic, known(text), args, [known(kind)], pure=True)[0]
+
+
+@builtin
+def effect(text: str, *args: Value, _semantic: Any = None) -> None:
+    """An instruction with no result."""
+    _asm(_semantic, known(text), args)
+
+
+@builtin
+def thread_id(_semantic: Any = None) -> Value:
+    return _asm(_semantic, "mov.u32 {0}, %tid.x;", (), [tl.int32], pure=True)[0]
+
+
+@builtin
+def warp_id(_semantic: Any = None) -> Value:
+    """The shuffle lets the assembler keep whatever follows from it in uniform registers."""
+    text = "mov.u32 {0}, %tid.x; shr.u32 {0}, {0}, 5; shfl.sync.idx.b32 {0}, {0}, 0, 31, -1;"
+    return _asm(_semantic, text, (), [tl.int32])[0]
+
+
+@gluon.jit
+def shared_base() -> Value:
+    """The 1024-byte aligned start of the `Launch.shared` bytes. The first 16 are not for use."""
+    # The symbol exists only in a kernel for which Gluon itself allocates something.
+    mbarrier.init(gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), count=1)
+    return instruction("mov.u32 {0}, global_smem;", tl.int32)
+
+
+@builtin
+def any_lane(flag: Value, _semantic: Any = None) -> Value:
+    return _asm(_semantic, "vote.sync.any.pred {0}, {1}, -1;", [flag], [tl.int1])[0]
+
+
+@builtin
+def grid_wait(_semantic: Any = None) -> None:
+    """Wait for the kernel before this one, then let the next one start its own preamble (sm_90)."""
+    _asm(_semantic, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+
+@builtin
+def sync(barrier: Value, threads: int, _semantic: Any = None) -> None:
+    """Meet at a named barrier; 0 is kept for the whole block."""
+    _asm(_semantic, f"bar.sync {{0}}, {known(threads)};", [barrier])
+
+
+@builtin
+def filled(count: int, value: Value, _semantic: Any = None) -> Value:
+    return tl.tuple([_semantic.to_tensor(value)] * known(count))
+
+
+@builtin
+def part(values: Value, start: int, count: int, _semantic: Any = None) -> Value:
+    return tl.tuple(list(values)[known(start) : known(start) + known(count)])
+
+
+@builtin
+def added(a: Value, b: Value, _semantic: Any = None) -> Value:
+    """Element by element; `b` may be one value for all."""
+    others = b if isinstance(b, tl.tuple) else [b] * len(a)
+    return tl.tuple([_semantic.add(x, y, False) for x, y in zip(a, others)])
+
+
+@builtin
+def total(values: Value, _semantic: Any = None) -> Value:
+    terms = list(values)
+    while len(terms) > 1:
+        terms = [*terms[2:], _semantic.add(terms[0], terms[1], False)]
+    return terms[0]
+
+
+@builtin
+def packed(values: Value, kind: Any, _semantic: Any = None) -> Value:
+    """float32 values rounded to a 16-bit type, two to a register."""
+    text = f"cvt.rn.{'bf16' if known(kind).is_bf16() else 'f16'}x2.f32 {{0}}, {{2}}, {{1}};"
+    pairs = zip(list(values)[::2], list(values)[1::2])
+    return tl.tuple([_asm(_semantic, text, pair, [tl.int32], pure=True)[0] for pair in pairs])
+
+
+@builtin
+def store(pointer: Value, values: Value, mask: Value, _semantic: Any = None) -> None:
+    """One, two or four registers to global memory in one access."""
+    text = f"@{{1}} st.global{_access([v.dtype for v in values])} [{{0}}], {_list(2, len(values))};"
+    _asm(_semantic, text, [pointer, mask, *values])
+
+
+@builtin
+def load_shared(address: Value, nbytes: int, _semantic: Any = None) -> Value:
+    """2, 4, 8 or 16 bytes as a tuple of registers."""
+    kinds = [tl.int32] * (known(nbytes) // 4) or [tl.int16]
+    return _asm(_semantic, f"ld.shared{_access(kinds)} {_list(0, len(kinds))}, [{{{len(kinds)}}}];", [address], kinds)
+
+
+@builtin
+def store_matrices(address: Value, values: Value, transposed: bool, _semantic: Any = None) -> None:
+    """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
+    form = f"x{len(values)}{'.trans' * known(transposed)}"
+    _asm(
+        _semantic, f"stmatrix.sync.aligned.m8n8.{form}.shared.b16 [{{0}}], {_list(1, len(values))};", [address, *values]
+    )
+
+
+@builtin
+def barrier_init(barrier: Value, count: int, _semantic: Any = None) -> None:
+    _asm(_semantic, f"{_ELECTED} mbarrier.init.shared::cta.b64 [{{0}}], {known(count)};", [barrier])
+
+
+@builtin
+def barrier_expect(barrier: Value, nbytes: Value, mask: Value, _semantic: Any = None) -> None:
+    """Arrive, and have the phase wait for this many bytes of copies too."""
+    _asm(_semantic, "@{2} mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", [barrier, nbytes, mask])
+
+
+@builtin
+def barrier_arrive(barrier: Value, lane: Value, blocks: int, _semantic: Any = None) -> None:
+    """One arrival for the warp, at this barrier in each of the cluster's `blocks`."""
+    arrive = "mbarrier.arrive.shared::cta.b64 _, [{0}];"
+    if known(blocks) > 1:
+        arrive = "mapa.shared::cluster.u32 far, {0}, {1}; @p mbarrier.arrive.shared::cluster.b64 _, [far];"
+    text = f".reg .pred p; .reg .b32 far; setp.lt.u32 p, {{1}}, {known(blocks)}; @p {arrive}"
+    _asm(_semantic, text, [barrier, lane])
+
+
+@builtin
+def barrier_wait(barrier: Value, parity: Value, _semantic: Any = None) -> None:
+    text = ".reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @!p bra.uni again;"
+    _asm(_semantic, text, [barrier, parity])
+
+
+@builtin
+def tensor_maps(maps: Value, _semantic: Any = None, _generator: Any = None) -> Value:
+    """The addresses of a kernel's first parameter, a tuple of `TensorMap`s. Call this in the kernel itself."""
+    name = _generator.function_name
+    text = "mov.b64 {{0}}, {}_param_{}; cvta.param.u64 {{0}}, {{0}};"
+    return tl.tuple([_asm(_semantic, text.format(name, 3 * i), (), [tl.int64], True)[0] for i in range(len(maps))])
+
+
+@builtin
+def tma_load(
+    tensor: Value, at: Value, to: Value, barrier: Value, offsets: Value = (), blocks: int = 1, _semantic: Any = None
+) -> None:
+    """The warp copies the box at coordinates `at`, outermost first, into each of the cluster's `blocks`.
+
+    With `offsets`, the filter tap's, `at` is the first of a map's `Windows`.
+    """
+    rank, taps, wide = len(at), len(offsets), known(blocks) > 1
+    text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(taps)}.mbarrier::complete_tx::bytes"
+    text += f"{'.multicast::cluster' * wide} [{{0}}], [{{1}}, {_list(3, rank)}], [{{2}}]"
+    text += f", {_list(3 + rank, taps)}" * bool(taps) + f", {2 ** known(blocks) - 1}" * wide
+    short = [_semantic.cast(_semantic.to_tensor(offset), tl.int16) for offset in offsets]
+    _asm(_semantic, f"{_ELECTED} {text};", [to, tensor, barrier, *list(at)[::-1], *short[::-1]])
+
+
+@builtin
+def tma_store(tensor: Value, at: Value, source: Value, _semantic: Any = None) -> None:
+    """The warp copies a box out, as a group of its own."""
+    text = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group [{{0}}, {_list(2, len(at))}], [{{1}}];"
+    _asm(_semantic, f"{_ELECTED} {text} cp.async.bulk.commit_group;", [tensor, source, *list(at)[::-1]])
+
+
+@builtin
+def wgmma(sums: Value, a: Value, b: Value, keep: Value, left: Any, right: Any, _semantic: Any = None) -> Value:
+    """Start sums (64 x N) = a @ b + (sums if `keep`), 32 bytes deep.
+
+    `a` and `b` are shared addresses over 16; `left` and `right` are the `Operand`s that describe what is there.
+    """
+    count, left, right = len(sums), known(left), known(right)
+    x, y, p = (f"${2 * count + i}" for i in range(3))
+    shape = f"m64n{2 * count}k{32 // left.itemsize}.f32.{PTX_TYPES[left.dtype]}.{PTX_TYPES[right.dtype]}"
+    majors = f", {int(left.transposed)}, {int(right.transposed)}" * (left.itemsize == 2)
+    text = (
+        f"{{ .reg .b64 a, b; mov.b64 a, {{{x}, {left.descriptor >> 32}}}; mov.b64 b, {{{y}, {right.descriptor >> 32}}}; "
+        f"wgmma.mma_async.sync.aligned.{shape} {{{', '.join(f'${i}' for i in range(count))}}}, a, b, {p}, 1, 1{majors}; }}"
+    )
+    lows = [
+        _semantic.add(at, _semantic.to_tensor(o.descriptor & 0xFFFFFFFF), False) for at, o in ((a, left), (b, right))
+    ]
+    return _tied(_semantic, text, sums, [*lows, _semantic.to_tensor(keep)])
+
+
+@builtin
+def wgmma_fence(sums: Value, _semantic: Any = None) -> Value:
+    """Before the first `wgmma` on registers that ordinary code has touched."""
+    return _tied(_semantic, "wgmma.fence.sync.aligned;", sums)
+
+
+@builtin
+def wgmma_wait(sums: Value, pending: int, _semantic: Any = None) -> Value:
+    """Until at most `pending` committed groups are unfinished."""
+    return _tied(_semantic, f"wgmma.wait_group.sync.aligned {known(pending)};", sums)
+
+
+def _tied(semantic: Any, text: str, sums: Value, args: Sequence[Value] = ()) -> Value:
+    """An instruction that updates `sums` in place."""
+    count = len(sums)
+    constraints = ["=f"] * count + [str(i) for i in range(count)] + [_constraint(value.dtype) for value in args]
+    return _emit(semantic, text, constraints, [*sums, *args], [tl.float32] * count, pure=False)
