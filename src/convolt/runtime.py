@@ -109,6 +109,14 @@ class Program:
 _programs: dict[Hashable, Program] = {}
 
 
+def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> None:
+    """Keep a program, dropping the oldest so that memory stays flat over any number of shapes."""
+    if len(programs) >= MOST_PROGRAMS:
+        with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
+            del programs[next(iter(programs))]
+    programs[key] = program
+
+
 def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
     """The one library that all the arrays belong to, and the first of them."""
     named = [(name, array) for name, array in zip(call.operands, arrays) if array is not None]
@@ -156,8 +164,5 @@ def run(call: Call, arrays: Sequence[Any]) -> Any:
         program = Program(call, specs, effective(call, library, like))
         if program.options.tune:
             program.tune(library, like, addresses)
-        if len(_programs) >= MOST_PROGRAMS:
-            with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
-                del _programs[next(iter(_programs))]
-        _programs[found] = program
+        remember(_programs, found, program)
     return program.run(library, like, addresses)

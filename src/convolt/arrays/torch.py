@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import ml_dtypes  # noqa: F401 (registers the type names)
 import numpy as np
 import torch
 
-from ..errors import ArgumentTypeError, DeviceError
-from ..problem import Spec
+from ..errors import ArgumentError, ArgumentTypeError, DeviceError
+from ..problem import ITEMSIZE, Spec
+
+DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_guards: Any = torch._C._dynamo.guards
 
 
 def inspect(array: torch.Tensor) -> tuple[Hashable, int]:
-    return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+    address = array.data_ptr()
+    if not address and array.numel():
+        raise ArgumentError(f"convolt needs tensors that have memory, got one on {array.device} with none")
+    return (array.shape, array.stride(), array.dtype, array.get_device()), address
 
 
 def spec(array: torch.Tensor) -> Spec:
@@ -23,9 +31,16 @@ def spec(array: torch.Tensor) -> Spec:
     )
 
 
+def check_layout(array: torch.Tensor) -> None:
+    if array.layout is not torch.strided or array.is_nested:
+        got = "a nested tensor" if array.is_nested else f"layout {array.layout}; call .to_dense()"
+        raise ArgumentTypeError(f"convolt needs strided tensors, got {got}")
+
+
 def plain(array: torch.Tensor) -> torch.Tensor:
-    if array.layout is not torch.strided:
-        raise ArgumentTypeError(f"convolt needs strided tensors, got layout {array.layout}; call .to_dense()")
+    if type(array) not in PLAIN and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(f"a plan needs tensors that have memory of their own, got a {type(array).__name__}")
+    check_layout(array)
     return array.resolve_neg() if array.is_neg() else array
 
 
@@ -33,13 +48,22 @@ def writable(array: torch.Tensor) -> bool:
     return not (array.is_neg() or array.requires_grad)
 
 
+def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:
+    """Through Inductor's allocation calls, which take a third of the time of `torch.empty_strided`."""
+    if like.is_cpu:
+        return _guards._empty_strided_cpu(shape, strides, dtype)
+    if like.get_device() == torch._C._cuda_getDevice():
+        return _guards._empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+
+
 def empty(spec: Spec, like: torch.Tensor) -> tuple[torch.Tensor, int]:
-    array = torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device=like.device)
+    array = _allocate(spec.shape, spec.strides, DTYPES[spec.dtype], like)
     return array, array.data_ptr()
 
 
 def scratch(nbytes: int, like: torch.Tensor) -> tuple[torch.Tensor, int]:
-    array = torch.empty(nbytes, dtype=torch.uint8, device=like.device)
+    array = _allocate((nbytes,), (1,), torch.uint8, like)
     return array, array.data_ptr()
 
 
@@ -50,8 +74,15 @@ def stream(array: torch.Tensor) -> int:
 def precision(array: torch.Tensor, gemm: bool) -> str:
     if array.dtype is not torch.float32 or not array.is_cuda:
         return "full"
-    settings = torch.backends.cuda.matmul if gemm else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return "fast" if settings.fp32_precision == "tf32" else "full"
+    # What torch.backends.cuda.matmul.fp32_precision and torch.backends.cudnn.conv.fp32_precision read
+    return "fast" if torch._C._get_fp32_precision_getter("cuda", "matmul" if gemm else "conv") == "tf32" else "full"
+
+
+def settings(array: torch.Tensor) -> Hashable:
+    """PyTorch's switches that bear on how it would convolve this tensor."""
+    if array.is_cuda:
+        return torch._C._get_cudnn_enabled(), precision(array, gemm=False)
+    return torch._C._get_mkldnn_enabled(), torch.get_num_threads()
 
 
 def to_numpy(array: torch.Tensor) -> np.ndarray:
