@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from .autodiff import apply
+from .autodiff import apply, compiling
 from .problem import ConvCall
 
 Array = Any
@@ -17,7 +17,7 @@ _remembered = lru_cache(maxsize=1024, typed=True)(ConvCall.parse)
 
 def parse(*arguments: Any) -> ConvCall:
     try:
-        return _remembered(*arguments)
+        return ConvCall.parse(*arguments) if compiling() else _remembered(*arguments)
     except TypeError:  # a list cannot be a key; any other cause is raised again below
         pass
     return ConvCall.parse(*arguments)

@@ -1,6 +1,7 @@
 """Sends a call through its framework's differentiation, whose registration is loaded on first use."""
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,16 @@ def _route(kind: type) -> Route:
     return _routes[kind]
 
 
+def compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller, in which case caches must be left alone."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def apply(call: Call, arrays: Sequence[Any]) -> Any:
     """Run `call` on arrays in the order of `call.operands`."""
+    if compiling():
+        from . import torch_compile
+
+        return torch_compile.in_graph(torch_compile.flattened(call), torch_compile.options, *arrays)
     kind = type(arrays[0] if arrays[0] is not None else arrays[1] if len(arrays) > 1 else None)
     return (_routes.get(kind) or _route(kind))(call, arrays)

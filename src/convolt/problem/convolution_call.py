@@ -144,6 +144,6 @@ class ConvCall(NamedTuple):
             x, y = y, x
         role = "weight" if want == "weight" else "data" if (want == "input") != self.transposed else "forward"
         *_, stride, dilation, before = zip(*lifted(axes))
-        mode = self.padding_mode if any(axis.padded for axis in axes) else "zeros"
+        mode = self.padding_mode if self.padding_mode != "zeros" and any(axis.padded for axis in axes) else "zeros"
         w = w.split(0, groups, w.shape[0] // groups)
         return Conv(role, x, w, y, stride, dilation, before, mode, epilogue, precision)

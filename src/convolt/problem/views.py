@@ -60,7 +60,7 @@ class Spec:
         device: str | None = None,
         align: int = ALIGNMENT,
     ) -> None:
-        if min(shape, default=0) < 0 or (strides is not None and len(strides) != len(shape)):
+        if any(n < 0 for n in shape) or (strides is not None and len(strides) != len(shape)):
             raise ArgumentError(f"Spec: expected sizes of 0 or more and one stride each, got {shape} and {strides}")
         if strides is None:
             strides = dense_strides(shape, channels_last_order(len(shape)) if channels_last else None)
