@@ -118,6 +118,12 @@ def evaluate(call: Call, arrays: Sequence[Any]) -> list[Array]:
     return [activate(getattr(call, "activation", None), total) for total, _ in _linear(call, _widened(arrays))]
 
 
+def spread(operands: str, terms: int, precision: str = "full") -> float:
+    """How far a sum of `terms` products of this type may stray, as a share of Σ|x·w|."""
+    product = 2.0**-10 if (operands, precision) == ("float32", "fast") else 0
+    return product + (8 + math.sqrt(terms)) * float(np.finfo(accumulator(operands)).eps) / 2
+
+
 @np.errstate(all="ignore")
 def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "full") -> list[Array]:
     """For each element of each result, how far its sum may stray: this grows with Σ|x·w| over its own window."""
@@ -125,12 +131,11 @@ def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "
         call = call._replace(alpha=abs(call.alpha), beta=abs(call.beta))
     operands = next(a for a in arrays if a is not None).dtype.name
     unit = float(np.finfo(accumulator(operands)).eps) / 2
-    product = 2.0**-10 if (operands, precision) == ("float32", "fast") else 0
     activation = getattr(call, "activation", None)
     steepest, floor = (max(1.2, abs(activation.slope)), 8 * unit) if activation else (1, 0)
     sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
     tiniest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    return [steepest * (product + (8 + math.sqrt(terms)) * unit) * size + floor + tiniest for size, terms in sums]
+    return [steepest * spread(operands, terms, precision) * size + floor + tiniest for size, terms in sums]
 
 
 @np.errstate(all="ignore")
