@@ -1,0 +1,1 @@
+"""Benchmarks: layers, matrix products and whole models, checked and then timed beside a peer."""

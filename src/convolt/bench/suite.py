@@ -1,0 +1,127 @@
+"""Runs a list of cases. Kernels compile on the other cores meanwhile, and no row's failure ends the run."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..backends import backend
+from ..errors import ArgumentError
+from ..problem import Spec
+from ..runtime import Program
+from ..settings import Options
+from ..verification.isolation import Crashed, Failed, Isolated, in_a_line
+from . import measuring
+from .cases import Case, Setup
+from .results import Row
+
+PEER_SECONDS = 300
+MOST_CRASHES = 2  # after these, an algorithm's remaining rows are failed without a try
+RATE = {"float32": 0.5, "float64": 0.08, "float8_e4m3fn": 2, "float8_e5m2": 2}  # of tensor cores, over 16-bit
+
+
+def _program(case: Case, setup: Setup) -> Program:
+    place = "cuda:0" if setup.place == "cuda" else "cpu"
+    specs = case.specs(place)
+    if case.direction != "fwd":
+        specs[case.direction == "wgrad"] = None  # the tensor whose gradient is wanted is not read
+    if case.dtype.startswith("float8"):
+        specs[case.call.operands.index("alpha")] = Spec((), "float32", device=place)
+    return Program(case.call, specs, Options(strict=False).updated(**setup.options))
+
+
+class Suite:
+    """`reused` holds rows whose peer's time is taken instead of measured. `timeout` limits each of our rows."""
+
+    def __init__(self, setup: Setup, timeout: float, reused: Iterable[Row] = ()) -> None:
+        self.setup, self.timeout = setup, timeout
+        self.reused = {row.key: row for row in reused if row.peer_us}
+        self.programs: dict[Case, Program | str] = {}
+        self.crashes: Counter[str] = Counter()
+        names = sorted({a.name for a in backend(setup.place).ALGORITHMS if not a.wraps})
+        if setup.algorithm not in (None, *names):
+            raise ArgumentError(f"--algorithm must be one of {', '.join(names)}, got {setup.algorithm!r}")
+        if setup.threads:  # BLAS reads these when the measuring process loads it
+            os.environ.update({f"{name}_NUM_THREADS": str(setup.threads) for name in ("OMP", "OPENBLAS", "MKL")})
+        self.compiler: Any = None
+        if setup.place == "cuda":
+            from ..verification.compiling import Compiler
+
+            self.compiler = Compiler()
+        self.worker = Isolated(measuring.probe, ["torch", "triton"] if self.compiler else [])
+
+    def plan(self, cases: Sequence[Case]) -> list[Case]:
+        """Plan the cases and start to compile. With an algorithm forced, only those that it serves are returned."""
+        kept = []
+        for case in cases:
+            try:
+                case = self.worker.call(measuring.settled, case, self.setup)
+                self.programs[case] = program = _program(case, self.setup)
+                if self.setup.algorithm not in (None, program.schedule.algorithm):
+                    continue
+                if self.compiler:
+                    self.compiler.submit(program.schedule.steps, program.device.sm)
+            except Exception as error:
+                self.programs[case] = in_a_line(error)
+            kept.append(case)
+        return kept
+
+    def start(self) -> None:
+        self.device, self.peer = self.worker.call(measuring.describe, self.setup)
+
+    def blank(self, case: Case) -> Row:
+        subject = case.subject
+        precision = self.setup.precision if case.dtype == "float32" else "full"
+        what = subject.family, subject.name, case.direction, case.layout, case.dtype, precision, subject.shape
+        return Row(*what, device=self.device, peer=self.peer)
+
+    def _planned(self, row: Row, program: Program) -> Row:
+        schedule, problem = program.schedule, program.problem
+        row = row._replace(
+            estimate_us=float(schedule.cost),
+            algorithm=schedule.algorithm,
+            category=schedule.category,
+            tiles=" ".join(f"{name}={value}" for name, value in schedule.tiles.items()),
+        )
+        if not self.compiler:
+            return row
+        gpu, steps = program.device, list[Any](schedule.steps)
+        kernels = Counter(step.kernel.__name__ for step in steps)
+        return row._replace(
+            floor_us=max(problem.flops / (gpu.flops * RATE.get(row.dtype, 1)), problem.bytes / gpu.bandwidth),
+            kernels=" ".join(name + f"*{count}" * (count > 1) for name, count in kernels.items()),
+        )
+
+    def measure(self, case: Case) -> Row:
+        row, program = self.blank(case), self.programs[case]
+        if earlier := self.reused.get(row.key):
+            peer = earlier.peer if "(reused" in earlier.peer else f"{earlier.peer} (reused from {earlier.device})"
+            row = row._replace(peer_us=earlier.peer_us, peer=peer)
+        elif self.compiler:
+            try:
+                row = row._replace(
+                    peer_us=self.worker.call(measuring.time_peer, case, self.setup, timeout=PEER_SECONDS)
+                )
+            except Failed as error:
+                return row._replace(note=f"the peer failed: {error}")
+        if isinstance(program, str):
+            return row._replace(note=program)
+        row = self._planned(row, program)
+        if self.compiler and (fault := self.compiler.fault(program.schedule.steps, program.device)):
+            return row._replace(note=fault)
+        suspect = f"{row.algorithm} in {row.direction}"
+        if self.crashes[suspect] >= MOST_CRASHES:
+            return row._replace(note=f"not tried: {suspect} has crashed {MOST_CRASHES} times")
+        try:
+            ours, peer_us, fault = self.worker.call(measuring.measure, case, self.setup, timeout=self.timeout)
+        except Failed as error:
+            self.crashes[suspect] += isinstance(error, Crashed)
+            return row._replace(note=str(error))
+        return row._replace(
+            convolt_us=ours, peer_us=row.peer_us or peer_us, status="wrong" if fault else "ok", note=fault
+        )
+
+    def close(self) -> None:
+        self.worker.close()
+        if self.compiler:
+            self.compiler.close()

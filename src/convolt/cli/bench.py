@@ -1,0 +1,158 @@
+"""`convolt bench`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..bench import lists, report, results
+from ..bench.cases import Case, Layer, Setup, cases_of
+from ..bench.results import Row
+from ..errors import ArgumentError
+from ..settings import Options
+from .common import chosen_backend, console, one_of, progress, require, words
+
+WHAT, WHICH, HOW, OUTPUT = "What to measure", "Filters", "How to run", "Output"
+LISTS = {"layers": "layers", "gemm": "gemms", "filters": "filters"}
+Many = list[str] | None
+
+
+def bench(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[LIST]", help="A JSON-lines file, or a built-in list: layers, unseen.")
+    ] = None,
+    gemm: Annotated[bool, Option("--gemm", help="Matrix products.", rich_help_panel=WHAT)] = False,
+    scipy: Annotated[bool, Option("--scipy", help="Single-channel filters on a CPU.", rich_help_panel=WHAT)] = False,
+    show: Annotated[Path | None, Option(help="Only report on this CSV file.", rich_help_panel=WHAT)] = None,
+    family: Annotated[Many, Option(help="Such as volume,depthwise.", rich_help_panel=WHICH)] = None,
+    name: Annotated[Many, Option(help="Names, their beginnings or patterns with *.", rich_help_panel=WHICH)] = None,
+    passes: Annotated[Many, Option("--pass", help="fwd, dgrad, wgrad.", rich_help_panel=WHICH)] = None,
+    layout: Annotated[Many, Option(help="first, last.", rich_help_panel=WHICH)] = None,
+    device: Annotated[str | None, Option(help="cuda or cpu; by default the best.", rich_help_panel=HOW)] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16 on a GPU, float32 on a CPU.", rich_help_panel=HOW)] = None,
+    precision: Annotated[str, Option(help="For float32: full, or fast (TF32).", rich_help_panel=HOW)] = "full",
+    algorithm: Annotated[str | None, Option(help="Force it, on the rows it serves.", rich_help_panel=HOW)] = None,
+    threads: Annotated[int | None, Option(min=1, help="CPU threads, on both sides.", rich_help_panel=HOW)] = None,
+    peer: Annotated[Path | None, Option(help="Reuse the peer's times from this CSV.", rich_help_panel=HOW)] = None,
+    timeout: Annotated[float | None, Option(min=1, help="Seconds a row may take.", rich_help_panel=HOW)] = None,
+    time_limit: Annotated[float | None, Option(help="Start no row after so many seconds.", rich_help_panel=HOW)] = None,
+    csv: Annotated[Path | None, Option(help="Write each row as it is measured.", rich_help_panel=OUTPUT)] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep the CSV file's right rows.", rich_help_panel=OUTPUT)] = False,
+    chart: Annotated[Path | None, Option(help="Draw a .png, .svg or .pdf chart.", rich_help_panel=OUTPUT)] = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the summary.", rich_help_panel=OUTPUT)] = False,
+) -> None:
+    """Check convolt on real layers, and time it beside PyTorch (cuDNN on a GPU)."""
+    deadline = time.monotonic() + (time_limit or float("inf"))
+    if chart:
+        require("matplotlib", "--chart", "plot")
+        one_of("the ending of --chart", chart.suffix, (".png", ".svg", ".pdf"))
+        if not chart.parent.is_dir():
+            raise ArgumentError(f"--chart: there is no folder {chart.parent}")
+    if show:
+        return _report(results.read(show), chart)
+    if gemm + scipy > 1:
+        raise ArgumentError("choose one of --gemm and --scipy")
+    if resume and not csv:
+        raise ArgumentError("--resume needs --csv, the file to go on with")
+    if csv and csv.exists() and not resume:
+        raise ArgumentError(f"{csv} exists; pass --resume to go on with it, or choose another file")
+    require("torch", "convolt bench", "torch")
+    place = chosen_backend(device or ("cpu" if scipy else None), ("cpu",) if scipy else ("cuda", "cpu"))
+    options = Options().updated(precision=precision, algorithm=algorithm)
+    dtype = lists.type_name(dtype or ("bfloat16" if place == "cuda" else "float32"))
+    suite = "gemm" if gemm else "filters" if scipy else "layers"
+    setup = Setup(suite, place, dtype, options.precision or "full", options.algorithm, threads)
+
+    cases = _cases(source, setup)
+    cases = _filtered(cases, "--family", words(family), lambda case: case.subject.family)
+    cases = _filtered(cases, "--name", words(name), lambda case: case.subject.name)
+    cases = _filtered(cases, "--pass", words(passes), lambda case: case.direction)
+    layouts = [word.removeprefix("channels").strip("_- ") for word in words(layout)]
+    cases = _filtered(cases, "--layout", layouts, lambda case: case.layout)
+    timeout = timeout or (30 if place == "cuda" else 600)
+    _report(_measured(cases, setup, timeout, deadline, results.read(peer) if peer else [], csv, quiet), chart)
+
+
+def _cases(source: str | None, setup: Setup) -> list[Case]:
+    if setup.suite == "filters":
+        require("scipy", "--scipy", "test")
+        if source:
+            raise ArgumentError(f"--scipy has its own list, got {source!r}")
+    if setup.suite != "gemm" and setup.dtype.startswith("float8"):
+        raise ArgumentError("float8 is for --gemm only")
+    subjects = lists.read(source := source or LISTS[setup.suite], setup.suite == "gemm")
+    if setup.place == "cpu" and setup.suite != "filters" and source.strip().lower() in lists.BUILT_IN:
+        subjects = [s.for_cpu() for s in subjects if isinstance(s, Layer) or s.family != "float8"]
+    cases = [case for subject in subjects for case in cases_of(subject, setup)]
+    if setup.place == "cpu" and setup.suite != "layers":
+        for case in cases:
+            one_of(f"beside NumPy and SciPy, the type of {case.subject.name}", case.dtype, ("float32", "float64"))
+    return cases
+
+
+def _filtered(cases: list[Case], option: str, patterns: Sequence[str], field: Callable[[Case], str]) -> list[Case]:
+    """The cases whose field is one of the patterns, matches one, or goes on from one after a dot."""
+    present = dict.fromkeys(field(case).lower() for case in cases)
+    kept: set[str] = set()
+    for pattern in patterns:
+        found = {text for text in present if f"{text}.".startswith(f"{pattern}.") or fnmatchcase(text, pattern)}
+        if not found:
+            raise ArgumentError(f"{option} {pattern!r} matches none of {', '.join(present)}")
+        kept |= found
+    return [case for case in cases if not patterns or field(case).lower() in kept]
+
+
+def _measured(
+    cases: list[Case], setup: Setup, timeout: float, deadline: float, reused: list[Row], csv: Path | None, quiet: bool
+) -> list[Row]:
+    from ..bench.suite import Suite
+
+    earlier = results.read(csv) if csv and csv.exists() else []
+    with contextlib.closing(Suite(setup, timeout, reused)) as suite:
+        suite.start()
+        planned = suite.plan(cases)
+        if not planned:
+            raise ArgumentError(f"{setup.algorithm} serves none of the {len(cases)} rows")
+        if other := next((row.device for row in earlier if row.device != suite.device), None):
+            raise ArgumentError(f"{csv} was measured on {other}, and this is {suite.device}; choose another file")
+        done = {row.key: row for row in earlier if row.speedup and setup.algorithm in (None, row.algorithm)}
+        if csv:
+            results.write(csv, earlier)
+        if len(planned) < len(cases):
+            console.print(f"{setup.algorithm} serves {len(planned)} of the {len(cases)} rows.")
+        if not quiet:
+            console.print(f"{suite.device}: the time of {suite.peer}, then convolt's")
+        rows = []
+        with progress() as bar, contextlib.suppress(KeyboardInterrupt):
+            task = bar.add_task("", total=len(planned))
+            for case in planned:
+                row = done.get(suite.blank(case).key)
+                if row is None:
+                    if time.monotonic() > deadline:
+                        continue
+                    bar.update(task, description=suite.compiler.progress if suite.compiler else case.subject.name)
+                    row = suite.measure(case)
+                    if csv:
+                        results.write(csv, [row], append=True)
+                    if not quiet:
+                        console.print(report.line(row), soft_wrap=True)
+                rows.append(row)
+                bar.advance(task)
+    if len(rows) < len(planned):
+        console.print(f"Stopped after {len(rows)} of {len(planned)} rows." + " Go on with --resume." * bool(csv))
+    return rows
+
+
+def _report(rows: list[Row], chart: Path | None) -> None:
+    if not rows:
+        raise ArgumentError("there are no measured rows")
+    report.show(console, rows)
+    if chart:
+        report.chart(chart, rows)
+    if any(row.speedup is None for row in rows):
+        raise typer.Exit(1)

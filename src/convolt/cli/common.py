@@ -1,0 +1,65 @@
+"""What the commands share: the console, progress bars, errors and the choice of a device."""
+
+import functools
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ..backends import backend
+from ..errors import ArgumentError, Error, MissingExtraError
+
+console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+
+
+def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Report what the user can put right in one line, with exit status 2."""
+
+    @functools.wraps(command)
+    def wrapped(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise
+        except (Error, OSError) as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(2) from None
+
+    return wrapped
+
+
+def progress() -> Progress:
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2)
+
+
+def require(module: str, purpose: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise MissingExtraError(purpose, extra)
+
+
+def words(values: Iterable[str] | None) -> list[str]:
+    """The values of an option that may be repeated or hold several, in lower case."""
+    return [word.strip().lower() for value in values or () for word in re.split("[,;]", value) if word.strip()]
+
+
+def one_of(option: str, value: str, allowed: Sequence[str]) -> str:
+    if (word := value.strip().lower()) not in allowed:
+        raise ArgumentError(f"{option} must be one of {', '.join(allowed)}, got {value!r}")
+    return word
+
+
+def chosen_backend(device: str | None, allowed: Sequence[str] = ("cuda", "cpu", "webgpu")) -> str:
+    """The back end asked for; by default CUDA if it has a GPU to run on, and else the CPU."""
+    if device is not None:
+        return one_of("--device", device, allowed)
+    try:
+        backend("cuda").device("cuda:0", None, None)
+    except Error:
+        return "cpu"
+    return "cuda"

@@ -1,0 +1,1 @@
+"""Checks of the kernels on the user's own device and compiler."""

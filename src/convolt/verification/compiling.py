@@ -1,0 +1,103 @@
+"""Compiles CUDA kernels into the disk cache on all cores. It needs no GPU."""
+
+import io
+import multiprocessing
+import os
+import pickle
+from collections.abc import Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import triton
+
+from ..backends.cuda.compiler import compiled, variant
+from ..backends.cuda.launch import Launch
+from .isolation import in_a_line
+
+MOST_PROCESSES = 32
+
+
+class Built(NamedTuple):
+    """The shared memory that a kernel's compiler allocated, or why it did not compile."""
+
+    shared: int = 0
+    error: str = ""
+
+
+class _Sender(pickle.Pickler):
+    """Sends a launch to a process of the pool, which imports its kernels by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return value.__qualname__ if isinstance(value, triton.JITFunction) else NotImplemented
+
+
+def _build(message: bytes, sm: int) -> Built:
+    try:
+        return Built(compiled(pickle.loads(message), sm).shared)
+    except Exception as error:
+        return Built(error=in_a_line(error))
+
+
+class Compiler:
+    """Compiles each distinct kernel once, in the order of submission, while the caller goes on."""
+
+    def __init__(self, processes: int | None = None) -> None:
+        self.processes = processes or min(max(len(os.sched_getaffinity(0)) - 2, 2), MOST_PROCESSES)
+        self.pool = self._pool(self.processes)
+        self.jobs: dict[str, tuple[Future[Built], bytes, int]] = {}
+
+    @staticmethod
+    def _pool(processes: int) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), os.nice, (5,))
+
+    def submit(self, launches: Iterable[Any], sm: int) -> list[str]:
+        """Start on these launches' kernels. Returns a key to `result` for each launch."""
+        keys = []
+        for launch in launches:
+            keys.append(key := variant(launch, sm))
+            if key not in self.jobs:
+                _Sender(message := io.BytesIO()).dump(launch)
+                self._start(key, message.getvalue(), sm)
+        return keys
+
+    def _start(self, key: str, message: bytes, sm: int) -> None:
+        try:
+            future = self.pool.submit(_build, message, sm)
+        except BrokenProcessPool:
+            self.pool = self._pool(self.processes)
+            future = self.pool.submit(_build, message, sm)
+        self.jobs[key] = future, message, sm
+
+    def result(self, key: str) -> Built:
+        """Wait for one kernel. A compiler that aborts breaks the pool; this kernel is then tried alone."""
+        future, message, sm = self.jobs[key]
+        if not isinstance(future.exception(), BrokenProcessPool):
+            return future.result()
+        for other, (lost, *job) in list(self.jobs.items()):
+            if other != key and lost.done() and lost.exception():
+                self._start(other, *job)  # type: ignore[arg-type]
+        with self._pool(1) as alone:
+            retried = alone.submit(_build, message, sm)
+            built = Built(error="the compiler's process died") if retried.exception() else retried.result()
+        self.jobs[key] = (settled := Future()), message, sm
+        settled.set_result(built)
+        return built
+
+    def fault(self, launches: Iterable[Launch], gpu: Any) -> str:
+        """Wait for these launches' kernels. Returns why one of them cannot run on `gpu`, or nothing."""
+        launches = list(launches)
+        for launch, key in zip(launches, self.submit(launches, gpu.sm)):
+            shared, error = self.result(key)
+            if error:
+                return f"{launch.kernel.__name__} does not compile: {error}"
+            if (needed := shared + launch.shared) > gpu.shared_bytes:
+                return f"{launch.kernel.__name__} needs {needed} bytes of shared memory, over {gpu.shared_bytes}"
+        return ""
+
+    @property
+    def progress(self) -> str:
+        return f"{sum(future.done() for future, *_ in self.jobs.values())}/{len(self.jobs)} kernels compiled"
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
