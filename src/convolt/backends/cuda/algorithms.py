@@ -1,5 +1,6 @@
 """Every algorithm of the CUDA back end."""
 
 from ...planning.rewrites import REWRITES
+from . import portable
 
-ALGORITHMS = (*REWRITES,)
+ALGORITHMS = (*REWRITES, *portable.ALGORITHMS)

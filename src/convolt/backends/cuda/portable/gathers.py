@@ -1,0 +1,174 @@
+"""Chooses tiles for the `gather` kernel, which serves `Gather` and, as "direct", products without tensor cores."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from ....planning import Algorithm, Planner, Schedule, chain
+from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, round_up
+from ....problem.views import FLOAT8S, Shape
+from ..categories import category
+from ..device import Gpu
+from ..launch import LAUNCH_COST, Launch
+from . import costs
+from .nests import Nest, Operand, nest_of
+from .sums import gather
+from .tiling import COLUMNS, DEPTH, ROWS, Tiling, divisor, integer, power_of_two
+
+AREAS = (1024, 4096)  # elements that a block of four warps loads at once
+DEPTHS = (1, 4, 16, 64, 256, 1024)
+RESIDENT = 8  # blocks on a multiprocessor
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    splits: int = 1
+
+
+def _largest(nest: Nest) -> Operand:
+    return max(nest.operands, key=lambda operand: operand.view.size, default=nest.placed(nest.result))
+
+
+def _ragged(count: int) -> float:
+    return round_up(count, 64) / count
+
+
+def sides(nest: Nest) -> tuple[Shape, ...]:
+    """The columns start with the result's contiguous axis and the rows with the source's, where those differ."""
+    source = _largest(nest)
+    written, read = nest.ordered(nest.kept, nest.placed(nest.result)), nest.ordered(nest.kept, source)
+    depth = nest.ordered(nest.summed, source)
+    if read[-1:] == written[-1:] or not source.distance(read[-1]):
+        cut = len(written)
+        while cut and (nest.count(written[cut:]) < 64 or _ragged(nest.count(written[cut:])) > 1.15):
+            cut -= 1
+        return (), written[:cut], written[cut:], depth
+    columns = written[written.index(read[-1]) + 1 :]
+    rows = tuple(axis for axis in read if axis not in columns)
+    inner = read[max(map(read.index, columns)) + 1 :]
+    if nest.count(columns) > 8 and _ragged(nest.count(columns)) > 1.2 * _ragged(nest.count(inner)):
+        rows, columns = inner, rows[: -len(inner)] + columns  # the other axes go where they fill ragged tiles
+    return (), rows, columns, depth
+
+
+class Sum:
+    """A nest, tiled for `gather`."""
+
+    def __init__(self, nest: Nest, gpu: Gpu) -> None:
+        self.nest, self.gpu, self.sides = nest, gpu, sides(nest)
+        self.tiling = tiling = Tiling(nest, self.sides)
+        self.among = (ROWS, COLUMNS, DEPTH) if tiling.counts[DEPTH] > 1 else (ROWS, COLUMNS)
+        self.transposes = tiling.distance(_largest(nest), ROWS) < tiling.distance(_largest(nest), COLUMNS)
+
+    def shaped(self, area: int, depth: int) -> Tile:
+        """A tile of `area` elements in all, as square as a change of layout needs."""
+        _, rows, columns, _ = map(power_of_two, self.tiling.counts)
+        area //= depth
+        least = min(rows, 64 if area >= 4096 else 32, area) if self.transposes else min(rows, cdiv(area, 256))
+        columns = min(columns, area // least)
+        return Tile(area // columns, columns, depth)
+
+    def blocks(self, tile: Tile) -> int:
+        return cdiv(self.tiling.counts[ROWS], tile.rows) * cdiv(self.tiling.counts[COLUMNS], tile.columns)
+
+    def steps(self, tile: Tile) -> int:
+        return cdiv(cdiv(self.tiling.counts[DEPTH], tile.depth), tile.splits)
+
+    def tiles(self) -> Iterator[Tile]:
+        for area in AREAS if len(self.nest.operands) < 2 and self.nest.dtype != "float64" else (1024, 2048):
+            for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[DEPTH]):
+                yield (tile := self.shaped(area, depth))
+                wanted = min(self.steps(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
+                if wanted > 1 and self.steps(tile) >= 8:
+                    yield tile._replace(splits=cdiv(self.steps(tile), cdiv(self.steps(tile), wanted)))
+
+    def lanes(self, operand: Operand, tile: Tile) -> tuple[int, int]:
+        return self.tiling.lanes(operand, [side for side in self.among if tile[side - 1] > 1])
+
+    def cost(self, tile: Tile) -> float:
+        gpu, tiling, blocks, steps = self.gpu, self.tiling, self.blocks(tile) * tile.splits, self.steps(tile)
+        extents = dict(zip((ROWS, COLUMNS, DEPTH), tile))
+        moved = issued = 0.0
+        for operand in (*self.nest.operands, tiling.result):
+            lanes = tiling.result_lanes if operand is tiling.result else self.lanes(operand, tile)
+            work, waste = costs.tile_access(tiling, operand, lanes, extents)
+            issued += work * (1 if operand is tiling.result else steps)
+            moved += operand.view.nbytes * waste
+        issued += steps * math.prod(tile[:3]) * len(self.nest.operands) * costs.fma_slowdown(gpu, self.nest.dtype)
+        busy = cdiv(blocks, gpu.multiprocessors) * (issued + costs.BLOCK_START) / costs.ISSUE_RATE
+        waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * costs.LATENCY
+        moved += self.nest.epilogue.bytes
+        second = costs.summing(gpu, self.nest.result.size, tile.splits)
+        return LAUNCH_COST + costs.overlapped(moved / gpu.bandwidth, busy, waiting) + second
+
+    def arguments(self, tile: Tile, tiling: Tiling, partials: View | None = None) -> dict[str, Any]:
+        """What `gather` and `repair` have in common."""
+        operands = [tiling.access(operand, self.lanes(operand, tile)) for operand in self.nest.operands]
+        down, along = (cdiv(tiling.counts[side], tile[side - 1]) for side in (ROWS, COLUMNS))
+        few_rows = self.transposes and tiling.counts[ROWS] < tiling.counts[COLUMNS]
+        return dict(zip("ab", (*operands, None, None))) | {
+            "output": tiling.output(partials),
+            "walks": tuple(tiling.walk(side, tile[side - 1]) for side in (ROWS, COLUMNS, DEPTH)),
+            "across": divisor(down if few_rows else along),
+            "TILE": tile[:3],
+            "DOWN": few_rows,
+            "SUM": getattr(tl, self.nest.dtype),
+            "WAITS": self.gpu.sm >= 90,
+        }
+
+    def schedule(self, tile: Tile, planner: Planner[Gpu], why: str) -> Schedule:
+        nest, tiling, adding = self.nest, self.tiling, None
+        if tile.splits > 1:
+            nest, adding = nest.split(tile.splits, self.sides[ROWS] + self.sides[COLUMNS])
+            tiling = Tiling(nest, self.sides)
+            why += f"; {tile.splits} partial sums, added in a fixed order"
+        arguments = self.arguments(tile, tiling, adding and adding.source)
+        arguments["steps"] = integer(self.steps(tile), tiling.counts[DEPTH]) if DEPTH in self.among else None
+        plain = [operand.view.dtype for operand in nest.operands] == [nest.result.dtype] and nest.epilogue == Epilogue()
+        if plain and DEPTH not in self.among:
+            arguments["SUM"] = None
+        launch = Launch(gather, (self.blocks(tile), tile.splits), arguments, waits=arguments["WAITS"])
+        return finishing_with(adding, Schedule((launch,), self.cost(tile), why, tile._asdict()), planner.device)
+
+    def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
+        for tile in costs.finalists(planner, self.tiles(), self.cost):
+            yield self.schedule(tile, planner, why)
+
+
+def finishing_with(adding: Gather | None, main: Schedule, gpu: Gpu) -> Schedule:
+    """`main`, whose cost already counts it, followed by the sum of its partial results if it has any."""
+    if adding is None:
+        return main
+    last = next(Sum(nest_of(adding), gpu).schedules(Planner(gpu, (), 0), ""))
+    return chain(main, Schedule(last.steps, 0), main=main)
+
+
+def _as_bytes(problem: Gather) -> Gather:
+    """Float8 is only ever copied, and Triton knows just one of its two types on every target."""
+    if problem.result.dtype not in FLOAT8S:
+        return problem
+    source, result = (view and view._replace(dtype="float8_e5m2") for view in (problem.source, problem.result))
+    return problem._replace(source=source, result=result or problem.result)
+
+
+def propose_gather(problem: Gather, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    tiled = Sum(nest_of(_as_bytes(problem)), planner.device)
+    return tiled.schedules(planner, "tiles change layout in shared memory" if tiled.transposes else "")
+
+
+def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if problem.dtype in FLOAT8S or (
+        isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
+    ):
+        return
+    for schedule in Sum(nest_of(problem), planner.device).schedules(planner, "plain multiply-adds, no tensor cores"):
+        yield replace(schedule, category=category(problem, planner.device)) if isinstance(problem, Gemm) else schedule
+
+
+GATHER = Algorithm("gather", Gather, propose_gather)
+DIRECT = Algorithm("direct", (Conv, Gemm), propose_direct)

@@ -1,0 +1,118 @@
+"""The process that interprets Triton kernels, with TRITON_INTERPRET=1.
+
+It makes the interpreter round as a GPU does, and checks what a GPU would not: that every access stays inside the
+launch's views, and that what a kernel tells the compiler about alignment and contiguity is true.
+"""
+
+import dataclasses
+import importlib
+import itertools
+import pickle
+import sys
+import traceback
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+import triton.language.extra.cuda as cuda
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+builder = interpreter.interpreter_builder
+SMALL = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+regions = []  # (first address, end, writable)
+
+
+def values(handle):
+    return handle.data.view(SMALL[handle.dtype.name]) if handle.dtype.name in SMALL else handle.data
+
+
+def cast(source, to, rounding=None):
+    stored = interpreter._get_np_dtype(to.scalar)
+    return TensorHandle(values(source).astype(SMALL.get(to.scalar.name, stored)).view(stored), to.scalar)
+
+
+def dot(a, b, total, precision, _):
+    a, b = (
+        values(operand).astype(total.data.dtype)
+        if operand.dtype != tl.float32
+        else (operand.data.view(np.int32) & (~0x1FFF if precision.name == "TF32" else -1)).view(np.float32)
+        for operand in (a, b)
+    )
+    return TensorHandle(a @ b + total.data, total.dtype.scalar)
+
+
+def check(pointers, mask, writing):
+    itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    addresses, wanted = pointers.data.astype(np.int64), mask.data.astype(bool)
+    used = addresses[wanted]
+    inside = sum((used >= a) & (used + itemsize <= b) for a, b, writable in regions if writable or not writing)
+    assert np.all(inside), f"a {'store' if writing else 'load'} falls outside the launch's views"
+    hints = zip(pointers.attr.get("tt.divisibility", ()), pointers.attr.get("tt.contiguity", ()))
+    for axis, (alignment, contiguity) in enumerate(hints):
+        if (width := min(alignment // itemsize, contiguity)) > 1:
+            runs, masks = (np.moveaxis(array, axis, -1).reshape(-1, width) for array in (addresses, wanted))
+            assert (masks == masks[:, :1]).all(), "a mask changes inside a vector"
+            runs = runs[masks[:, 0]]
+            assert (np.diff(runs) == itemsize).all() and not (runs[:, 0] % alignment).any(), "a vector hint is false"
+
+
+def patch():
+    """Once for the whole process; the interpreter would otherwise do it again at every call of a function."""
+    load, store = builder.create_masked_load, builder.create_masked_store
+    builder.create_masked_load = lambda p, mask, *rest: check(p, mask, False) or load(p, mask, *rest)
+    builder.create_masked_store = lambda p, value, mask, *rest: check(p, mask, True) or store(p, value, mask, *rest)
+    builder.cast_impl = builder.create_fp_to_fp = cast
+    builder.create_dot = dot
+    builder.get_bf16 = lambda value: cast(builder.get_fp32(value), tl.bfloat16)
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+    interpreter._patch_lang(patch)
+    interpreter._patch_lang(tl.standard.cdiv.fn)
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file, moves):
+        super().__init__(file)
+        self.moves = moves
+
+    def persistent_load(self, key):
+        kind, name, value = key
+        if kind == "function":
+            return getattr(importlib.import_module(name), value)
+        dtype = tl.str_to_ty(name, None)
+        value = value[1] + self.moves[value[0]] if dtype.is_ptr() else value
+        return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def serve(requests):
+    """One launch, on copies that are aligned as the originals are. Returns any failure, and what was written."""
+    copies, moves = {}, {}
+    regions.clear()
+    for name, (address, data, written) in pickle.load(requests).items():
+        room = np.empty(len(data) + 256, np.uint8)
+        copy = room[(address - room.ctypes.data) % 256 :][: len(data)]
+        copy[:] = np.frombuffer(data, np.uint8)
+        copies[name], moves[name] = (copy, written), copy.ctypes.data - address
+        regions.append((copy.ctypes.data, copy.ctypes.data + len(data), written))
+    kernel, grid, arguments = Unpickler(requests, moves).load()
+    grid = (*grid, 1, 1)[:3]
+    builder.set_grid_dim(*grid)
+    try:
+        for block in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*block)
+            kernel(**arguments)
+    except Exception:
+        return traceback.format_exc(), {}
+    return None, {name: copy.tobytes() for name, (copy, written) in copies.items() if written}
+
+
+if __name__ == "__main__":
+    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    np.seterr(all="ignore")
+    patch()
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(serve(sys.stdin.buffer), replies)
+        replies.flush()
