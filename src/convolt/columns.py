@@ -20,7 +20,7 @@ def _call(op: str, rank: int, kernel_size: Ints, dilation: Ints, padding: Paddin
 
 
 def _stated_rank(*per_axis: Any) -> int:
-    return max((len(value) for value in per_axis if isinstance(value, list | tuple)), default=0)
+    return max([len(value) if isinstance(value, list | tuple) else 0 for value in per_axis])
 
 
 def im2col(input: Array, kernel_size: Ints, dilation: Ints = 1, padding: Padding = 0, stride: Ints = 1) -> Array:

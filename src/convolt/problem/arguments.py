@@ -25,7 +25,7 @@ def choice(op: str, name: str, value: Any, allowed: Sequence[str]) -> str:
 
 def integer(op: str, name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:
     try:
-        number = operator.index(value)
+        number = value if type(value) is int else operator.index(value)  # which would fix a size that torch traces
     except TypeError:
         raise ArgumentTypeError(f"{op}: {name} must be an integer, got {value!r}") from None
     if not least <= number <= most:
