@@ -11,6 +11,7 @@ from .matmul import gemm
 from .plans import Plan, plan
 from .problem import Spec
 from .settings import options
+from .streaming import Stream, stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "MissingExtraError",
     "Plan",
     "Spec",
+    "Stream",
     "col2im",
     "conv1d",
     "conv2d",
@@ -34,10 +36,11 @@ __all__ = [
     "im2col",
     "options",
     "plan",
+    "stream",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "jax"):
+    if name in ("torch", "jax", "webgpu"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'convolt' has no attribute {name!r}")

@@ -42,3 +42,13 @@ def apply(call: Call, arrays: Sequence[Any]) -> Any:
         return torch_compile.in_graph(torch_compile.flattened(call), torch_compile.options, *arrays)
     kind = type(arrays[0] if arrays[0] is not None else arrays[1] if len(arrays) > 1 else None)
     return (_routes.get(kind) or _route(kind))(call, arrays)
+
+
+def concrete(call: Call, arrays: Sequence[Any]) -> Sequence[Any] | None:
+    """The arrays as `apply` would run them, if their framework need not see the call and lets memory be rewritten."""
+    if compiling():
+        return None
+    route = _routes.get(type(arrays[0])) or _route(type(arrays[0]))
+    if route is runtime.run:
+        return arrays
+    return getattr(sys.modules[route.__module__], "concrete", lambda *_: None)(call, arrays)

@@ -23,7 +23,9 @@ def ordinary(arrays: Sequence[Any]) -> bool:
     """Whether these are plain tensors with memory of their own, and nothing is tracing or intercepting operators."""
     try:
         for array in arrays:
-            if array is not None and (type(array) not in tensors.PLAIN or not array.data_ptr()):
+            if array is None:
+                continue
+            if type(array) not in tensors.PLAIN or (not array.data_ptr() and (array.numel() or array.is_meta)):
                 return False
     except RuntimeError:  # no storage
         return False
@@ -43,6 +45,13 @@ def apply(call: Call, arrays: Sequence[Any]) -> Any:
     if any(type(array).__name__ == "DTensor" for array in arrays):
         return importlib.import_module("convolt.torch.sharded").apply(call, arrays)
     return differentiable(call, arrays)
+
+
+def concrete(call: Call, arrays: Sequence[Any]) -> Sequence[Any] | None:
+    if not ordinary(arrays):
+        runtime.library_for(call, arrays)  # refuses a mix of libraries
+        return None
+    return None if records(arrays) else autocast(call, arrays, arrays[0].device.type)
 
 
 def autocast(call: Call, arrays: Sequence[Any], device: str) -> Sequence[Any]:

@@ -3,7 +3,7 @@
 from .calls import Call, Operands, Resolved
 from .convolution_call import ConvCall
 from .gemm_call import GemmCall
-from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, Problem, Together
+from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, InOrder, Problem, Together
 from .unfold_call import UnfoldCall
 from .views import ITEMSIZE, Buffer, Spec, View, accumulator, cdiv, round_up, temporary
 
@@ -19,6 +19,7 @@ __all__ = [
     "Gather",
     "Gemm",
     "GemmCall",
+    "InOrder",
     "Index",
     "Operands",
     "Problem",

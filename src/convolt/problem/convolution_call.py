@@ -106,23 +106,23 @@ class ConvCall(NamedTuple):
             if name in named and named[name].shape != expected:
                 raise ArgumentError(f"{self.name}: {name} has shape {named[name].shape}, expected {expected}")
 
-        last = self._channels_last(named) if self.channels_last is None else self.channels_last
-        results = [result_spec(self.name, self._dense(shapes[want], dtype, last), out) for want in self.wanted]
+        last = self.results_last(specs) if self.channels_last is None else self.channels_last
+        results = [result_spec(self.name, self.dense(shapes[want], dtype, last), out) for want in self.wanted]
         views = {name: View.of(name, spec) for name, spec in named.items()}
         written = [View.of("output" if w == "output" else f"grad_{w}", s) for w, s in zip(self.wanted, results)]
         parts = [self._pass(want, view, views, axes, groups, precision) for want, view in zip(self.wanted, written)]
         buffers = tuple(view.buffer for view in (*views.values(), *written))
         return Resolved(parts[0] if len(parts) == 1 else Together(tuple(parts)), buffers, tuple(results))
 
-    def _channels_last(self, named: Mapping[str, Spec]) -> bool:
-        tensors = (named[name] for name in self.operands[:3] if name in named)
+    def results_last(self, specs: Operands) -> bool:
+        tensors = filter(None, specs[:3])
         batched = (
             t if len(t.shape) == self.rank + 2 else Spec((1, *t.shape), t.dtype, (t.nbytes, *t.strides))
             for t in tensors
         )
         return any(t.channels_last for t in batched)
 
-    def _dense(self, shape: Shape, dtype: str, last: bool) -> Spec:
+    def dense(self, shape: Shape, dtype: str, last: bool) -> Spec:
         if len(shape) == self.rank + 1:
             return Spec(shape, dtype, Spec((1, *shape), dtype, channels_last=last).strides[1:])
         return Spec(shape, dtype, channels_last=last and len(shape) > 1)

@@ -239,3 +239,17 @@ class Together(NamedTuple):
     @property
     def bytes(self) -> int:
         return sum(part.bytes for part in self.parts)
+
+
+class InOrder(NamedTuple):
+    """Problems that run one after another, because each may read or overwrite what those before it used."""
+
+    parts: tuple[Problem, ...]
+
+    @property
+    def flops(self) -> int:
+        return sum(part.flops for part in self.parts)
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
