@@ -169,7 +169,7 @@ def test_limits_are_enforced(view):
     x, out = random((2, 4, 7, 8)), np.empty((2, 32, 4), "float32")
     with pytest.raises(ptx.Fault, match="store of 16 bytes outside"):
         run_copy_windows(view, x, out[:1])
-    with pytest.raises(ptx.Fault, match="outside the .* allocated"):
+    with pytest.raises(ptx.Fault, match=r"outside the .* allocated"):
         run_copy_windows(view, x, out, shared=512)
     with pytest.raises(ptx.Fault, match="corners from -128 to 127"):
         run_copy_windows(view, x, out, lower=(-129, 0))

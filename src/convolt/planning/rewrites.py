@@ -1,7 +1,12 @@
 """The rewrites that every back end shares."""
 
+from .borders import BORDERS
+from .chunks import CHUNKS
+from .explicit import COL2IM, IM2COL
 from .matrices import AS_GEMM
 from .phases import PHASES
+from .sequences import IN_ORDER
+from .together import IN_TURN
 from .trivial import TRIVIAL
 
-REWRITES = (TRIVIAL, PHASES, AS_GEMM)
+REWRITES = (TRIVIAL, IN_ORDER, PHASES, AS_GEMM, BORDERS, IN_TURN, IM2COL, COL2IM, CHUNKS)
