@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..planning import Schedule
 from .results import Row
 
 WORST_ROWS, LISTED_FAILURES = 10, 30
@@ -52,6 +53,10 @@ def score(rows: Iterable[Row], layout: str | None = None) -> float | None:
 
 def times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def tiles(schedule: Schedule) -> str:
+    return " ".join(f"{name}={value}" for name, value in schedule.tiles.items())
 
 
 def table(*headers: str, words: int = 1) -> Table:

@@ -11,13 +11,19 @@ from ..problem import Spec
 from ..runtime import Program
 from ..settings import Options
 from ..verification.isolation import Crashed, Failed, Isolated, in_a_line
-from . import measuring
+from . import measuring, report
 from .cases import Case, Setup
 from .results import Row
 
 PEER_SECONDS = 300
 MOST_CRASHES = 2  # after these, an algorithm's remaining rows are failed without a try
 RATE = {"float32": 0.5, "float64": 0.08, "float8_e4m3fn": 2, "float8_e5m2": 2}  # of tensor cores, over 16-bit
+
+
+def worker_for(setup: Setup) -> Isolated:
+    if setup.threads:  # BLAS reads these when the measuring process loads it
+        os.environ.update({f"{name}_NUM_THREADS": str(setup.threads) for name in ("OMP", "OPENBLAS", "MKL")})
+    return Isolated(measuring.probe, ["torch", "triton"] if setup.place == "cuda" else [])
 
 
 def _program(case: Case, setup: Setup) -> Program:
@@ -41,14 +47,12 @@ class Suite:
         names = sorted({a.name for a in backend(setup.place).ALGORITHMS if not a.wraps})
         if setup.algorithm not in (None, *names):
             raise ArgumentError(f"--algorithm must be one of {', '.join(names)}, got {setup.algorithm!r}")
-        if setup.threads:  # BLAS reads these when the measuring process loads it
-            os.environ.update({f"{name}_NUM_THREADS": str(setup.threads) for name in ("OMP", "OPENBLAS", "MKL")})
         self.compiler: Any = None
         if setup.place == "cuda":
             from ..verification.compiling import Compiler
 
             self.compiler = Compiler()
-        self.worker = Isolated(measuring.probe, ["torch", "triton"] if self.compiler else [])
+        self.worker = worker_for(setup)
 
     def plan(self, cases: Sequence[Case]) -> list[Case]:
         """Plan the cases and start to compile. With an algorithm forced, only those that it serves are returned."""
@@ -81,7 +85,7 @@ class Suite:
             estimate_us=float(schedule.cost),
             algorithm=schedule.algorithm,
             category=schedule.category,
-            tiles=" ".join(f"{name}={value}" for name, value in schedule.tiles.items()),
+            tiles=report.tiles(schedule),
         )
         if not self.compiler:
             return row

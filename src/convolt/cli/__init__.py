@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench
+from . import bench, demo, plan, run
 from .common import plain_errors
 
 app = typer.Typer(
@@ -12,5 +12,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(lambda: None)
-app.command()(plain_errors(bench.bench))
+for command in demo.demo, plan.plan, bench.bench:
+    app.command()(plain_errors(command))
+app.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from typer import Option
@@ -15,10 +15,11 @@ from ..bench.cases import Case, Layer, Setup, cases_of
 from ..bench.results import Row
 from ..errors import ArgumentError
 from ..settings import Options
-from .common import chosen_backend, console, one_of, progress, require, words
+from .common import chosen_backend, console, layout_name, one_of, progress, require, words
 
 WHAT, WHICH, HOW, OUTPUT = "What to measure", "Filters", "How to run", "Output"
 LISTS = {"layers": "layers", "gemm": "gemms", "filters": "filters"}
+T = TypeVar("T")
 Many = list[str] | None
 
 
@@ -28,11 +29,14 @@ def bench(
     ] = None,
     gemm: Annotated[bool, Option("--gemm", help="Matrix products.", rich_help_panel=WHAT)] = False,
     scipy: Annotated[bool, Option("--scipy", help="Single-channel filters on a CPU.", rich_help_panel=WHAT)] = False,
+    models: Annotated[bool, Option("--models", help="Whole networks.", rich_help_panel=WHAT)] = False,
+    latency: Annotated[bool, Option("--latency", help="Host time of a call.", rich_help_panel=WHAT)] = False,
     show: Annotated[Path | None, Option(help="Only report on this CSV file.", rich_help_panel=WHAT)] = None,
     family: Annotated[Many, Option(help="Such as volume,depthwise.", rich_help_panel=WHICH)] = None,
     name: Annotated[Many, Option(help="Names, their beginnings or patterns with *.", rich_help_panel=WHICH)] = None,
     passes: Annotated[Many, Option("--pass", help="fwd, dgrad, wgrad.", rich_help_panel=WHICH)] = None,
     layout: Annotated[Many, Option(help="first, last.", rich_help_panel=WHICH)] = None,
+    mode: Annotated[Many, Option(help="Of --models: enable, fuse, stream, compile.", rich_help_panel=WHICH)] = None,
     device: Annotated[str | None, Option(help="cuda or cpu; by default the best.", rich_help_panel=HOW)] = None,
     dtype: Annotated[str | None, Option(help="bfloat16 on a GPU, float32 on a CPU.", rich_help_panel=HOW)] = None,
     precision: Annotated[str, Option(help="For float32: full, or fast (TF32).", rich_help_panel=HOW)] = "full",
@@ -55,8 +59,14 @@ def bench(
             raise ArgumentError(f"--chart: there is no folder {chart.parent}")
     if show:
         return _report(results.read(show), chart)
-    if gemm + scipy > 1:
-        raise ArgumentError("choose one of --gemm and --scipy")
+    if gemm + scipy + models + latency > 1:
+        raise ArgumentError("choose one of --gemm, --scipy, --models and --latency")
+    unused: dict[str, object] = {"--mode": not models and mode}
+    if models or latency:
+        unused |= {"LIST": source, "--family": family, "--pass": passes, "--peer": peer, "--resume": resume}
+        unused |= {"--chart": chart} | ({"--name": name, "--layout": layout, "--csv": csv} if latency else {})
+    if option := next((option for option, value in unused.items() if value), None):
+        raise ArgumentError(f"{option} does not apply to this benchmark")
     if resume and not csv:
         raise ArgumentError("--resume needs --csv, the file to go on with")
     if csv and csv.exists() and not resume:
@@ -67,14 +77,26 @@ def bench(
     dtype = lists.type_name(dtype or ("bfloat16" if place == "cuda" else "float32"))
     suite = "gemm" if gemm else "filters" if scipy else "layers"
     setup = Setup(suite, place, dtype, options.precision or "full", options.algorithm, threads)
+    if suite != "gemm" and dtype.startswith("float8"):
+        raise ArgumentError("float8 is for --gemm only")
+    timeout, layouts = timeout or (30 if place == "cuda" else 600), list(map(layout_name, words(layout)))
 
+    if models or latency:
+        from ..bench import steps
+        from . import bench_models
+
+        if latency:
+            return bench_models.latencies(setup, timeout)
+        modes = ["eager", *(one_of("--mode", word, steps.MODES) for word in words(mode) or steps.OURS)]
+        trials = [trial for trial in steps.trials() if trial.mode in modes]
+        trials = _filtered(trials, "--name", words(name), lambda trial: trial.name)
+        trials = _filtered(trials, "--layout", layouts, lambda trial: trial.layout)
+        raise typer.Exit(0 if bench_models.models(trials, setup, timeout, deadline, csv) else 1)
     cases = _cases(source, setup)
     cases = _filtered(cases, "--family", words(family), lambda case: case.subject.family)
     cases = _filtered(cases, "--name", words(name), lambda case: case.subject.name)
     cases = _filtered(cases, "--pass", words(passes), lambda case: case.direction)
-    layouts = [word.removeprefix("channels").strip("_- ") for word in words(layout)]
     cases = _filtered(cases, "--layout", layouts, lambda case: case.layout)
-    timeout = timeout or (30 if place == "cuda" else 600)
     _report(_measured(cases, setup, timeout, deadline, results.read(peer) if peer else [], csv, quiet), chart)
 
 
@@ -83,8 +105,6 @@ def _cases(source: str | None, setup: Setup) -> list[Case]:
         require("scipy", "--scipy", "test")
         if source:
             raise ArgumentError(f"--scipy has its own list, got {source!r}")
-    if setup.suite != "gemm" and setup.dtype.startswith("float8"):
-        raise ArgumentError("float8 is for --gemm only")
     subjects = lists.read(source := source or LISTS[setup.suite], setup.suite == "gemm")
     if setup.place == "cpu" and setup.suite != "filters" and source.strip().lower() in lists.BUILT_IN:
         subjects = [s.for_cpu() for s in subjects if isinstance(s, Layer) or s.family != "float8"]
@@ -95,7 +115,7 @@ def _cases(source: str | None, setup: Setup) -> list[Case]:
     return cases
 
 
-def _filtered(cases: list[Case], option: str, patterns: Sequence[str], field: Callable[[Case], str]) -> list[Case]:
+def _filtered(cases: list[T], option: str, patterns: Sequence[str], field: Callable[[T], str]) -> list[T]:
     """The cases whose field is one of the patterns, matches one, or goes on from one after a dot."""
     present = dict.fromkeys(field(case).lower() for case in cases)
     kept: set[str] = set()

@@ -54,6 +54,10 @@ def one_of(option: str, value: str, allowed: Sequence[str]) -> str:
     return word
 
 
+def layout_name(text: str) -> str:
+    return one_of("--layout", text.strip().lower().removeprefix("channels").strip("_- "), ("first", "last"))
+
+
 def chosen_backend(device: str | None, allowed: Sequence[str] = ("cuda", "cpu", "webgpu")) -> str:
     """The back end asked for; by default CUDA if it has a GPU to run on, and else the CPU."""
     if device is not None:

@@ -1,15 +1,16 @@
 """Compiles CUDA kernels into the disk cache on all cores. It needs no GPU."""
 
-import io
 import multiprocessing
 import os
-import pickle
 from collections.abc import Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import triton
+from triton.experimental.gluon._runtime import GluonJITFunction
 
 from ..backends.cuda.compiler import compiled, variant
 from ..backends.cuda.launch import Launch
@@ -25,16 +26,13 @@ class Built(NamedTuple):
     error: str = ""
 
 
-class _Sender(pickle.Pickler):
-    """Sends a launch to a process of the pool, which imports its kernels by name."""
-
-    def reducer_override(self, value: Any) -> Any:
-        return value.__qualname__ if isinstance(value, triton.JITFunction) else NotImplemented
+for kind in triton.JITFunction, GluonJITFunction:  # a launch sent to another process names its kernels
+    ForkingPickler.register(kind, attrgetter("__qualname__"))
 
 
-def _build(message: bytes, sm: int) -> Built:
+def _build(launch: Launch, sm: int) -> Built:
     try:
-        return Built(compiled(pickle.loads(message), sm).shared)
+        return Built(compiled(launch, sm).shared)
     except Exception as error:
         return Built(error=in_a_line(error))
 
@@ -45,7 +43,7 @@ class Compiler:
     def __init__(self, processes: int | None = None) -> None:
         self.processes = processes or min(max(len(os.sched_getaffinity(0)) - 2, 2), MOST_PROCESSES)
         self.pool = self._pool(self.processes)
-        self.jobs: dict[str, tuple[Future[Built], bytes, int]] = {}
+        self.jobs: dict[str, tuple[Future[Built], Launch, int]] = {}
 
     @staticmethod
     def _pool(processes: int) -> ProcessPoolExecutor:
@@ -57,30 +55,29 @@ class Compiler:
         for launch in launches:
             keys.append(key := variant(launch, sm))
             if key not in self.jobs:
-                _Sender(message := io.BytesIO()).dump(launch)
-                self._start(key, message.getvalue(), sm)
+                self._start(key, launch, sm)
         return keys
 
-    def _start(self, key: str, message: bytes, sm: int) -> None:
+    def _start(self, key: str, launch: Launch, sm: int) -> None:
         try:
-            future = self.pool.submit(_build, message, sm)
+            future = self.pool.submit(_build, launch, sm)
         except BrokenProcessPool:
             self.pool = self._pool(self.processes)
-            future = self.pool.submit(_build, message, sm)
-        self.jobs[key] = future, message, sm
+            future = self.pool.submit(_build, launch, sm)
+        self.jobs[key] = future, launch, sm
 
     def result(self, key: str) -> Built:
         """Wait for one kernel. A compiler that aborts breaks the pool; this kernel is then tried alone."""
-        future, message, sm = self.jobs[key]
-        if not isinstance(future.exception(), BrokenProcessPool):
-            return future.result()
+        future, launch, sm = self.jobs[key]
+        if not isinstance(error := future.exception(), BrokenProcessPool):
+            return _build(launch, sm) if error else future.result()  # a launch that cannot be sent compiles here
         for other, (lost, *job) in list(self.jobs.items()):
-            if other != key and lost.done() and lost.exception():
+            if other != key and lost.done() and isinstance(lost.exception(), BrokenProcessPool):
                 self._start(other, *job)  # type: ignore[arg-type]
         with self._pool(1) as alone:
-            retried = alone.submit(_build, message, sm)
+            retried = alone.submit(_build, launch, sm)
             built = Built(error="the compiler's process died") if retried.exception() else retried.result()
-        self.jobs[key] = (settled := Future()), message, sm
+        self.jobs[key] = (settled := Future()), launch, sm
         settled.set_result(built)
         return built
 
