@@ -4,12 +4,13 @@ import contextlib
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 from . import settings
 from .arrays import Library, library_of
 from .backends import Runner, backend
+from .backends.staging import Remote, staged
 from .errors import ArgumentError, ArgumentTypeError, DeviceError
 from .planning import NoFit, Planner, Schedule, Step, lay_out
 from .problem import Buffer, Call, GemmCall, Operands, Spec
@@ -26,9 +27,9 @@ def _backend_name(op: str, place: str | None, target: str | None, asked: str | N
         if not re.fullmatch(r"sm_\d{2,3}|cpu|webgpu", target):
             raise ArgumentError(f"{op}: target must be 'sm_80', 'sm_90', ..., 'cpu' or 'webgpu', got {target!r}")
         return "cuda" if target.startswith("sm_") else target
-    if home not in (None, "cpu", "cuda"):
+    if home not in (None, "cpu", "cuda", "webgpu"):
         raise DeviceError(f"{op}: arrays on {place} are not served; expected cpu or cuda")
-    if home == "cuda" and asked not in (None, "cuda"):
+    if home in ("cuda", "webgpu") and asked not in (None, home):
         raise ArgumentError(f"{op}: backend={asked!r} needs arrays in host memory, got arrays on {place}")
     return asked or home or "cpu"
 
@@ -44,6 +45,7 @@ class Program:
         place = next((spec.device for spec in specs if spec and spec.device), None)
         self.backend = backend(_backend_name(call.name, place, target, options.backend))
         self.device = self.backend.device(place, target, options.threads)
+        self.staged = place == "cpu" and target is None and self.device.target != "cpu"
         self.adopt(self.candidates()[0])
 
     def candidates(self, exhaustive: bool = False) -> list[Schedule]:
@@ -76,7 +78,12 @@ class Program:
         slots = {buffer: (i, 0) for i, buffer in enumerate(self.buffers)}
         slots |= {buffer: (count, offset) for buffer, offset in lay_out(steps, kept).offsets.items()}
         slots |= {buffer: (count + 1, offset) for buffer, offset in kept.items()}
-        return self.backend.load(steps, slots, self.device)
+        runner = self.backend.load(steps, slots, self.device)
+        if not self.staged:
+            return runner
+        arrays = dict(zip(self.buffers, filter(None, (*self.specs, *self.results))))
+        allocate = partial(cast(Remote, self.backend).allocate, self.device)
+        return staged(runner, allocate, steps, arrays, count - len(self.results), kept)
 
     @cached_property
     def runner(self) -> Runner:

@@ -1,11 +1,12 @@
 """The places where the shared tests run: each back end, on a real GPU if there is one and simulated otherwise."""
 
-import importlib.util
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
+from convolt import ArgumentTypeError, DeviceError, MissingExtraError, backends
 from convolt.runtime import Program
 
 GPU = torch.cuda.is_available()
@@ -40,6 +41,7 @@ class Cuda(Site):
 
     def program(self, call, specs, options, out=None):
         program = super().program(call, specs, options._replace(algorithm=None), out)
+        program.staged = False  # `execute` moves whole blocks, guards included
         program.options, real = options, program.device
         if not GPU:
             from . import simulator
@@ -63,6 +65,35 @@ class Cuda(Site):
             np.copyto(block, c.cpu().numpy())
 
 
-SITES = {"cpu": Site("cpu", "cpu"), "portable": Cuda("portable", 80), "hopper": Cuda("hopper", 90)}
-if importlib.util.find_spec("convolt.backends.webgpu"):
-    SITES["webgpu"] = Site("webgpu", "webgpu")
+class WebGpu(Site):
+    """The WebGPU back end, on any adapter. Tests are skipped if there is none, or it lacks their type."""
+
+    def __init__(self):
+        super().__init__("webgpu", "webgpu")
+
+    def program(self, call, specs, options, out=None):
+        try:
+            backends.backend("webgpu").present()
+        except (DeviceError, MissingExtraError) as error:
+            pytest.skip(str(error))
+        try:
+            program = super().program(call, specs, options, out)
+        except ArgumentTypeError as error:
+            if "WebGPU adapter serves only" not in str(error):
+                raise
+            pytest.skip("the WebGPU adapter lacks this type")
+        program.staged = False
+        return program
+
+    def execute(self, program, blocks, starts):
+        """Whole blocks travel, guards included, each placed so that its array starts where a binding can."""
+        pads = [-start % 256 for start in starts]
+        copies = [program.backend.allocate(program.device, pad + block.size) for pad, block in zip(pads, blocks)]
+        for copy, pad, block in zip(copies, pads, blocks):
+            copy.write(pad, block)
+        program.runner([copy.address + pad + start for copy, pad, start in zip(copies, pads, starts)], 0)
+        for copy, pad, block in zip(copies, pads, blocks):
+            np.copyto(block, copy.read(pad, block.size))
+
+
+SITES = {"cpu": Site("cpu", "cpu"), "portable": Cuda("portable", 80), "hopper": Cuda("hopper", 90), "webgpu": WebGpu()}

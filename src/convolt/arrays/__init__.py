@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ..errors import ArgumentTypeError
 from ..problem import Spec
 
-_MODULES = {"numpy.ndarray": "numpy", "torch.Tensor": "torch"}
+_MODULES = {"numpy.ndarray": "numpy", "torch.Tensor": "torch", "convolt.arrays.webgpu.Array": "webgpu"}
 
 
 class Library(Protocol):

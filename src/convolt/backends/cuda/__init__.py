@@ -7,10 +7,11 @@ from .algorithms import ALGORITHMS
 from .compiler import compiled, variant
 from .device import Gpu, described
 from .driver import seconds
+from .hosted import Block as allocate
 from .launch import Launch
 from .runner import Runner as load
 
-__all__ = ["ALGORITHMS", "device", "load", "seconds", "source"]
+__all__ = ["ALGORITHMS", "allocate", "device", "load", "seconds", "source"]
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Gpu:

@@ -1,0 +1,144 @@
+"""Plans for the direct shader: the block that a thread owns, and how many threads share a sum."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ...planning import Algorithm, NoFit, Planner, Schedule, chain
+from ...problem import Conv, Gather, cdiv
+from .device import Adapter
+from .direct_shader import THREADS, Block, write
+from .dispatch import Dispatch
+from .nest import CHANNEL, FILTER, GROUP, OUTS, TAPS, Access, Nest, nest_of
+from .pieces import MOST_STEPS, TooLong, fitted, packed, partial_sums
+
+MOST_SUMS = 56  # in one thread's registers
+MOST_PRODUCTS = 800  # in one unrolled block
+THIN = 8  # with more channels than this on both sides, tiles in workgroup memory do better
+
+
+def _walk(nest: Nest, guide: Access) -> list[int]:
+    """The loops in the order of the guide's memory, innermost first, and then those that it does not follow."""
+    return sorted(nest.free + nest.depth, key=lambda loop: abs(guide.stride(loop)) or math.inf)
+
+
+def _moves(nest: Nest, block: Block, access: Access) -> float:
+    """The instructions that a block spends on an access, counting the cache lines that 32 neighbours spread over."""
+    vector_axis, count = block.vector_axis(nest, access), 1
+    for axis, (index, stride) in enumerate(zip(access.indices, access.strides)):
+        shifts = {index.start}
+        for loop, n in block.unroll.items():
+            if step := index.steps[loop]:
+                shifts = {shift + i * step for shift in shifts for i in range(n)}
+        count *= len({shift // 4 for shift in shifts} if axis == vector_axis else shifts) if stride else 1
+    lane = next((loop for loop in block.order if block.steps(nest, loop) > 1), None)
+    lane = next((loop for loop, part in block.parts.items() if part == lane and not access.stride(part)), lane)
+    apart = 0 if lane is None else abs(access.stride(lane)) * block.unroll.get(lane, 1)
+    return count * (7 + 3 * min(max(apart, 1), 32))
+
+
+def _steps(nest: Nest, block: Block) -> int:
+    """The blocks that one thread sums."""
+    shares = {loop: nest.sizes[part] for loop, part in block.parts.items()}
+    return math.prod(cdiv(block.steps(nest, loop), shares.get(loop, 1)) for loop in nest.depth)
+
+
+def _single(nest: Nest, block: Block, adapter: Adapter) -> Schedule:
+    each_step = math.prod(block.unroll.values()) + sum(_moves(nest, block, f) for f in nest.factors) + 10
+    each_thread = _steps(nest, block) * each_step + 2 * _moves(nest, block, nest.result) + 30 * len(block.order)
+    threads = block.threads(nest)
+    cost = adapter.microseconds(each_thread * max(threads / adapter.units, 512), nest.bytes)
+    step = Dispatch("direct", nest, cdiv(threads, THREADS), partial(write, nest, block))
+    return Schedule((step,), cost, tiles={"block": " x ".join(map(str, block.unroll.values())) or 1})
+
+
+def _shares(nest: Nest, block: Block, walk: list[int], adapter: Adapter) -> dict[int, int]:
+    """How many threads share each summed loop: enough to fill the adapter, and to keep each thread's part short."""
+    steps = _steps(nest, block)
+    wanted = min(adapter.units * 1024 // block.threads(nest), steps // 8) if steps >= 64 else 1
+    wanted, shares = max(wanted, cdiv(2 * steps, MOST_STEPS)), {}
+    contiguous = [loop for loop in walk[:1] if loop in nest.summed]
+    for loop in contiguous + [loop for loop in walk[:0:-1] if loop in nest.summed]:
+        count = block.steps(nest, loop)
+        share = cdiv(count, cdiv(count, wanted))
+        if share > 1:
+            shares[loop], wanted = share, cdiv(wanted, share)
+    return shares
+
+
+def _schedule(nest: Nest, unroll: Mapping[int, int], walk: list[int], planner: Planner[Adapter]) -> Schedule:
+    block = Block(unroll, [loop for loop in walk if loop not in nest.summed], {})
+    if shares := _shares(nest, block, walk, planner.device):
+        parts = dict(zip(shares, itertools.count(len(nest.sizes))))
+        order = [parts.get(loop, loop) for loop in walk if loop in parts or loop not in nest.summed]
+        layout = sorted(order[::-1], key=lambda loop: loop not in unroll or loop == order[0])
+        first, adding = partial_sums(nest.extended(*shares.values()), layout)
+        with contextlib.suppress(NoFit):
+            main = _single(first, Block(unroll, order, parts), planner.device)
+            if first.result.view.nbytes < planner.device.binding_bytes:
+                return chain(main, gathered(adding, planner.beside(first.result.view)), main=main)
+    if _steps(nest, block) > MOST_STEPS:
+        raise TooLong(cramped=True)
+    return _single(nest, block, planner.device)
+
+
+def _gather(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
+    guide = nest.factors[0] if nest.depth and nest.factors else nest.result
+    return [replace(_schedule(nest, {}, _walk(nest, guide), planner), tiles={}, why="one thread for each element")]
+
+
+def gathered(nest: Nest, planner: Planner[Adapter]) -> Schedule:
+    """For a nest of at most one factor."""
+    return fitted(nest, planner, _gather)[0]
+
+
+def _unrolls(nest: Nest) -> Iterator[dict[int, int]]:
+    """Outputs and taps along the last two axes, a few filters, and four channels where they are contiguous."""
+    x, sizes = nest.factors[0], nest.sizes
+    choices = {FILTER: (8,) if FILTER not in nest.summed and sizes[FILTER] > 4 else (4,)}
+    choices |= {loop: (1, 4) for loop in (GROUP, CHANNEL) if x.stride(loop) == 1 and sizes[loop] % 4 == 0}
+    axes = [(out, tap) for out, tap in zip(OUTS, TAPS) if sizes[out] > 1]
+    for (out, tap), counts in zip(axes[::-1], ((1, 4), (1, 4, 8))):
+        choices |= {out: counts, tap: (1, sizes[tap])}
+    for counts in dict.fromkeys(itertools.product(*([min(n, sizes[i]) for n in ns] for i, ns in choices.items()))):
+        unroll = {loop: n for loop, n in zip(choices, counts) if n > 1}
+        sums = math.prod(n for loop, n in unroll.items() if loop not in nest.summed)
+        if sums <= MOST_SUMS and math.prod(counts) <= MOST_PRODUCTS:
+            yield unroll
+
+
+def _convolve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
+    forward = CHANNEL in nest.summed
+    walk, before = _walk(nest, nest.result if forward else nest.factors[1]), []
+    order = [loop for loop in walk[::-1] if nest.factors[1].stride(loop)]
+    lanes_differ = forward and order and order[-1] == walk[0] and abs(nest.factors[1].stride(walk[0])) > 1
+    if lanes_differ and nest.count(OUTS) >= 16:
+        packing, reading = packed(nest, order)
+        with contextlib.suppress(NoFit):
+            planner = planner.beside(packing.result.view)
+            nest, before = reading, [gathered(packing, planner)]
+    found = []
+    for unroll in _unrolls(nest):
+        with contextlib.suppress(TooLong):
+            found.append(_schedule(nest, unroll, walk, planner))
+    if not found:
+        raise TooLong(cramped=True)
+    best = sorted(found, key=lambda schedule: schedule.cost)[: 2 if planner.exhaustive else 1]
+    return [chain(*before, main, main=main, why="overlapping windows share values in registers") for main in best]
+
+
+def propose(problem: Conv, planner: Planner[Adapter]) -> Iterator[Schedule]:
+    if problem.role != "data" and problem.padding_mode == "zeros" and min(problem.c, problem.k) <= THIN:
+        for schedule in fitted(nest_of(problem), planner, _convolve):
+            yield replace(schedule, category=category(problem))
+
+
+def category(problem: Conv) -> str:
+    return "standard" if problem.groups == 1 else "depthwise" if problem.c == 1 else "grouped"
+
+
+DIRECT = Algorithm("direct", Conv, propose)
+GATHER = Algorithm("gather", Gather, lambda problem, planner: [gathered(nest_of(problem), planner)])

@@ -1,0 +1,175 @@
+"""Every problem as one loop nest: result = epilogue(the sum, over some loops, of a product of at most two factors).
+
+Shaders, chunking and the splitting of sums are written once, against this form.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ...problem import Conv, Epilogue, Gather, Gemm, Index, View, temporary
+
+Sizes = tuple[int, ...]
+
+# The loops of a convolution.
+GROUP, BATCH, OUTS, FILTER, CHANNEL, TAPS = 0, 1, (2, 3, 4), 5, 6, (7, 8, 9)
+
+
+def _index(count: int, steps: dict[int, int], start: int = 0) -> Index:
+    return Index(tuple(steps.get(loop, 0) for loop in range(count)), start)
+
+
+def _folded(low: int, high: int, size: int, mode: str) -> tuple[int, int]:
+    """The range of the positions that coordinates from `low` to `high` read."""
+    ends = [min(max(c, 0), size - 1) for c in (low, high)]
+    if mode in ("reflect", "circular"):
+        ends = [c for c in (max(low, 0), min(high, size - 1)) if low < size and high >= 0]
+        below = [c for c in (low, min(high, -1)) if low < 0]
+        above = [c for c in (max(low, size), high) if high >= size]
+        ends += [-c for c in below] + [2 * size - 2 - c for c in above] if mode == "reflect" else []
+        ends += [c % size for c in below + above] if mode == "circular" else []
+    return max(min(ends), 0), min(max(ends), size - 1)
+
+
+class Access(NamedTuple):
+    """A view with one `Index` for each of its axes, as the source of a `Gather` has."""
+
+    view: View
+    indices: tuple[Index, ...]
+    padding_mode: str = "zeros"
+
+    @classmethod
+    def over(cls, view: View, loops: Iterable[int], count: int) -> "Access":
+        """Axis i of the view follows loops[i], out of `count` loops."""
+        return cls(view, tuple(_index(count, {loop: 1}) for loop in loops))
+
+    @property
+    def strides(self) -> Sizes:
+        """The view's, with 0 for axes of one element."""
+        return tuple(s if n > 1 else 0 for n, s in zip(self.view.shape, self.view.strides))
+
+    def stride(self, loop: int) -> int:
+        """The elements passed in one step of a loop."""
+        return sum(index.steps[loop] * stride for index, stride in zip(self.indices, self.strides))
+
+    def ranges(self, sizes: Sizes) -> list[tuple[int, int]]:
+        """The lowest and the highest coordinate on each axis."""
+        found = []
+        for steps, start, divisor in self.indices:
+            ends = [step * (n - 1) for step, n in zip(steps, sizes) if step]
+            low, high = start + sum(e for e in ends if e < 0), start + sum(e for e in ends if e > 0)
+            found.append((low // divisor, high // divisor))
+        return found
+
+    def bounded(self, sizes: Sizes) -> list[int]:
+        """The axes on which a coordinate can leave the view."""
+        ranges = enumerate(zip(self.ranges(sizes), self.view.shape))
+        return [axis for axis, ((low, high), n) in ranges if low < 0 or high >= n]
+
+    def checked(self, sizes: Sizes) -> set[int]:
+        """The loops that move along bounded axes."""
+        return {loop for axis in self.bounded(sizes) for loop, step in enumerate(self.indices[axis].steps) if step}
+
+    def span(self, sizes: Sizes) -> tuple[int, int]:
+        """The first byte touched and the one past the last, counted from the buffer's address."""
+        low = high = self.view.offset
+        for ends, n, stride in zip(self.ranges(sizes), self.view.shape, self.strides):
+            offsets = [c * stride for c in _folded(*ends, n, self.padding_mode)]
+            low, high = low + min(offsets), high + max(offsets)
+        return low * self.view.itemsize, (high + 1) * self.view.itemsize
+
+    def vector_axis(self) -> int | None:
+        """The axis, if any, that consists of aligned groups of four elements."""
+        view = self.view
+        return next((a for a, n in enumerate(view.shape) if n % 4 == 0 and view.vector(a) >= 4), None)
+
+
+class Nest(NamedTuple):
+    """The epilogue's views take the result's indices."""
+
+    sizes: Sizes
+    summed: frozenset[int]
+    factors: tuple[Access, ...]
+    result: Access
+    epilogue: Epilogue = Epilogue()
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return (self.result, *self.factors, *map(self.beside_result, self.epilogue.views))
+
+    @property
+    def free(self) -> list[int]:
+        """The loops over the result that have more than one step."""
+        return [loop for loop, n in enumerate(self.sizes) if n > 1 and loop not in self.summed]
+
+    @property
+    def depth(self) -> list[int]:
+        """The summed loops that have more than one step."""
+        return [loop for loop, n in enumerate(self.sizes) if n > 1 and loop in self.summed]
+
+    @property
+    def bytes(self) -> int:
+        spans = ((access.view, access.span(self.sizes)) for access in self.accesses)
+        return sum(min(view.nbytes, high - low) for view, (low, high) in spans)
+
+    def count(self, loops: Iterable[int]) -> int:
+        return math.prod(self.sizes[loop] for loop in loops)
+
+    def beside_result(self, view: View) -> Access:
+        return Access(view, self.result.indices)
+
+    def _reindexed(self, sizes: Sequence[int], change: Callable[[Index], Index]) -> "Nest":
+        result, *factors = (a._replace(indices=tuple(map(change, a.indices))) for a in (self.result, *self.factors))
+        return self._replace(sizes=tuple(sizes), factors=tuple(factors), result=result)
+
+    def resized(self, loop: int, size: int) -> Sizes:
+        return (*self.sizes[:loop], size, *self.sizes[loop + 1 :])
+
+    def narrow(self, loop: int, start: int, count: int) -> "Nest":
+        return self._reindexed(self.resized(loop, count), lambda i: i._replace(start=i.start + start * i.steps[loop]))
+
+    def split(self, loop: int, inner: int) -> "Nest":
+        """The loop takes steps of `inner`, and a new last loop walks each of them."""
+
+        def change(index: Index) -> Index:
+            steps = [step * inner if i == loop else step for i, step in enumerate(index.steps)]
+            return index._replace(steps=(*steps, index.steps[loop]))
+
+        nest = self._reindexed((*self.resized(loop, self.sizes[loop] // inner), inner), change)
+        return nest._replace(summed=self.summed | {len(self.sizes)}) if loop in self.summed else nest
+
+    def extended(self, *sizes: int) -> "Nest":
+        """With new last loops that nothing follows yet."""
+        return self._reindexed(self.sizes + sizes, lambda i: i._replace(steps=i.steps + (0,) * len(sizes)))
+
+    def temporary(self, name: str, loops: Sequence[int], dtype: str = "float32") -> Access:
+        """Dense workspace over these loops, outermost first."""
+        return Access.over(temporary(name, [self.sizes[loop] for loop in loops], dtype), loops, len(self.sizes))
+
+
+def _convolution(problem: Conv) -> Nest:
+    """The forward pass or the weight gradient."""
+    groups, k, c, *taps = problem.w.shape
+    sizes = (groups, problem.batch, *problem.y.shape[2:], k, c, *taps)
+    planes = Access.over(problem.x.split(1, groups, c), (BATCH, GROUP, CHANNEL), 10)
+    windows = (_index(10, {o: a.stride, t: a.dilation}, -a.before) for o, t, a in zip(OUTS, TAPS, problem.axes))
+    x = planes._replace(indices=(*planes.indices, *windows))
+    w = Access.over(problem.w, (GROUP, FILTER, CHANNEL, *TAPS), 10)
+    y = Access.over(problem.y.split(1, groups, k), (BATCH, GROUP, FILTER, *OUTS), 10)
+    if problem.role == "weight":
+        return Nest(sizes, frozenset((BATCH, *OUTS)), (x, y), w, problem.epilogue)
+    return Nest(sizes, frozenset((CHANNEL, *TAPS)), (x, w), y, problem.epilogue.map(lambda v: v.split(1, groups, k)))
+
+
+def nest_of(problem: Conv | Gemm | Gather) -> Nest:
+    if isinstance(problem, Conv):
+        return _convolution(problem)
+    rank = len(problem.result.shape)
+    sizes = problem.result.shape + (problem.over if isinstance(problem, Gather) else (problem.k,))
+    if isinstance(problem, Gather):
+        factors = [Access(problem.source, problem.indices, problem.padding_mode)] if problem.source else []
+    else:
+        *batch, m, n, k = range(rank + 1)
+        factors = [Access.over(problem.a, (*batch, m, k), k + 1), Access.over(problem.b, (*batch, k, n), k + 1)]
+    result = Access.over(problem.result, range(rank), len(sizes))
+    return Nest(sizes, frozenset(range(rank, len(sizes))), tuple(factors), result, problem.epilogue)

@@ -1,0 +1,91 @@
+"""Plans for the tiled shader: the tile, whether to pack the smaller factor, and how to split the sum."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ...planning import Algorithm, NoFit, Planner, Schedule, chain
+from ...problem import Conv, Gemm, cdiv, round_up
+from .device import Adapter
+from .direct import category, gathered
+from .dispatch import Dispatch
+from .nest import Nest, nest_of
+from .pieces import MOST_STEPS, TooLong, fitted, packed, partial_sums
+from .tiled_shader import workgroups, write
+from .tiling import Matrices, Tile, as_matrices, in_memory_order
+
+TILES = (
+    Tile(128, 128, 16, 8, 8),
+    Tile(128, 64, 16, 8, 8),
+    Tile(256, 32, 8, 8, 8),
+    Tile(256, 16, 8, 8, 4),
+    Tile(128, 8, 8, 4, 4),
+    Tile(32, 32, 16, 4, 4),
+)
+
+
+def _splits(m: Matrices, tile: Tile, planner: Planner[Adapter]) -> Iterator[tuple[float, int]]:
+    """For each useful split of the sum: the time, and the terms in each part."""
+    nest, adapter = m.nest, planner.device
+    whole, tiles, outputs = nest.count(m.depth), workgroups(m, tile), 4 * nest.count(nest.free)
+    fetching = sum(max(tile[i] * tile.depth / 4, 32) * m.fetch(i).instructions for i in range(2)) / tile.threads
+    sums = tile.thread_rows * tile.thread_columns
+    step = tile.depth * (sums + tile.thread_rows + tile.thread_columns) + fetching + 40
+    edges = (400 + 12 * sums + fetching) * (2 if tile.threads > 128 else 1)  # large workgroups run alone: no overlap
+    fewest, nbytes = cdiv(whole, tile.depth * MOST_STEPS), nest.bytes
+    filling = (adapter.units * waves * 128 // (tiles * tile.threads) for waves in (2, 3, 6, 12))
+    for parts in sorted({fewest, *(n for n in filling if fewest < n <= whole // 64)}):
+        if parts == 1 or parts * outputs + 256 <= min(planner.limit, adapter.binding_bytes):
+            terms = round_up(cdiv(whole, parts), tile.depth)
+            threads = max(cdiv(tiles * parts, adapter.units) * tile.threads, 320)  # fewer cannot hide latency
+            cost = adapter.microseconds(threads * (terms // tile.depth * step + edges), nbytes)
+            yield cost + (adapter.microseconds(0, 3 * parts * outputs) if parts > 1 else 0), terms
+
+
+def _schedule(m: Matrices, tile: Tile, cost: float, terms: int, planner: Planner[Adapter]) -> Schedule:
+    parts, after = cdiv(m.nest.count(m.depth), terms), ()
+    if parts > 1:
+        batch = [len(m.nest.sizes), *m.batch]
+        nest, adding = partial_sums(m.nest.extended(parts), [*batch, *m.rows, *m.columns])
+        m, after = m._replace(nest=nest, batch=batch), gathered(adding, planner.beside(nest.result.view)).steps
+    step = Dispatch("tiled", m.nest, workgroups(m, tile), partial(write, m, tile, terms))
+    tiles = {"rows": tile.rows, "columns": tile.columns, "depth": tile.depth, "splits": parts}
+    return Schedule((step, *after), cost, "tiles in workgroup memory feed sums in registers", tiles)
+
+
+def _best(m: Matrices, planner: Planner[Adapter]) -> list[Schedule]:
+    widest = max(round_up(m.nest.count(m.columns), 32) * 2, 32)
+    tiles = [t for t in TILES if t.shared_bytes <= planner.device.shared_bytes and t.columns < widest]
+    timed = [(*min(splits), tile) for tile in tiles if (splits := list(_splits(m, tile, planner)))]
+    if not timed:
+        raise TooLong(cramped=True)
+    return [_schedule(m, tile, cost, terms, planner) for cost, terms, tile in planner.shortlist(timed, lambda t: t[0])]
+
+
+def _solve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
+    m = as_matrices(nest)
+    found, nest = _best(m, planner), m.nest
+    if m.columns and m.fetch(1).kind != "vector" and not nest.factors[1].bounded(nest.sizes):
+        columns = in_memory_order(nest.result, m.columns)
+        packing, reading = packed(nest, [*m.batch, *m.depth, *columns])
+        with contextlib.suppress(NoFit):
+            rest = planner.beside(packing.result.view)
+            first, mains = gathered(packing, rest), _best(m._replace(nest=reading, columns=columns), rest)
+            if first.cost + mains[0].cost < found[0].cost and packing.result.view.nbytes < rest.device.binding_bytes:
+                return [chain(first, main, main=main) for main in mains]
+    return found
+
+
+def propose_convolution(problem: Conv, planner: Planner[Adapter]) -> Iterator[Schedule]:
+    if problem.role != "data" and problem.padding_mode == "zeros":
+        for schedule in fitted(nest_of(problem), planner, _solve):
+            yield replace(schedule, category=category(problem))
+
+
+def propose_gemm(problem: Gemm, planner: Planner[Adapter]) -> list[Schedule]:
+    return fitted(nest_of(problem), planner, _solve)
+
+
+IMPLICIT_GEMM = Algorithm("implicit_gemm", Conv, propose_convolution)
+GEMM = Algorithm("gemm", Gemm, propose_gemm)
