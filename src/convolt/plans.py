@@ -1,5 +1,6 @@
 """`plan`: what a call will run and why, and a way to run it in the caller's own memory."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,10 +20,12 @@ def request(function: Callable[..., Any], *args: Any, **arguments: Any) -> Reque
 
     def described(value: Any) -> Any:
         library = find(type(value))
-        # Strides and the like may come as integer arrays too.
-        return library.spec(library.plain(value)) if library and "int" not in str(value.dtype) else value
+        if library is None or ("int" in str(value.dtype) and value.ndim <= 2 and math.prod(value.shape) <= 6):
+            return value  # strides, padding and the like may come as integer arrays too
+        return library.spec(library.plain(value))
 
-    found = function(*map(described, args), **{name: described(value) for name, value in arguments.items()})
+    keywords = {name: described(value) for name, value in arguments.items()}
+    found = function(*map(described, args), **keywords) if callable(function) else None
     if not isinstance(found, Request):
         raise ArgumentTypeError(f"plan: function must be one of convolt's, such as convolt.conv2d, got {function!r}")
     for name, spec in zip(found.call.operands, found.specs):

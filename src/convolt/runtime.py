@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from . import settings
-from .arrays import Library, library_of
+from .arrays import Library, find, library_of
 from .backends import Runner, backend
 from .backends.staging import Remote, staged
 from .errors import ArgumentError, ArgumentTypeError, DeviceError
@@ -156,7 +156,8 @@ def run(call: Call, arrays: Sequence[Any]) -> Any:
             key.append(None)
             continue
         if library is None or type(array) is not type(like):
-            library, like = library_for(call, arrays) if library else (library_of(call.name, "input", array), array)
+            first = None if library else find(type(array))
+            library, like = (first, array) if first else library_for(call, arrays)
         held.append(array := library.plain(array))
         traits, address = library.inspect(array)
         key += traits, address & 15

@@ -22,7 +22,7 @@ def random(shape, dtype="float32", layout="first", seed=0):
     else:
         strides = Spec(shape, channels_last=len(shape) > 2).strides
         room = np.empty(values.size + 1, dtype)[int(layout == "offset") :]
-        array = np.lib.stride_tricks.as_strided(room, shape, [s * room.itemsize for s in strides])
+        array = np.ndarray(shape, dtype, room, 0, [s * room.itemsize for s in strides])
     array[...] = values
     return array
 
