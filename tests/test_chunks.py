@@ -1,0 +1,91 @@
+"""Keeping to a workspace limit by cutting the problem."""
+
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import pytest
+from support import SITES, random
+from support.checking import compare, operands, run
+from support.problems import convolution, each_seed, passes
+
+import convolt
+from convolt import Spec, reference, settings
+from convolt.planning import Algorithm, Planner, chain
+from convolt.planning.chunks import CHUNKS
+from convolt.planning.pieces import MOST_STEPS, count, halvings, joined, pieces
+from convolt.problem import Conv, ConvCall, Gather, Gemm, temporary
+
+VIDEO = Spec((1, 256, 67, 258, 258), "bfloat16"), Spec((256, 256, 3, 3, 3), "bfloat16")
+
+
+def check_schedule(site, make, function, *args, **arguments):
+    """Check the schedule `make(problem, planner)`."""
+    call, specs, arrays = operands(function, *args, **arguments)
+    program = site.program(call, specs, settings.current())
+    program.adopt(make(program.problem, Planner(program.device, program.backend.ALGORITHMS, 2**30)))
+    tolerances = reference.tolerances(call, arrays, program.results[0].dtype)
+    compare(program, run(site, program, arrays), reference.evaluate(call, arrays), tolerances)
+    return program.schedule
+
+
+@each_seed(1 / 4)
+def test_the_pieces_of_a_convolution_make_the_whole(site, seed):
+    def in_pieces(problem, planner):
+        most = 24 if site.name == "cpu" else 3
+        shapes = [shape for shape in halvings(problem) if count(problem, shape) <= most]
+        shape = Random(seed).choice(shapes[1:] or shapes)
+        return joined(pieces(problem, shape), planner, lambda part, room: room.best(part))
+
+    wanted = ["output", "input", "weight"][seed % 3]
+    check_schedule(site, in_pieces, *convolution(site, seed, (wanted,), padding_mode="zeros"))
+
+
+def within_limit(limit, problem, planner):
+    """Solve with one algorithm only, which copies the larger operand first."""
+
+    def copying(part, room):
+        name = "a" if isinstance(part, Gemm) else "y" if part.role == "data" else "x"
+        copy = temporary("copy", getattr(part, name).shape, part.dtype)
+        rest = replace(planner, limit=room.beside(copy).limit).without("chunks")
+        main = rest.best(part._replace(**{name: copy}))
+        yield chain(rest.best(Gather.copy(getattr(part, name), copy)), main, main=main)
+
+    gathers = [a for a in planner.algorithms if issubclass(Gather, a.serves)]
+    return Planner(planner.device, [*gathers, Algorithm("copying", (Conv, Gemm), copying), CHUNKS], limit).best(problem)
+
+
+@pytest.mark.parametrize("wanted", ["output", "input", "weight"])
+def test_a_convolution_is_cut_until_its_temporaries_fit(wanted):
+    x, w, dy = random((2, 4, 30, 20), "bfloat16"), random((4, 4, 3, 3), "bfloat16"), random((2, 4, 30, 20), "bfloat16")
+    call = ConvCall.parse("conv2d", 2, False, padding=1)._replace(wanted=(wanted,))
+    arrays = x, w, None if wanted == "output" else dy, None, None
+    schedule = check_schedule(SITES["cpu"], partial(within_limit, 4000), partial(passes, call), *arrays)
+    assert schedule.algorithm == "copying" and "chunks" in schedule.why and schedule.workspace <= 4000
+
+
+@pytest.mark.parametrize("shape", [(4, 20, 30), (100, 30), (3, 2000)])
+def test_a_gemm_is_cut_along_its_batch_rows_or_sum(shape):
+    a, b, bias = random(shape), random((shape[-1], 5)), random((5,))
+    schedule = check_schedule(
+        SITES["cpu"], partial(within_limit, 4000), convolt.gemm, a, b, bias=bias, activation="gelu"
+    )
+    assert "chunks" in schedule.why and schedule.workspace <= 4000
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
+@pytest.mark.parametrize(("limit", "algorithm"), [(0, None), (64 << 20, None), (None, "im2col")])
+def test_a_video_tile_keeps_to_the_limit(target, limit, algorithm):
+    with convolt.options(workspace_limit=limit, algorithm=algorithm):
+        plan = convolt.plan(convolt.conv3d, *VIDEO, padding=1, target=target)
+    assert plan.workspace_bytes <= (VIDEO[0].nbytes // 4 if limit is None else limit)
+    assert len(plan.program.schedule.steps) <= MOST_STEPS
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
+@pytest.mark.parametrize("wanted", ["output", "input", "weight"])
+def test_padding_modes_need_no_padded_copy(target, wanted):
+    x, w = (Spec(shape, "bfloat16", channels_last=True) for shape in [(2, 64, 512, 512), (64, 64, 3, 3)])
+    call = ConvCall.parse("conv2d", 2, False, padding=1, padding_mode="reflect")._replace(wanted=(wanted,))
+    plan = convolt.plan(partial(passes, call), x, w, None if wanted == "output" else x, None, None, target=target)
+    assert plan.workspace_bytes < x.nbytes // 2
