@@ -141,6 +141,11 @@ def disable() -> None:
     _switch(None)
 
 
+def in_force() -> Options | None:
+    """The options given to `enable`, unless it is off."""
+    return _options
+
+
 @contextmanager
 def observe(observer: Callable[[Observation], None]) -> Iterator[None]:
     """Call `observer` just before each convolution that `enable()` serves, on the thread that runs it."""

@@ -1,0 +1,53 @@
+"""A normalisation with fixed statistics, folded into the weight and bias of the convolution before it."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from ....planning import Algorithm, Planner, Schedule
+from ....problem import cdiv
+from ....problem.normalisation import Folding
+from ..device import Gpu
+from ..launch import LAUNCH_COST, Launch, Written
+from ..portable.tiles import follow
+from .sweeps import parameter
+
+BLOCK = tl.constexpr(1024)
+
+
+@triton.jit
+def fold(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    new_weight: tl.tensor,
+    new_bias: tl.tensor,
+    length: tl.tensor,
+    eps: tl.tensor,
+    WAITS: tl.constexpr,
+) -> None:
+    """A block scales and casts a piece of one output channel's `length` weights. One launch replaces eight of torch."""
+    pieces = tl.cdiv(length, BLOCK)
+    k, i = tl.program_id(0) // pieces, tl.program_id(0) % pieces * BLOCK + tl.arange(0, BLOCK)
+    follow(WAITS)
+    gain = parameter(scale, k, k >= 0, 1) / tl.sqrt_rn(parameter(variance, k, k >= 0, 0) + eps)
+    at = k.to(tl.int64) * length + i
+    tl.store(new_weight + at, tl.load(weight + at, i < length, 0.0).to(tl.float32) * gain, i < length)
+    centred = parameter(bias, k, k >= 0, 0) - parameter(mean, k, k >= 0, 0)
+    tl.store(new_bias + k, centred * gain + parameter(shift, k, k >= 0, 0), tl.program_id(0) % pieces == 0)
+
+
+def propose(problem: Folding, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    count, waits = problem.weight.shape[0], planner.device.sm >= 90
+    length = problem.weight.size // count
+    arguments = problem._asdict() | {"new_weight": Written(problem.new_weight), "new_bias": Written(problem.new_bias)}
+    arguments |= {"length": length, "eps": float(arguments.pop("call").eps), "WAITS": waits}
+    launch = Launch(fold, (count * cdiv(length, BLOCK.value),), arguments, waits=waits)
+    yield Schedule((launch,), LAUNCH_COST + problem.bytes / planner.device.bandwidth)
+
+
+FOLDING = Algorithm("normalisation", Folding, propose)
