@@ -24,7 +24,7 @@ def _worker():
         [sys.executable, Path(__file__).with_name("interpreter_worker.py")],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
     )
     atexit.register(worker.communicate)
     return worker

@@ -11,10 +11,10 @@ import pickle
 import sys
 import traceback
 
+import interpreter_shortcuts
 import ml_dtypes
 import numpy as np
 import triton.language as tl
-import triton.language.extra.cuda as cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
@@ -66,9 +66,11 @@ def patch():
     builder.create_dot = dot
     builder.get_bf16 = lambda value: cast(builder.get_fp32(value), tl.bfloat16)
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    cuda = importlib.import_module("triton.language.extra.cuda")
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
     interpreter._patch_lang(patch)
     interpreter._patch_lang(tl.standard.cdiv.fn)
+    interpreter_shortcuts.install()
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
 

@@ -1,19 +1,21 @@
 """The pieces of the portable kernels' time estimates. Work is counted in instructions of one thread."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from ....planning import Planner
 from ..device import Gpu
 from ..launch import LAUNCH_COST
 from .nests import Operand
-from .tiling import Tiling
+from .tiling import DEPTH, Tiling
 
 ISSUE_RATE = 0.13e6  # instructions that a multiprocessor gets through in a microsecond, on integer-heavy code
 BLOCK_START = 128 * 80  # instructions in which a block finds its coordinates
 LATENCY = 0.6  # microseconds that a load takes
+CACHE_SPEEDUP = 2.6  # the second-level cache's bandwidth over the memory's
 LINE, SECTOR = 128, 32  # bytes that the first-level cache serves at once, and that memory does
+FINALISTS = 3  # the tiles of one kernel that tuning tries
 HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even worth timing
 
 
@@ -30,7 +32,7 @@ def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile
     rated = {tile: cost(tile) for tile in tiles}
     found: list[Tile] = []
     for among in list(rated), [tile for tile in rated if tile.splits == 1]:
-        ranked = planner.shortlist(among, rated.__getitem__)
+        ranked = planner.shortlist(among, rated.__getitem__)[:FINALISTS]
         found += (tile for tile in ranked if rated[tile] <= HOPELESS * rated[ranked[0]] and tile not in found)
     return found
 
@@ -50,22 +52,46 @@ def summing(gpu: Gpu, size: int, splits: int) -> float:
     return LAUNCH_COST + LATENCY + 6 * size * splits / gpu.bandwidth if splits > 1 else 0
 
 
-def tile_access(
-    tiling: Tiling, operand: Operand, lanes: tuple[int, int], extents: Mapping[int, int]
-) -> tuple[float, float]:
-    """The work of loading or storing one tile, and the bytes that memory moves for each one that is wanted."""
-    (along, width), itemsize = lanes, operand.view.itemsize
-    varying = [side for side in extents if any(operand.distance(axis) for axis, _ in tiling.sides[side])]
-    elements = math.prod(extents[side] for side in varying)
-    if along not in varying:
-        return elements, 1
-    width, gap = min(width, extents[along]), tiling.distance(operand, along) * itemsize
-    run = min(extents[along], max(tiling.stretch(operand, along)[0], tiling.sides[along][0][1]))
-    lines = min(32, 32 * width * (gap / LINE + 0.5 / run))  # that one warp's access touches
-    each = max(4 + 2 * len(operand.bounds) * (1 if operand.mode == "zeros" else 3), 2.5 * lines)
-    # Memory serves whole sectors, of which the tile's other sides may use the rest.
-    used = run * itemsize if gap <= itemsize else itemsize
-    for side in varying:
-        if side != along and tiling.distance(operand, side) * itemsize <= max(used, SECTOR // 2):
-            used *= extents[side]
-    return elements / width * each, min(1 + SECTOR / 8 / used, 2)
+class Traffic:
+    """What it takes to load or store tiles of one operand. `extents` holds a tile's size on each side."""
+
+    def __init__(
+        self, tiling: Tiling, operand: Operand, lanes: tuple[int, int], among: Sequence[int], window: int = 0
+    ) -> None:
+        (self.along, self.width), self.itemsize = lanes, operand.view.itemsize
+        varying = (side for side in among if any(operand.distance(axis) for axis, _ in tiling.sides[side]))
+        self.gaps = {side: tiling.distance(operand, side) * self.itemsize for side in varying}
+        self.run = max([tiling.stretch(operand, self.along)[0], *(size for _, size in tiling.sides[self.along][:1])])
+        tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (2 if operand.mode == "zeros" else 6)
+        self.each = 5 + tests
+        self.depth = [size for _, size in tiling.sides[DEPTH]]
+
+    def accesses(self, extents: Sequence[int]) -> float:
+        return math.prod(extents[side] for side in self.gaps) / min(self.width, extents[self.along])
+
+    def work(self, extents: Sequence[int]) -> float:
+        """Of one tile: its instructions, or the time that the cache takes over the lines that they touch."""
+        run = min(extents[self.along], self.run)
+        lines = min(32, 32 * self.width * (self.gaps.get(self.along, 0) / LINE + 0.5 / run))
+        return self.accesses(extents) * max(self.each, 2.5 * lines)
+
+    def indexing(self, extents: Sequence[int], threads: int) -> float:
+        """The divisions that find one tile's coordinates in the depth."""
+        shared = self.along == DEPTH or not self.depth or self.depth[0] % extents[DEPTH] == 0
+        return (threads if shared else max(threads, self.accesses(extents))) * 8 * max(len(self.depth) - 1, 0.25)
+
+    def _together(self, extents: Sequence[int]) -> float:
+        """The bytes of a tile that lie side by side."""
+        used = self.itemsize
+        for side, gap in sorted(self.gaps.items(), key=lambda item: item[1]):
+            if gap <= max(used, SECTOR // 2):
+                used *= min(extents[side], self.run) if side == self.along else extents[side]
+        return used
+
+    def waste(self, extents: Sequence[int]) -> float:
+        """The bytes that memory moves for each one wanted; other blocks may still find the rest in the cache."""
+        return min(1 + SECTOR / 8 / self._together(extents), 2)
+
+    def cached(self, extents: Sequence[int]) -> float:
+        """The bytes that come from the second-level cache for each one wanted; narrow loads often hit the first."""
+        return max(SECTOR / self._together(extents), 1) * (1 if self.width * self.itemsize == 16 else 0.5)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -16,7 +17,7 @@ from ..launch import LAUNCH_COST, Launch
 from . import costs
 from .nests import Nest, Operand, nest_of
 from .sums import gather
-from .tiling import COLUMNS, DEPTH, ROWS, Tiling, divisor, integer, power_of_two
+from .tiling import COLUMNS, DEPTH, ROWS, Tiling, integer, power_of_two
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
 DEPTHS = (1, 4, 16, 64, 256, 1024)
@@ -64,6 +65,8 @@ class Sum:
         self.tiling = tiling = Tiling(nest, self.sides)
         self.among = (ROWS, COLUMNS, DEPTH) if tiling.counts[DEPTH] > 1 else (ROWS, COLUMNS)
         self.transposes = tiling.distance(_largest(nest), ROWS) < tiling.distance(_largest(nest), COLUMNS)
+        self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (ROWS, COLUMNS))
+        self._loads: dict[Shape, list[costs.Traffic]] = {}
 
     def shaped(self, area: int, depth: int) -> Tile:
         """A tile of `area` elements in all, as square as a change of layout needs."""
@@ -87,18 +90,20 @@ class Sum:
                 if wanted > 1 and self.steps(tile) >= 8:
                     yield tile._replace(splits=cdiv(self.steps(tile), cdiv(self.steps(tile), wanted)))
 
-    def lanes(self, operand: Operand, tile: Tile) -> tuple[int, int]:
-        return self.tiling.lanes(operand, [side for side in self.among if tile[side - 1] > 1])
+    def loads(self, tile: Tile) -> list[costs.Traffic]:
+        """Threads run along one of the sides on which the tile has room for them."""
+        among = tuple(side for side in self.among if tile[side - 1] > 1)
+        if among not in self._loads:
+            tiling, operands = self.tiling, self.nest.operands
+            self._loads[among] = [costs.Traffic(tiling, o, tiling.lanes(o, among), self.among) for o in operands]
+        return self._loads[among]
 
     def cost(self, tile: Tile) -> float:
-        gpu, tiling, blocks, steps = self.gpu, self.tiling, self.blocks(tile) * tile.splits, self.steps(tile)
-        extents = dict(zip((ROWS, COLUMNS, DEPTH), tile))
-        moved = issued = 0.0
-        for operand in (*self.nest.operands, tiling.result):
-            lanes = tiling.result_lanes if operand is tiling.result else self.lanes(operand, tile)
-            work, waste = costs.tile_access(tiling, operand, lanes, extents)
-            issued += work * (1 if operand is tiling.result else steps)
-            moved += operand.view.nbytes * waste
+        gpu, blocks, steps, extents = self.gpu, self.blocks(tile) * tile.splits, self.steps(tile), (1, *tile[:3])
+        moved, issued = self.nest.result.nbytes * self.stores.waste(extents), self.stores.work(extents)
+        for operand, load in zip(self.nest.operands, self.loads(tile)):
+            moved += operand.view.nbytes * load.waste(extents)
+            issued += steps * (load.work(extents) + (load.indexing(extents, 128) if DEPTH in self.among else 0))
         issued += steps * math.prod(tile[:3]) * len(self.nest.operands) * costs.fma_slowdown(gpu, self.nest.dtype)
         busy = cdiv(blocks, gpu.multiprocessors) * (issued + costs.BLOCK_START) / costs.ISSUE_RATE
         waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * costs.LATENCY
@@ -108,15 +113,13 @@ class Sum:
 
     def arguments(self, tile: Tile, tiling: Tiling, partials: View | None = None) -> dict[str, Any]:
         """What `gather` and `repair` have in common."""
-        operands = [tiling.access(operand, self.lanes(operand, tile)) for operand in self.nest.operands]
-        down, along = (cdiv(tiling.counts[side], tile[side - 1]) for side in (ROWS, COLUMNS))
+        operands = [tiling.access(o, (t.along, t.width)) for o, t in zip(self.nest.operands, self.loads(tile))]
         few_rows = self.transposes and tiling.counts[ROWS] < tiling.counts[COLUMNS]
         return dict(zip("ab", (*operands, None, None))) | {
             "output": tiling.output(partials),
-            "walks": tuple(tiling.walk(side, tile[side - 1]) for side in (ROWS, COLUMNS, DEPTH)),
-            "across": divisor(down if few_rows else along),
+            "walks": tuple(tiling.walk(side, min(tile[side - 1], 8)) for side in (ROWS, COLUMNS, DEPTH)),
+            "order": tiling.order(tile, down=few_rows),
             "TILE": tile[:3],
-            "DOWN": few_rows,
             "SUM": getattr(tl, self.nest.dtype),
             "WAITS": self.gpu.sm >= 90,
         }
@@ -161,14 +164,20 @@ def propose_gather(problem: Gather, planner: Planner[Gpu]) -> Iterator[Schedule]
     return tiled.schedules(planner, "tiles change layout in shared memory" if tiled.transposes else "")
 
 
-def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if problem.dtype in FLOAT8S or (
-        isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
-    ):
-        return
-    for schedule in Sum(nest_of(problem), planner.device).schedules(planner, "plain multiply-adds, no tensor cores"):
-        yield replace(schedule, category=category(problem, planner.device)) if isinstance(problem, Gemm) else schedule
+def _narrow(problem: Conv | Gemm, gpu: Gpu) -> bool:
+    """Whether plain multiply-adds stand a chance against a tiled product."""
+    sides = (problem.m, problem.n, problem.k) if isinstance(problem, Gemm) else (problem.c, problem.k)
+    return min(sides) <= 4 or problem.flops < 10**6 or (problem.dtype == "float64" and gpu.sm not in (80, 90))
+
+
+def propose_direct(narrow: bool, problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    gpu = planner.device
+    folded = isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
+    if problem.dtype not in FLOAT8S and not folded and _narrow(problem, gpu) == narrow:
+        for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
+            yield replace(schedule, category=category(problem, gpu)) if isinstance(problem, Gemm) else schedule
 
 
 GATHER = Algorithm("gather", Gather, propose_gather)
-DIRECT = Algorithm("direct", (Conv, Gemm), propose_direct)
+DIRECT = Algorithm("direct", (Conv, Gemm), partial(propose_direct, True))
+DIRECT_ON_REQUEST = Algorithm("direct", (Conv, Gemm), partial(propose_direct, False), when="asked")

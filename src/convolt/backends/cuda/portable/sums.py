@@ -3,17 +3,20 @@
 import triton
 import triton.language as tl
 
-from .tiles import divide, finished, follow, load, place, store
-from .tiling import Access, Divisor, Output
+from .tiles import finished, follow, load, locate, outline, place, store
+from .tiling import Access, Order, Output
 
 
 @triton.jit
-def outline(walks: tl.tuple, tile: tl.tensor, across: Divisor, TILE: tl.constexpr, DOWN: tl.constexpr) -> tl.tuple:
-    """The rows and columns of a numbered tile. Consecutive tiles run `DOWN` the rows, or along the columns."""
-    slow, fast = divide(tile, across)
-    rows = place(walks[0], fast if DOWN else slow, tl.arange(0, TILE[0])[:, None], TILE[0])
-    columns = place(walks[1], slow if DOWN else fast, tl.arange(0, TILE[1])[None, :], TILE[1])
-    return rows, columns
+def _term(a: Access, b: Access, at: tl.tuple, ALL: tl.constexpr, SUM: tl.constexpr) -> tl.tensor:
+    """a, or a * b. Padding gives zero even against an infinity."""
+    pointers, mask = locate(a, at, (0, -2, -1, -3), ALL, 0)
+    term = tl.load(pointers, mask, 0.0)
+    if SUM is not None:
+        term = term.to(SUM)
+    if b is not None:
+        term = tl.where(mask, term * load(b, at, (0, -2, -1, -3), ALL).to(SUM), 0)
+    return term
 
 
 @triton.jit
@@ -32,10 +35,7 @@ def summed(
     total = tl.full((TILE[2], TILE[0], TILE[1]), 0, SUM)
     for step in range(first, last):
         depth = place(walks[2], step, tl.arange(0, TILE[2])[:, None, None], TILE[2])
-        term = load(a, (0, rows, columns, depth), (0, -2, -1, -3), 8).to(SUM)
-        if b is not None:
-            term = term * load(b, (0, rows, columns, depth), (0, -2, -1, -3), 8).to(SUM)
-        total += term
+        total += _term(a, b, (0, rows, columns, depth), 8, SUM)
     return tl.sum(total, 0)
 
 
@@ -45,10 +45,9 @@ def gather(
     b: Access,
     output: Output,
     walks: tl.tuple,
-    across: Divisor,
+    order: Order,
     steps: tl.tensor,
     TILE: tl.constexpr,
-    DOWN: tl.constexpr,
     SUM: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
@@ -57,17 +56,13 @@ def gather(
 
     With `steps`, it sums that many tiles of the depth; the second grid axis numbers partial sums.
     """
-    rows, columns = outline(walks, tl.program_id(0), across, TILE, DOWN)
+    rows, columns = outline(walks, tl.program_id(0), order, TILE)
     at = (0, rows, columns)
     follow(WAITS)
     if a is None:
         total = tl.full((TILE[0], TILE[1]), 0, SUM)
     elif steps is None:
-        total = load(a, at, (0, -2, -1))
-        if SUM is not None:
-            total = total.to(SUM)
-        if b is not None:
-            total = total * load(b, at, (0, -2, -1)).to(SUM)
+        total = _term(a, b, at, 0, SUM)
     else:
         first = tl.program_id(1) * steps
         last = tl.minimum(first + steps, tl.cdiv(walks[2].length, TILE[2]))

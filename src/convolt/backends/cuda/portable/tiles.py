@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..epilogue import combine
-from .tiling import MODES, Access, Divisor, Limit, Output, Walk
+from .tiling import MODES, Access, Divisor, Limit, Order, Output, Walk
 
 ZEROS, REFLECT, REPLICATE, CIRCULAR = map(tl.constexpr, range(len(MODES)))
 
@@ -28,7 +28,7 @@ def divide(n: tl.tensor, by: Divisor) -> tl.tuple:
     if not by.multiplies:
         quotient = n // by.size
     else:
-        unsigned = n.to(tl.uint32)
+        unsigned = tl.cast(n, tl.uint32)
         quotient = ((tl.umulhi(unsigned, by.magic.to(tl.uint32)) + unsigned) >> by.shift.to(tl.uint32)).to(tl.int32)
     return quotient, n - quotient * by.size
 
@@ -46,6 +46,16 @@ def place(walk: Walk, tile: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) ->
             coordinate = coordinate * walk.run + lanes % walk.run
         coordinates = coordinates + (coordinate,)
     return coordinates + (rest, flat), flat < walk.length
+
+
+@triton.jit
+def outline(walks: tl.tuple, tile: tl.tensor, order: Order, TILE: tl.constexpr) -> tl.tuple:
+    """The rows and columns of a numbered tile."""
+    slow, fast = divide(tile >> order.band, order.across)
+    slow = (slow << order.band) + (tile & (((tile * 0 + 1) << order.band) - 1))
+    rows = place(walks[0], fast if order.down else slow, tl.arange(0, TILE[0])[:, None], TILE[0])
+    columns = place(walks[1], slow if order.down else fast, tl.arange(0, TILE[1])[None, :], TILE[1])
+    return rows, columns
 
 
 @triton.jit

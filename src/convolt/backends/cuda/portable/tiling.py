@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ....problem import View
+from ....problem import View, cdiv
 from ....problem.views import ALIGNMENT, Shape
 from ..epilogue import Finish, finishing
 from ..launch import Const, Wide, Written
@@ -36,6 +36,14 @@ class Walk(NamedTuple):
     length: Any
     divisors: tuple[Divisor, ...]
     run: Const
+
+
+class Order(NamedTuple):
+    """Consecutive tiles run `down` the rows or along the columns, `across` of them, in bands 2 ** `band` wide."""
+
+    across: Divisor
+    band: Any
+    down: Const
 
 
 class Limit(NamedTuple):
@@ -155,16 +163,23 @@ class Tiling:
         width, _, _, side = max((self.width(operand, s), -self.distance(operand, s), self.counts[s], s) for s in among)
         return side, width
 
-    def walk(self, side: int, block: int = 1, longest: int = 8) -> Walk:
-        """For tiles of `block` indices, which share their outer coordinates in runs of up to `longest`."""
+    def walk(self, side: int, run: int) -> Walk:
+        """Runs of `run` indices, or else of a vector's, share their outer coordinates if the sizes allow."""
         count, sizes = self.counts[side], [size for _, size in self.sides[side][:-1]]
-        run = min(block, longest) if sizes and sizes[0] % min(block, longest) == 0 else 1
+        run = next((n for n in (run, min(run, 8)) if sizes and sizes[0] % n == 0), 1)
         if sizes:
             sizes[0] //= run
         if side == self.fixed:
             return Walk(Const(count), tuple(Divisor(Const(size)) for size in sizes), Const(run))
         divisors = (Divisor(Wide(size)) if count >= NARROW else divisor(size) for size in sizes)
         return Walk(integer(count), tuple(divisors), Const(run))
+
+    def order(self, tile: Sequence[int], down: bool, banded: bool = False) -> Order:
+        """Bands keep the operands that a wave of blocks reads few enough for the cache."""
+        rows, columns = cdiv(self.counts[ROWS], tile[0]), cdiv(self.counts[COLUMNS], tile[1])
+        fast, slow = (rows, columns) if down else (columns, rows)
+        band = math.gcd(slow, 8 if fast > 8 else 1).bit_length() - 1
+        return Order(divisor(fast), band if banded else Const(0), Const(down))
 
     def _by_side(self, vector: Shape, reach: int, steps: bool = False) -> Any:
         def argument(value: int, side: int) -> Any:
@@ -183,9 +198,9 @@ class Tiling:
         low, high = extremes(vector, self.nest.sizes)
         return high - low + extra
 
-    def _spans(self, operand: Operand, window: int | None) -> list[int] | None:
+    def spans(self, operand: Operand, window: int) -> list[int] | None:
         """How many bits each bound needs to list the taps that are inside it, if one word holds them all."""
-        if window is None or operand.mode != "zeros" or any(b.divisor != 1 for b in operand.bounds):
+        if not window or operand.mode != "zeros" or any(b.divisor != 1 for b in operand.bounds):
             return None
         if any(min(b.steps) < 0 or self._reach(b.steps, b.size) >= NARROW for b in operand.bounds):
             return None
@@ -199,9 +214,9 @@ class Tiling:
         steps = self._by_side(bound.steps, reach, steps=True)
         return Limit(steps, start, size, Const(bound.divisor), stride, Const(bit), Const(span))
 
-    def access(self, operand: Operand, lanes: tuple[int, int], window: int | None = None) -> Access:
+    def access(self, operand: Operand, lanes: tuple[int, int], window: int = 0) -> Access:
         reach = self._reach(operand.strides, abs(operand.shift) + sum(abs(b.stride) * b.size for b in operand.bounds))
-        spans = self._spans(operand, window)
+        spans = self.spans(operand, window)
         bits = spans or [0] * len(operand.bounds)
         limits = tuple(self._limit(bound, reach, sum(bits[:i]), bits[i]) for i, bound in enumerate(operand.bounds))
         vectors = (operand.strides, *(bound.steps for bound in operand.bounds))

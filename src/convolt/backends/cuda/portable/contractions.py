@@ -1,0 +1,217 @@
+"""Chooses tiles for the `product` kernel, given which axes of a nest are its batch, rows, columns and depth."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from ....planning import Planner, Schedule
+from ....problem import ITEMSIZE, cdiv
+from ....problem.views import FLOAT8S, Shape
+from ..device import Gpu
+from ..launch import LAUNCH_COST, Launch
+from . import costs
+from .gathers import finishing_with
+from .nests import Nest, Operand
+from .products import product
+from .tiling import BATCH, COLUMNS, DEPTH, ROWS, Tiling, divisor, integer, power_of_two
+
+# Rows, columns and warps.
+SHAPES = (
+    (128, 256, 8), (256, 128, 8), (128, 128, 8), (256, 64, 8), (128, 128, 4), (128, 64, 4), (64, 128, 4),
+    (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (32, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4),
+    (32, 16, 2), (16, 16, 1),
+)  # fmt: skip
+REGISTERS = 65536  # of a multiprocessor
+SHORT = 16  # float32 sums of fewer terms leave no room for the error of splitting
+UNROLLED = 512  # the longest window that is unrolled
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+class Arithmetic(NamedTuple):
+    """How tiles are multiplied, and what that takes."""
+
+    method: str  # "plain", "tf32" or "split"
+    dtype: str  # of the tiles
+    flops: float  # of one multiprocessor in a microsecond
+    sums: int  # the most that a thread can hold
+    copies: int  # of the operands' tiles in shared memory, beside the pipeline's
+    conversions: int  # instructions for each element of those
+    deepest: int
+
+
+def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic | None:
+    fma = costs.ISSUE_RATE * 1.2
+    if dtype == "float64":
+        if gpu.sm // 10 in (10, 11):  # Triton 3.6 crashes on a float64 dot there
+            return None
+        tensor = gpu.sm in (80, 90)
+        return Arithmetic("plain", dtype, gpu.sm_flops / 20 if tensor else fma / 24, 32, 1, 0, 16)
+    if gpu.sm < 80 or (dtype == "float32" and precision == "full" and terms < SHORT):
+        return Arithmetic("plain", "float32", fma, 64, 4 // ITEMSIZE[dtype], 0, 16)
+    if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
+        return Arithmetic("plain", "float16", gpu.sm_flops * 0.8, 128, 2, 2 if gpu.sm >= 89 else 6, 64)
+    if dtype != "float32":
+        return Arithmetic("plain", dtype, gpu.sm_flops * 0.9, 128, 0, 0, 128)
+    if precision == "fast":
+        return Arithmetic("tf32", dtype, gpu.sm_flops * 0.35, 128, 1, 6, 64)
+    return Arithmetic("split", dtype, gpu.sm_flops * 0.11, 64, 2, 9, 32)
+
+
+class Contraction:
+    """`sides` holds the batch, the rows of the first operand, the columns of the second, and the depth.
+
+    `window` is the side with the filter's taps. If it is `fixed`, its sizes are compile-time.
+    """
+
+    def __init__(
+        self, nest: Nest, sides: Sequence[Shape], how: Arithmetic, gpu: Gpu, window: int = 0, fixed: bool = False
+    ) -> None:
+        if nest.count(sides[ROWS]) < min(64, nest.count(sides[COLUMNS])):  # Hopper multiplies 64 rows at a time
+            nest = nest._replace(operands=nest.operands[::-1])
+            sides = sides[BATCH], sides[COLUMNS], sides[ROWS], sides[DEPTH]
+            window = {ROWS: COLUMNS, COLUMNS: ROWS}.get(window, window)
+        self.nest, self.sides, self.how, self.gpu, self.window = nest, sides, how, gpu, window
+        self.tiling = tiling = Tiling(nest, sides, window if fixed else None)
+        self.loads = [self._traffic(operand, side) for operand, side in zip(nest.operands, (ROWS, COLUMNS))]
+        self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (ROWS, COLUMNS))
+        self.pipelined = all(load.width * load.itemsize >= 4 for load in self.loads)
+        gathers = any(load.width == 1 for load in self.loads)
+        self.unrolled = tiling.fixed == DEPTH and gathers and tiling.counts[DEPTH] <= UNROLLED
+        self.least_bytes = nest.epilogue.bytes + sum(operand.view.nbytes for operand in nest.operands)
+
+    def _traffic(self, operand: Operand, side: int) -> costs.Traffic:
+        """Threads that gather a fixed window run across it, so that all of them are at the same tap."""
+        along, width = self.tiling.lanes(operand, (side, DEPTH))
+        if (
+            width == 1
+            and along == self.tiling.fixed
+            and operand is max(self.nest.operands, key=lambda o: len(o.bounds))
+        ):
+            along = side + DEPTH - along
+        return costs.Traffic(self.tiling, operand, (along, width), (side, DEPTH), self.window)
+
+    def blocks(self, tile: Tile) -> int:
+        batch, rows, columns, _ = self.tiling.counts
+        return batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
+
+    def steps(self, tile: Tile) -> int:
+        return cdiv(cdiv(self.tiling.counts[DEPTH], tile.depth), tile.splits)
+
+    def stage_bytes(self, tile: Tile) -> int:
+        return (tile.rows + tile.columns) * tile.depth * self.loads[0].itemsize
+
+    def shared(self, tile: Tile) -> int:
+        """At most this much; the result may pass through the same memory."""
+        loop = self.stage_bytes(tile) * (tile.stages + self.how.copies)
+        return max(loop, min(tile.rows * tile.columns * ITEMSIZE[self.nest.dtype], 1 << 15))
+
+    def registers(self, tile: Tile) -> float:
+        """About how many a thread needs: sums, the addresses and values of its loads, and a few more."""
+        words = 2 if self.how.dtype == "float64" or self.how.method == "split" else 1
+        loaded = sum(
+            side * tile.depth * (2 / load.width + self.how.copies * load.itemsize / 4)
+            for side, load in zip(tile, self.loads)
+        )
+        return 36 + (tile.rows * tile.columns * words + loaded) / (32 * tile.warps)
+
+    def resident(self, tile: Tile) -> int:
+        by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile)))
+        return max(min(by_registers, self.gpu.shared_bytes // self.shared(tile), 16), 1)
+
+    def shapes(self) -> list[tuple[int, int, int]]:
+        """Those that the result can fill, less those too small to be of use in a problem of this size."""
+        _, rows, columns, _ = (max(power_of_two(count), 16) for count in self.tiling.counts)
+        filled = [
+            (m, n, warps)
+            for m, n, warps in SHAPES
+            if m <= rows and n <= columns and m * n <= 32 * warps * self.how.sums and (warps >= 4 or m == rows)
+        ]
+        share = self.nest.result.size * cdiv(self.tiling.counts[DEPTH], 4096) // self.gpu.multiprocessors
+        least = min(max(m * n for m, n, _ in filled) // 4, share // 8)
+        return [(m, n, warps) for m, n, warps in filled if m * n >= least and (m <= 64 or n >= min(columns, 64))]
+
+    def tiles(self) -> Iterator[Tile]:
+        deepest = min(max(power_of_two(self.tiling.counts[DEPTH]), 16), self.how.deepest)
+        for m, n, warps in self.shapes():
+            fitting = []
+            for depth in (depth for depth in (128, 64, 32, 16) if depth <= deepest and len(fitting) < 2):
+                stages = 1 if self.unrolled or self.tiling.counts[DEPTH] <= depth else 4 if self.pipelined else 3
+                tile = Tile(m, n, depth, warps, stages)
+                if stages == 4 and self.shared(tile) > self.gpu.shared_bytes // (1 if m * n > 128 * 128 else 2):
+                    tile = tile._replace(stages=3)
+                if self.shared(tile) <= self.gpu.shared_bytes and (
+                    self.registers(tile) <= 232 or m * n * depth <= 4096
+                ):
+                    fitting.append(tile)
+            for tile in fitting:
+                yield tile
+                room = self.resident(tile) * self.gpu.multiprocessors // self.blocks(tile)
+                if (wanted := min(room, self.steps(tile) // 4)) > 1 and not self.unrolled:
+                    yield tile._replace(splits=cdiv(self.steps(tile), cdiv(self.steps(tile), wanted)))
+
+    def cost(self, tile: Tile) -> float:
+        gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
+        blocks, threads = self.blocks(tile) * tile.splits, 32 * tile.warps
+        issued = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
+        fetched = 0.0
+        for side, load in zip(tile, self.loads):
+            issued += load.work(extents) + (0 if self.unrolled else load.indexing(extents, threads))
+            fetched += side * tile.depth * load.itemsize * load.cached(extents)
+        # Narrow tiles cannot feed the tensor cores at their full rate.
+        rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
+        cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
+        step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
+        ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
+        turns = cdiv(blocks, gpu.multiprocessors)
+        waves = cdiv(turns, self.resident(tile))
+        in_flight = max(tile.stages - 1, 1) if self.pipelined else 2 if self.unrolled else 1
+        waiting = waves * (steps / in_flight + 2) * costs.LATENCY
+        moved = self.least_bytes + self.nest.result.nbytes * self.stores.waste(extents)
+        time = costs.overlapped(turns * (steps * step + ends), waiting, moved / gpu.bandwidth)
+        return LAUNCH_COST + time + costs.summing(gpu, self.nest.result.size, tile.splits)
+
+    def _arguments(self, tile: Tile, tiling: Tiling) -> dict[str, Any]:
+        batch, per_batch = tiling.counts[BATCH], self.blocks(tile) // tiling.counts[BATCH]
+        largest = max(self.nest.operands, key=lambda operand: operand.view.size)
+        interleaved = tiling.distance(largest, BATCH) * largest.view.itemsize < 256
+        accesses = [tiling.access(o, (t.along, t.width), self.window) for o, t in zip(self.nest.operands, self.loads)]
+        decoded = [o.view.dtype == "float8_e4m3fn" and self.gpu.sm < 89 for o in self.nest.operands]
+        a, b = (
+            access._replace(pointer=o.view._replace(dtype="float8_e5m2")) if decodes else access
+            for access, o, decodes in zip(accesses, self.nest.operands, decoded)
+        )
+        blocks = {ROWS: tile.rows, COLUMNS: tile.columns, DEPTH: tile.depth, BATCH: 1}
+        return {
+            "a": a,
+            "b": b,
+            "walks": tuple(tiling.walk(side, block if side == self.window else 1) for side, block in blocks.items()),
+            "order": tiling.order(tile, down=tiling.counts[ROWS] < tiling.counts[COLUMNS], banded=True),
+            "batches": divisor(batch if interleaved else per_batch),
+            "steps": None if self.unrolled else integer(self.steps(tile), tiling.counts[DEPTH]),
+            "TILE": tile[:3],
+            "HOW": (self.how.method, getattr(tl, self.how.dtype), *decoded),
+            "INTERLEAVED": interleaved,
+            "WAITS": self.gpu.sm >= 90,
+        }
+
+    def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
+        for tile in costs.finalists(planner, self.tiles(), self.cost):
+            tiling, adding, text = self.tiling, None, why
+            if tile.splits > 1:
+                nest, adding = self.nest.split(tile.splits, sum(self.sides[:DEPTH], ()))
+                tiling = Tiling(nest, self.sides, tiling.fixed)
+                text += f"; {tile.splits} partial sums, added in a fixed order"
+            arguments = self._arguments(tile, tiling) | {"output": tiling.output(adding and adding.source)}
+            grid = self.blocks(tile), tile.splits
+            launch = Launch(product, grid, arguments, tile.warps, tile.stages, waits=arguments["WAITS"])
+            yield finishing_with(adding, Schedule((launch,), self.cost(tile), text, tile._asdict()), self.gpu)

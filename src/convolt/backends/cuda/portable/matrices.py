@@ -1,0 +1,83 @@
+"""GEMM and convolution as contractions: which axes go where, and when the filter is worth packing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....planning import Algorithm, Planner, Schedule, chain
+from ....problem import Conv, Gather, Gemm, View, temporary
+from ....problem.views import ALIGNMENT, Shape
+from ..categories import category
+from ..device import Gpu
+from .contractions import Contraction, arithmetic
+from .nests import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, nest_of
+from .tiling import DEPTH, ROWS
+
+FEW_CHANNELS = 16
+FIXED_WINDOW = 2048  # longer windows may be whole images, whose sizes must not be compiled in
+WORTH_PACKING = 256  # positions that share the filter
+
+
+def propose_gemm(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    gpu, nest = planner.device, nest_of(problem)
+    if how := arithmetic(problem.dtype, problem.precision, problem.k, gpu):
+        *batch, m, n, k = range(len(nest.sizes))
+        for schedule in Contraction(nest, (tuple(batch), (m,), (n,), (k,)), how, gpu).schedules(
+            planner, "tiled product"
+        ):
+            yield replace(schedule, category=category(problem, gpu))
+
+
+def _packed(problem: Conv, window: Shape) -> View | None:
+    """A filter that can be read in whole vectors, along the window or else across it, unless this one can."""
+    w, vector = problem.w, ALIGNMENT // problem.w.itemsize
+    inner = [axis - FILTERS[0] + 1 for axis in window]
+    unit = [axis for axis in range(2, 6) if axis not in inner]
+    if problem.c * problem.taps % vector == 0 and inner:
+        order = [0, 1, *unit, *inner]
+    elif problem.k % vector == 0:
+        order = [0, *unit, *inner, 1]
+    else:
+        return None
+    ready = w.vector(order[-1]) == vector and w.shape[order[-1]] % vector == 0
+    return None if ready else temporary("packed weight", w.shape, w.dtype, order)
+
+
+def _convolution(problem: Conv, planner: Planner[Gpu], flat: bool, why: str) -> Iterator[Schedule]:
+    gpu, nest, forward = planner.device, nest_of(problem), problem.role == "forward"
+    how = arithmetic(problem.dtype, problem.precision, nest.count(nest.summed), gpu)
+    if how is None:
+        return
+    x = nest.operands[0]
+    window = nest.ordered(CHANNELS + TAPS, x) if flat else TAPS + CHANNELS
+    positions, fixed = nest.ordered(POSITIONS, x), flat and nest.count(window) <= FIXED_WINDOW
+    sides, taps = (
+        ((GROUP, positions, FILTERS, window), DEPTH) if forward else ((GROUP, window, FILTERS, positions), ROWS)
+    )
+    yield from Contraction(nest, sides, how, gpu, taps, fixed).schedules(planner, why)
+    if (
+        forward
+        and problem.pixels >= WORTH_PACKING
+        and (packed := _packed(problem, tuple(a for a in window if nest.sizes[a] > 1)))
+    ):
+        packing = planner.beside(packed).best(Gather.copy(problem.w, packed))
+        for main in Contraction(nest_of(problem._replace(w=packed)), sides, how, gpu, taps, fixed).schedules(
+            planner, why
+        ):
+            yield chain(packing, main, main=main)
+
+
+def propose_implicit(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if problem.role != "data":
+        yield from _convolution(
+            problem, planner, False, "each tap's channels are gathered straight into a GEMM's tiles"
+        )
+
+
+def propose_flat(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if problem.role != "data" and problem.c <= FEW_CHANNELS:
+        yield from _convolution(problem, planner, True, "few channels, so channels and taps form one flat sum")
+
+
+GEMM = Algorithm("gemm", Gemm, propose_gemm)
+IMPLICIT_GEMM = Algorithm("implicit_gemm", Conv, propose_implicit)
+FLAT = Algorithm("flat", Conv, propose_flat)

@@ -1,0 +1,79 @@
+"""Undoes the NaNs that a fast kernel makes by multiplying an infinity or a NaN with a structural zero."""
+
+import triton
+import triton.language as tl
+
+from ....planning import Schedule
+from ....problem import Conv, Gemm, View
+from ..device import Gpu
+from ..launch import LAUNCH_COST, Launch
+from . import costs
+from .gathers import Sum
+from .nests import nest_of
+from .sums import summed
+from .tiles import finished, follow, load, outline, store
+from .tiling import Access, Order, Output
+
+FLAGS = tl.constexpr(2048)  # that a block reads at once
+WARPS = 8
+
+
+@triton.jit
+def _any(mask: tl.tensor) -> tl.tensor:
+    return tl.max(mask.to(tl.int32)) > 0
+
+
+@triton.jit
+def _nan(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.float32) != values.to(tl.float32)
+
+
+@triton.jit
+def recompute(
+    a: Access,
+    b: Access,
+    output: Output,
+    walks: tl.tuple,
+    order: Order,
+    tiles: tl.tensor,
+    flags: tl.tensor,
+    flag_count: tl.tensor,
+    TILE: tl.constexpr,
+    SUM: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    """Every block reads the flags, and leaves if none is set. Otherwise it takes its share of the result's tiles,
+    scans them TILE[2] at a time, and sums those that hold a NaN again with plain multiply-adds."""
+    follow(WAITS)
+    if flags is not None:
+        seen = tl.zeros((FLAGS,), tl.int32)
+        for start in range(0, flag_count, FLAGS):
+            index = start + tl.arange(0, FLAGS)
+            seen |= tl.load(flags + index, index < flag_count, 0)
+        tiles = tl.where(_any(seen != 0), tiles, 0)
+    blocks = tl.num_programs(0)
+    for first in range(tl.program_id(0), tiles, blocks * TILE[2]):
+        many_rows, many_columns = outline(walks, first + blocks * tl.arange(0, TILE[2])[:, None, None], order, TILE)
+        if _any(_nan(load(output.result, (0, many_rows, many_columns), (0, -2, -1), 6))):
+            for tile in range(first, tl.minimum(first + blocks * TILE[2], tiles), blocks):
+                rows, columns = outline(walks, tile, order, TILE)
+                at = (0, rows, columns)
+                before = load(output.result, at, (0, -2, -1), 6)
+                if _any(_nan(before)):
+                    total = summed(a, b, walks, rows, columns, 0, tl.cdiv(walks[2].length, TILE[2]), TILE, SUM)
+                    store(tl.where(_nan(before), finished(total, output, at), before), output, at)
+
+
+def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
+    """One launch, with no workspace, that recomputes exactly those elements of the result that are NaN.
+
+    It does nothing if all the `flags`, a contiguous int32 vector, are zero. Without flags it always reads the result.
+    """
+    tiled = Sum(nest_of(problem), gpu)
+    tile = min((tile for tile in tiled.tiles() if tile.splits == 1), key=tiled.cost)
+    arguments = tiled.arguments(tile, tiled.tiling)
+    arguments |= {"tiles": tiled.blocks(tile), "flags": flags, "flag_count": flags and flags.size}
+    grid = (min(tiled.blocks(tile), gpu.multiprocessors),)
+    launch = Launch(recompute, grid, arguments, WARPS, waits=arguments["WAITS"])
+    rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
+    return Schedule((launch,), LAUNCH_COST / 2 + rounds * costs.LATENCY)
