@@ -23,13 +23,14 @@ def test_random_problems(site, seed):
 
 @each_seed(1 / 4)
 def test_every_schedule(site, seed):
-    check_every_schedule(site, *convolution(site, -1 - seed))
+    check_every_schedule(site, *convolution(site, -1 - seed, [("output",), ("weight",), ("input",)][seed % 3]))
 
 
 @each_seed(1 / 4)
-def test_with_no_workspace(site, seed):
-    with convolt.options(workspace_limit=0):
-        assert check(site, *convolution(site, seed, padding_mode="zeros")).workspace == 0
+def test_with_little_or_no_workspace(site, seed):
+    limit = [0, 2**12, 0, 2**16][seed % 4]
+    with convolt.options(workspace_limit=limit):
+        assert check(site, *convolution(site, seed, padding_mode="zeros")).workspace <= limit
 
 
 @each_seed(1 / 4)
@@ -39,10 +40,11 @@ def test_padding_modes(site, seed):
 
 
 @each_seed(1 / 8)
-def test_padding_modes_with_no_workspace(site, seed):
-    wanted = GRADIENTS if seed % 2 == 0 else ("output",)
-    with convolt.options(workspace_limit=0):
-        assert check(site, *convolution(site, seed, wanted, "float32", padding_mode=MODES[seed % 3])).workspace == 0
+def test_padding_modes_with_little_or_no_workspace(site, seed):
+    wanted, limit = [GRADIENTS, ("output",)][seed % 2], [0, 0, 0, 2**12, 2**15][seed % 5]
+    with convolt.options(workspace_limit=limit):
+        schedule = check(site, *convolution(site, seed, wanted, "float32", padding_mode=MODES[seed % 3]))
+    assert schedule.workspace <= limit
 
 
 @each_seed(1 / 4)

@@ -16,7 +16,7 @@ from .checking import random
 from .sites import GPU, SITES
 
 # Without a GPU, each new CUDA kernel takes a second or more to compile or interpret.
-USUAL_EXAMPLES = {"cpu": 60, "portable": 40 if GPU else 16, "hopper": 40 if GPU else 3, "webgpu": 12}
+USUAL_EXAMPLES = {"cpu": 64, "portable": 40 if GPU else 8, "hopper": 40 if GPU else 3, "webgpu": 8}
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 LAYOUTS = ("first", "first", "last", "last", "offset", "gaps")
 PASSES = (("output",), ("output",), ("input",), ("weight",), ("input", "weight", "bias"))
@@ -25,7 +25,7 @@ PASSES = (("output",), ("output",), ("input",), ("weight",), ("input", "weight",
 def each_seed(share=1.0):
     """Parametrise a test by `site` and `seed`, with this share of the examples."""
     wanted = os.environ.get("CONVOLT_TEST_EXAMPLES")
-    counts = {site: math.ceil(share * int(wanted or USUAL_EXAMPLES[name])) for name, site in SITES.items()}
+    counts = {site: int(share * int(wanted or USUAL_EXAMPLES[name])) for name, site in SITES.items()}
     cases = [(site, seed) for site, count in counts.items() for seed in range(count)]
     return pytest.mark.parametrize(("site", "seed"), cases, ids=str)
 

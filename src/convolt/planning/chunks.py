@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from ..problem import Conv, Gemm
-from .pieces import MOST_STEPS, count, fitted, halvings, sample
+from .pieces import MOST_STEPS, Whole, count, fitted, halvings, sample
 from .planner import Algorithm, NoFit, Planner, Schedule
 
 
-def propose(problem: Conv | Gemm, planner: Planner) -> Iterator[Schedule]:
+def propose(problem: Whole, planner: Planner) -> Iterator[Schedule]:
     """One sample of each size of chunk is planned, and then all the chunks of the size that promises most."""
     if planner.limit == 0 or getattr(problem, "padding_mode", "zeros") != "zeros":
         return

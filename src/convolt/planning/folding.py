@@ -5,42 +5,18 @@ strips of padding, in the accumulator's type, and the strips are added to it one
 """
 
 import itertools
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ..problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, temporary
-from .pieces import MOST_STEPS, Box, cut, extents, fitted, halvings, layout, shell, within, writing
-from .planner import NoFit, Planner, Schedule, chain
-
-
-class Strip(NamedTuple):
-    """The padding at one end of an axis. Its i-th position is a copy of position `first + i * step` of x."""
-
-    positions: range
-    first: int
-    step: int
-
-    @property
-    def lands(self) -> range:
-        ends = self.first, self.first + (len(self.positions) - 1) * self.step
-        return range(min(ends), max(ends) + 1)
-
-
-def _strips(a: Axis, mode: str) -> list[Strip]:
-    low, high, step = {
-        "reflect": (a.before, a.size - 2, -1),
-        "replicate": (0, a.size - 1, 0),
-        "circular": (a.size - a.before, 0, 1),
-    }[mode]
-    both = Strip(range(-a.before, 0), low, step), Strip(range(a.size, a.size + a.after), high, step)
-    return [strip for strip in both if strip.positions]
+from .pieces import Box, cut, extents, fitted, halvings, layout, shell, within, writing
+from .planner import Planner, Schedule, chain
+from .strips import Strip, strips
 
 
 def _untouched(a: Axis, mode: str) -> range:
     """The positions between those on which the strips land."""
     start, stop = 0, a.size
-    for strip in _strips(a, mode):
+    for strip in strips(a, mode):
         if (strip.positions.start < 0) != (mode == "circular"):
             start = strip.lands.stop
         else:
@@ -71,13 +47,13 @@ def _added(strip: Strip, values: View, axis: int, start: int, total: View, resul
 
 
 def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
-    strips = [
-        [strip for strip in _strips(a, problem.padding_mode) if strip.lands.start in kept]
+    landing = [
+        [strip for strip in strips(a, problem.padding_mode) if strip.lands.start in kept]
         for a, kept in zip(problem.axes, box[1:])
     ]
     rows = [
         sorted([kept, *(strip.positions for strip in ends)], key=lambda r: r.start)
-        for kept, ends in zip(box[1:], strips)
+        for kept, ends in zip(box[1:], landing)
     ]
     dtype, order = accumulator(problem.dtype), layout(problem.x)
     padded = temporary("border", (*problem.x.shape[:2], *(sum(map(len, row)) for row in rows)), dtype, order)
@@ -87,8 +63,8 @@ def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
         part = cut(zeros, [box[0], *(run for _, run in picks)])
         solved.append(planner.beside(padded).best(writing(part, place, Epilogue())))
 
-    last = max(i for i, ends in enumerate(strips) if ends)
-    for i, (kept, ends, row) in enumerate(zip(box[1:], strips, rows)):
+    last = max(i for i, ends in enumerate(landing) if ends)
+    for i, (kept, ends, row) in enumerate(zip(box[1:], landing, rows)):
         offsets = dict(zip(row, itertools.accumulate(map(len, row), initial=0)))
         total = padded.narrow(2 + i, offsets[kept], len(kept))
         for strip in ends:
@@ -110,29 +86,7 @@ def _in_slabs(problem: Conv, planner: Planner) -> Schedule:
     return chain(*solved, main=solved[0], why=f"{problem.padding_mode} padding is folded back in slabs")
 
 
-def _in_place(problem: Conv, planner: Planner) -> Schedule:
-    """With no room for slabs, each strip is added straight into x, which is so rounded more than once."""
-    images = []
-    for a in problem.axes:
-        images.append(found := [Strip(range(a.size), 0, 1)])
-        for strip in _strips(a, problem.padding_mode):
-            found += [strip] if strip.step else [Strip(range(p, p + 1), strip.first, 1) for p in strip.positions]
-    if math.prod(map(len, images)) > MOST_STEPS:
-        raise NoFit(cramped=True)
-    solved: list[Schedule] = []
-    for picks in itertools.product(*images):
-        part = cut(problem._replace(padding_mode="zeros"), [range(problem.batch), *(s.positions for s in picks)])
-        place = problem.x
-        for i, strip in enumerate(picks):
-            place = place.narrow(2 + i, strip.first, len(strip.positions), strip.step)
-        solved.append(planner.best(writing(part, place, Epilogue(residual=place if solved else None))))
-    return chain(*solved, main=solved[0], why=f"{problem.padding_mode} padding is folded back in place")
-
-
 def data_gradient(problem: Conv, planner: Planner) -> Schedule:
     assert problem.epilogue == Epilogue(), "transposed convolution has no padding modes"
     whole_images = (shape for shape in halvings(problem) if shape[1:] == problem.x.shape[2:])
-    try:
-        return fitted(problem, planner, _in_slabs, whole_images)
-    except NoFit:
-        return _in_place(problem, planner)
+    return fitted(problem, planner, _in_slabs, whole_images)

@@ -68,10 +68,8 @@ def cut(problem: Whole, box: Box) -> Whole:
     if isinstance(problem, Gemm):
         *batch, m, n, k = box
         axes = range(len(box) - 1)
-        a, b, result = (
-            _narrowed(view, axes, (*batch, *pair))
-            for view, pair in zip((problem.a, problem.b, problem.result), ((m, k), (k, n), (m, n)))
-        )
+        a, b = _narrowed(problem.a, axes, (*batch, m, k)), _narrowed(problem.b, axes, (*batch, k, n))
+        result = _narrowed(problem.result, axes, box)
         return Gemm(a, b, result, problem.epilogue.map(lambda view: _narrowed(view, axes, box)), problem.precision)
     part = (_inputs if problem.role == "data" else _outputs)(problem, box)
     if problem.role == "weight":
