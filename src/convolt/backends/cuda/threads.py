@@ -76,6 +76,21 @@ def effect(text: str, *args: Value, _semantic: Any = None) -> None:
 
 
 @builtin
+def settle(*arguments: Value, _semantic: Any = None) -> None:
+    """Make the types of nested tuple arguments hold their constants, which Triton 3.6 otherwise loses in loops."""
+    for argument in arguments:
+        if isinstance(argument, tl.tuple):
+            settle(*argument.values, _semantic=_semantic)
+            argument.type = tl.tuple_type([value.type for value in argument], argument.type.fields)
+
+
+@builtin
+def named(kind: Any, *values: Value, _semantic: Any = None) -> Value:
+    """A named tuple whose constants stay constants; assigning it to a variable would undo that."""
+    return tl.tuple(values, tl.tuple_type([value.type for value in values], known(kind)._fields))
+
+
+@builtin
 def thread_id(_semantic: Any = None) -> Value:
     return _asm(_semantic, "mov.u32 {0}, %tid.x;", (), [tl.int32], pure=True)[0]
 
@@ -160,6 +175,73 @@ def load_shared(address: Value, nbytes: int, _semantic: Any = None) -> Value:
 
 
 @builtin
+def store_shared(address: Value, values: Value, mask: Value, _semantic: Any = None) -> None:
+    text = f"@{{1}} st.shared{_access([v.dtype for v in values])} [{{0}}], {_list(2, len(values))};"
+    _asm(_semantic, text, [address, mask, *values])
+
+
+@builtin
+def copy_in(to: Value, pointer: Value, nbytes: int, mask: Value, kept: Value = None, _semantic: Any = None) -> None:
+    """Start copying 4, 8 or 16 bytes to shared memory. With `kept`, only that many are read and the rest are zero."""
+    extra = [] if known(kept) is None else [kept]
+    text = f"@{{2}} cp.async.{'cg' if known(nbytes) == 16 else 'ca'}.shared.global [{{0}}], [{{1}}], {known(nbytes)}"
+    _asm(_semantic, text + ", {3}" * len(extra) + ";", [to, pointer, mask, *extra])
+
+
+@builtin
+def copies_wait(pending: int, _semantic: Any = None) -> None:
+    """Until at most `pending` of this thread's committed groups of `copy_in`s are unfinished."""
+    _asm(_semantic, f"cp.async.wait_group {known(pending)};")
+
+
+@builtin
+def copy_out(pointer: Value, address: Value, nbytes: int, mask: Value, _semantic: Any = None) -> None:
+    """2, 4, 8 or 16 bytes from shared to global memory. Only the store is masked."""
+    kinds = [tl.int32] * (known(nbytes) // 4) or [tl.int16]
+    names, access = ", ".join(f"held{i}" for i in range(len(kinds))), _access(kinds)
+    text = f".reg .b{kinds[0].primitive_bitwidth} {names}; ld.shared{access} <<{names}>>, [{{1}}];"
+    _asm(_semantic, f"{text} @{{2}} st.global{access} [{{0}}], <<{names}>>;", [pointer, address, mask])
+
+
+@builtin
+def widened(words: Value, kind: Any, halves: int = 2, _semantic: Any = None) -> Value:
+    """The float32 values of registers that hold a float32 each, or a 16-bit value in `halves` of their halves."""
+    if known(kind).is_fp32():
+        return tl.tuple([_semantic.bitcast(word, tl.float32) for word in words])
+    texts = [f".reg .b16 low, high; mov.b32 <<low, high>>, {{1}}; cvt.f32.f16 {{0}}, {h};" for h in ("low", "high")]
+    if known(kind).is_bf16():
+        texts = ["shl.b32 {0}, {1}, 16;", "and.b32 {0}, {1}, 0xffff0000;"]
+    texts = texts[: known(halves)]
+    return tl.tuple([_asm(_semantic, text, [word], [tl.float32], True)[0] for word in words for text in texts])
+
+
+@builtin
+def products(sums: Value, a: Value, b: Value, terms: Any, kind: Any = None, _semantic: Any = None) -> Value:
+    """sums[s] += a[i] * b[j] for each (s, i, j) in `terms`.
+
+    With a 16-bit `kind`, each is an `mma.sync` on four sums from s on; i and j list its operands' registers.
+    """
+    sums, kind = list(sums), known(kind)
+    for s, i, j in known(terms):
+        if kind is None:
+            sums[s] = tl.tensor(_semantic.builder.create_fma(a[i].handle, b[j].handle, sums[s].handle), tl.float32)
+            continue
+        name, at = "bf16" if kind.is_bf16() else "f16", 4 + len(i)
+        text = f"mma.sync.aligned.m16n8k{8 * len(j)}.row.col.f32.{name}.{name}.f32 "
+        text += f"{_list(0, 4)}, {_list(4, len(i))}, {_list(at, len(j))}, {_list(at + len(j), 4)};"
+        operands = [*(a[n] for n in i), *(b[n] for n in j), *sums[s : s + 4]]
+        sums[s : s + 4] = _asm(_semantic, text, operands, [tl.float32] * 4)
+    return tl.tuple(sums)
+
+
+@builtin
+def transposed(matrices: Value, _semantic: Any = None) -> Value:
+    """Each register is the warp's fragment of an 8x8 matrix of 16-bit values."""
+    text = "movmatrix.sync.aligned.m8n8.trans.b16 {0}, {1};"
+    return tl.tuple([_asm(_semantic, text, [matrix], [tl.int32])[0] for matrix in matrices])
+
+
+@builtin
 def store_matrices(address: Value, values: Value, transposed: bool, _semantic: Any = None) -> None:
     """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
     form = f"x{len(values)}{'.trans' * known(transposed)}"
@@ -227,23 +309,40 @@ def tma_store(tensor: Value, at: Value, source: Value, _semantic: Any = None) ->
 
 
 @builtin
-def wgmma(sums: Value, a: Value, b: Value, keep: Value, left: Any, right: Any, _semantic: Any = None) -> Value:
+def stores_wait(pending: int, _semantic: Any = None) -> None:
+    """Until all but the last `pending` groups of `tma_store`s have read their shared memory."""
+    _asm(_semantic, f"cp.async.bulk.wait_group.read {known(pending)};")
+
+
+@builtin
+def set_registers(count: int, _semantic: Any = None) -> None:
+    """For the whole warpgroup: give registers up, or with a `count` over 128, take them."""
+    _asm(_semantic, f"setmaxnreg.{'inc' if known(count) > 128 else 'dec'}.sync.aligned.u32 {known(count)};")
+
+
+@builtin
+def wgmma(sums: Value, a: Value, b: Value, keep: Value, K: Any, _semantic: Any = None) -> Value:
     """Start sums (64 x N) = a @ b + (sums if `keep`), 32 bytes deep.
 
-    `a` and `b` are shared addresses over 16; `left` and `right` are the `Operand`s that describe what is there.
+    `a` and `b` are shared addresses over 16, of what the `Operand`s K.a and K.b describe. The assembler fits each
+    instruction into the registers that the kernel starts with, so one that is too wide for those goes in two.
     """
-    count, left, right = len(sums), known(left), known(right)
-    x, y, p = (f"${2 * count + i}" for i in range(3))
-    shape = f"m64n{2 * count}k{32 // left.itemsize}.f32.{PTX_TYPES[left.dtype]}.{PTX_TYPES[right.dtype]}"
+    config, values = known(K), list(sums)
+    left, right = config.a, config.b
+    kinds = f"f32.{PTX_TYPES[left.dtype]}.{PTX_TYPES[right.dtype]}"
     majors = f", {int(left.transposed)}, {int(right.transposed)}" * (left.itemsize == 2)
-    text = (
-        f"{{ .reg .b64 a, b; mov.b64 a, {{{x}, {left.descriptor >> 32}}}; mov.b64 b, {{{y}, {right.descriptor >> 32}}}; "
-        f"wgmma.mma_async.sync.aligned.{shape} {{{', '.join(f'${i}' for i in range(count))}}}, a, b, {p}, 1, 1{majors}; }}"
-    )
-    lows = [
-        _semantic.add(at, _semantic.to_tensor(o.descriptor & 0xFFFFFFFF), False) for at, o in ((a, left), (b, right))
-    ]
-    return _tied(_semantic, text, sums, [*lows, _semantic.to_tensor(keep)])
+    size = len(values) if len(values) + 28 <= config.roles.entry else 64
+    for start in range(0, len(values), size):
+        count = len(values[start : start + size])
+        x, y, p = (f"${2 * count + i}" for i in range(3))
+        text = f"{{ .reg .b64 a, b; mov.b64 a, {{{x}, {left.descriptor >> 32}}}; "
+        text += f"mov.b64 b, {{{y}, {right.descriptor >> 32}}}; "
+        text += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // left.itemsize}.{kinds} "
+        text += f"{{{', '.join(f'${i}' for i in range(count))}}}, a, b, {p}, 1, 1{majors}; }}"
+        shifts = left.descriptor, right.descriptor + right.across(2 * start) // 16
+        lows = [_semantic.add(at, _semantic.to_tensor(shift % 2**32), False) for at, shift in zip((a, b), shifts)]
+        values[start : start + size] = _tied(_semantic, text, values[start : start + size], [*lows, _semantic.to_tensor(keep)])
+    return tl.tuple(values)
 
 
 @builtin

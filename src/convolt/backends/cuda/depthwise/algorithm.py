@@ -1,0 +1,56 @@
+"""Offers the kernels of both layouts, with a filter that is too large for their registers cut into slices."""
+
+from collections.abc import Iterator
+
+from ....planning import Algorithm, Planner, Schedule, chain
+from ....problem import Conv, Epilogue, cdiv
+from ..device import Gpu
+from . import channels_first
+from .stencil import is_depthwise
+
+SLICES = (2, 3, 4, 6, 8, 11, 16, 32)
+
+
+def whole(problem: Conv, planner: Planner[Gpu]) -> list[Schedule]:
+    return [*channels_first.propose(problem, planner)]
+
+
+def slices(problem: Conv, axis: int, count: int) -> Iterator[Conv]:
+    """Passes over `count` taps of a spatial axis each. Unless they write the filter, each adds to the one before."""
+    taps, whole_epilogue = problem.w.shape[3 + axis], problem.epilogue
+    for first in range(0, taps, count):
+        before, kept = list(problem.before), min(count, taps - first)
+        before[axis] -= first * problem.dilation[axis]
+        if problem.role == "weight":
+            epilogue = whole_epilogue.map(lambda view: view.narrow(3 + axis, first, kept))  # noqa: B023
+        else:
+            epilogue = Epilogue(residual=problem.result, alpha=whole_epilogue.alpha) if first else whole_epilogue
+            epilogue = epilogue._replace(activation=whole_epilogue.activation if first + kept == taps else None)
+        yield problem._replace(w=problem.w.narrow(3 + axis, first, kept), before=tuple(before), epilogue=epilogue)
+
+
+def sliced(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    """The fewest slices of the filter's outermost axis that fit, and one step more."""
+    axis = 0 if problem.w.shape[3] > 1 else 1
+    taps, offered = problem.w.shape[3 + axis], 0
+    for count in sorted({cdiv(taps, n) for n in SLICES} - {taps}, reverse=True):
+        solved = []
+        for part in slices(problem, axis, count):
+            if not (found := whole(part, planner)):
+                break
+            solved.append(min(found, key=lambda schedule: schedule.cost))
+        else:
+            yield chain(*solved, main=solved[0], why=f"the filter in {len(solved)} slices")
+            if (offered := offered + 1) == 2:
+                return
+
+
+def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if planner.device.sm < 80 or not is_depthwise(problem):
+        return
+    yield from (found := whole(problem, planner))
+    if not found and (problem.role == "weight" or problem.result.dtype == "float32"):
+        yield from sliced(problem, planner)
+
+
+DEPTHWISE = Algorithm("depthwise", Conv, propose)

@@ -1,0 +1,181 @@
+"""Chooses patches for the `planes` kernels, and turns them into launches."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ....planning import Planner, Schedule
+from ....problem import Conv, View, cdiv, round_up, temporary
+from ..device import Gpu
+from ..epilogue import finishing, strided
+from ..launch import Const, Launch, Written
+from .dealing import Deal, Dealing, Tensor, tensors
+from .finals import repaired, summed
+from .patches import BLOCK, Band, Shape, patch
+from .planes import PITCH, depthwise_planes, depthwise_planes_weight
+from .runs import Split
+from .stencil import Rule
+from .timing import THREADS, WARPS, Work, register_limit
+
+ROWS, COLUMNS, LINE_COLUMNS = (2, 4, 7), (2, 4, 7, 8), (8, 14, 24, 30, 40)
+BANDED_ROWS, BANDED_LINE_COLUMNS = (1, 2, 4, 7), (16, 48, 80)
+MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
+OTHER_REGISTERS = 48  # for addresses and counters
+STAGES = 3
+TIMED = 6  # shapes that are worth timing
+
+
+class Tile(NamedTuple):
+    dealing: Dealing
+    deal: Deal
+    stages: int
+    work: Work
+    cost: float
+    steps: int
+
+
+def shapes(rules: tuple[Rule, ...], lines: bool, dtype: str) -> Iterator[Shape]:
+    _, height, width = rules
+
+    def whole(sizes: tuple[int, ...], rule: Rule) -> list[int]:
+        """Multiples of the period: each size rounded up, and as many periods."""
+        return sorted({n for size in sizes for n in (round_up(size, rule.period), size * rule.period)})
+
+    for rows, columns in itertools.product(
+        whole((1,) if lines else ROWS, height), whole(LINE_COLUMNS if lines else COLUMNS, width)
+    ):
+        yield Shape(rows, columns)
+    if dtype != "float32" and width.stride in (1, 2, 4) and math.prod(rule.taps for rule in rules) > 9:
+        for rows in whole((1,) if lines else BANDED_ROWS, height):
+            yield from (Shape(rows, columns, True) for columns in (BANDED_LINE_COLUMNS if lines else (16,)))
+
+
+class Arithmetic(NamedTuple):
+    """For one thread and one step."""
+
+    instructions: float
+    products: int
+    matrix_cycles: float
+    turns: int
+    rows: int
+    held: int  # registers of the filter, or of its sums
+    registers: int
+
+
+def arithmetic(dealing: Dealing, rules: tuple[Rule, ...]) -> Arithmetic:
+    (depth, height, width), shape, weight = dealing.reaches, dealing.shape, dealing.weight
+    source, *others = dealing.windows
+    pairs, filter_rows = len(depth.terms) * len(height.terms), rules[0].taps * rules[1].taps
+    rows = len({i % depth.ins for *_, i in depth.terms}) * len({i for *_, i in height.terms})
+    own_rows, words = depth.outs * shape.rows, sum(cdiv(n * source.size, 4) for _, n in source.loads)
+    outputs = own_rows * shape.columns // shape.threads
+    if shape.banded:
+        blocks = Band.of(rules[2]).blocks
+        products = pairs * shape.columns // (2 * BLOCK) * cdiv(blocks, 2)
+        cycles = 3.2 * products * (1 if weight else blocks / round_up(blocks, 2))
+        held, values = filter_rows * (cdiv(blocks, 2) * 4 if weight else blocks), 2 * len(source.held)
+        turns, kept = weight * (rows * len(source.held) + outputs // 2), outputs // (1 + weight)
+    else:
+        products, cycles, turns, kept = pairs * len(width.terms), 0, 0, outputs
+        held, values = filter_rows * rules[2].taps, len({i for *_, i in width.terms})
+    instructions = 70 + products + turns + rows * (3 + len(source.loads) + words + values * (source.size == 2) * 0.6)
+    instructions += sum(own_rows * (3 + 2 * len(w.loads)) + outputs * (w.size == 2) / w.halves for w in others)
+    instructions += sum(w.planes * (15 + (w.chunks + 1) * (8 + 4 * w.ragged)) for w in dealing.windows)
+    instructions += depth.lag * kept * weight + 30 * others[0].ragged
+    registers = held + (depth.lag + 1) * kept + min(values, 16) + len(source.loads) + OTHER_REGISTERS
+    return Arithmetic(instructions, products, cycles, turns, rows, held, registers)
+
+
+def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
+    counts = arithmetic(dealing, rules)
+    registers = register_limit(counts.registers)
+    if registers is None or counts.products > MOST_PRODUCTS or counts.rows > 64:
+        return None
+
+    def copied(deal: Deal) -> int:
+        return THREADS // deal.lanes * sum(dealing.slot(i, deal) * w.planes for i, w in enumerate(dealing.windows))
+
+    deal = min(dealing.deals(), key=lambda d: dealing.blocks(d) * (counts.instructions + copied(d) / 80), default=None)
+    if deal is None:
+        return None
+    stages = STAGES if 3 * dealing.sides(deal, STAGES)[1] < gpu.shared_bytes else 2
+    shared = max(dealing.sides(deal, stages)[1], (16 + counts.held * PITCH.value + 512) * dealing.weight)
+    if shared > gpu.shared_bytes - 1024:
+        return None
+    rows = [counts.rows] + [w.planes * w.rows for w in dealing.windows[1:]]
+    banks = WARPS * (counts.turns + sum(n * dealing.conflicts(i, deal) for i, n in enumerate(rows))) + copied(deal) / 96
+    blocks, views = dealing.blocks(deal) * dealing.outer, [tensor.view for tensor in dealing.tensors]
+    needed = sum(view.nbytes for view in views) / (blocks * dealing.total)
+    taps = math.prod(rule.taps for rule in rules)
+    work = Work(
+        blocks,
+        dealing.total,
+        dealing.reaches[0].lag,
+        (counts.instructions * 1.1, banks * 1.1, counts.matrix_cycles * 6.06e6 / gpu.sm_flops),
+        needed + 0.25 * max(copied(deal) - needed, 0),  # halos mostly come from the cache
+        500 + counts.held * (10 if dealing.shape.banded else 4) + 400 * dealing.weight,
+        registers,
+        shared,
+        dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes),
+    )
+    return Tile(dealing, deal, stages, work, *work.chunked(gpu))
+
+
+def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], gpu: Gpu) -> list[Tile]:
+    lines = all(tensor.view.shape[3] == 1 for tensor in parts)
+    if math.prod(rule.taps for rule in rules) > 4096:
+        return []
+    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in shapes(rules, lines, problem.dtype))
+    found = (rated(dealing, rules, gpu) for dealing in dealings)
+    return sorted(filter(None, found), key=lambda tile: tile.cost)
+
+
+def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planner: Planner[Gpu]) -> Schedule:
+    dealing, deal, stages, work, cost, steps = tile
+    shape, gpu, chunks = dealing.shape, planner.device, cdiv(dealing.total, steps)
+    source, dense, residual = (*dealing.sides(deal, stages)[0], None)[:3]
+    blocks, pieces = dealing.blocks(deal), dealing.pieces(deal)
+    split = Split(
+        *(dealing.channels, dealing.down, dealing.along, deal.pack, pieces, deal.count, deal.lanes),
+        *(THREADS // deal.lanes, blocks, chunks, steps, dealing.total, dealing.zeros),
+    )
+    grid = blocks * chunks * dealing.outer
+    arguments: dict[str, Any] = {"source": source, "split": split, "STAGES": stages, "WAITS": gpu.sm >= 90}
+    arguments["P"] = patch(rules, shape, dealing.formats, dealing.weight)
+
+    def launched(kernel: Any, **more: Any) -> Schedule:
+        launch = Launch(kernel, (grid,), arguments | more, WARPS, 1, work.registers, work.shared, waits=gpu.sm >= 90)
+        how = "a banded matrix on tensor cores" if shape.banded else "multiply-adds"
+        described = {"rows": shape.rows, "columns": shape.columns, "banded": shape.banded, "steps": steps}
+        return Schedule(
+            (launch,), cost, f"planes move as flat runs; the filter stays in registers, for {how}", described
+        )
+
+    if dealing.weight:
+        partials = temporary("partials", (dealing.outer, chunks, pieces, dealing.channels, problem.taps), "float32")
+        team = dealing.patches if deal.pack > 1 else deal.lanes
+        main = launched(depthwise_planes_weight, dense=dense, partials=strided(partials, True), team=team)
+        return summed(problem, main, partials, planner)
+    flags = temporary("flags", (grid * WARPS,), "int32") if shape.banded else None
+    main = launched(
+        depthwise_planes,
+        result=dense,
+        residual=residual,
+        w=strided(w),
+        multiplier=w.shape[1] if w.shape[1] > 1 else Const(1),
+        how=finishing(problem.epilogue._replace(residual=None), problem.dtype),
+        flags=flags and Written(flags),
+    )
+    return repaired(problem, main, flags, gpu) if flags else main
+
+
+def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if (laid := tensors(problem)) is None:
+        return
+    rules, w, parts = laid
+    ranked = tiles(problem, rules, parts, planner.device)
+    plain = [tile for tile in ranked if not tile.dealing.shape.banded][:1]  # it needs no workspace
+    chosen = planner.shortlist(ranked[:TIMED], lambda tile: tile.cost)
+    for tile in chosen + [tile for tile in plain if tile not in chosen]:
+        yield schedule(problem, rules, w, tile, planner)

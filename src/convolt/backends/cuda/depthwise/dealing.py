@@ -1,0 +1,167 @@
+"""Lays a channels-first problem out for the `planes` kernels: patches to threads, and runs to shared memory."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....problem import Conv, View, cdiv, round_up
+from ..launch import Const, Wide, Written
+from .patches import Format, Shape, Window, windows
+from .runs import ZEROS, Side
+from .stencil import Reach, Rule, Stencil
+from .timing import THREADS, wavefronts
+
+
+class Tensor(NamedTuple):
+    """A view as (outer, channel, depth, height, width). The depth may be two axes, with `plane_stride` the inner."""
+
+    view: View
+    share: int = 1
+    plane_stride: int | None = None
+
+    @property
+    def pitch(self) -> int:
+        return self.view.strides[3] if self.view.shape[3] > 1 else self.view.shape[4]
+
+    @property
+    def format(self) -> Format:
+        return Format(self.view.dtype, math.gcd(self.view.vector(4), self.view.shape[4]))
+
+    @property
+    def flat(self) -> bool:
+        """Whether a stretch of rows can be copied as one run, without reading before the view's start."""
+        view, (*_, height, width) = self.view, self.view.shape
+        rows = view.vector(4) > 0 and width <= self.pitch <= 2 * width + 8 and height * self.pitch < 2**27
+        return rows and view.align == 16 and min(view.strides) >= 0
+
+    @property
+    def adjacent(self) -> bool:
+        """Whether a run can go on from one channel into the next."""
+        return self.share == 1 and self.view.strides[1] == self.view.shape[3] * self.pitch
+
+
+def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] | None:
+    """The rules, the filter, and the source, dense tensor and residual if any; None if they are not channels-first.
+
+    Without a depth, blocks step through the batch instead. A transposed pass sums a channel multiplier as depth taps.
+    """
+    source, dense, rules = Stencil.of(problem)
+    views = [source, dense, *filter(None, [problem.role != "weight" and problem.epilogue.residual])]
+    k, w, summed = problem.k, problem.w.select(2, 0), problem.role == "data" and problem.k > 1
+    if problem.axes[0][:3] == (1, 1, 1) and problem.before[0] == 0:
+        views, rules = [view.swap(0, 2) for view in views], (Rule(1, 1, 1, 0), *rules[1:])
+    elif summed:
+        return None
+    found = [Tensor(views[0], k), *map(Tensor, views[1:])]
+    if summed:
+        first = views[0].narrow(1, 0, problem.groups, k)
+        found[0] = Tensor(first, plane_stride=views[0].strides[1])
+        w, rules = w.swap(1, 2), (Rule(k, k, 1, 0), *rules[1:])
+    gapless = problem.role == "weight" or found[1].pitch == dense.shape[4]
+    return (rules, w, tuple(found)) if gapless and all(tensor.flat for tensor in found) else None
+
+
+class Deal(NamedTuple):
+    """The fields of a `Split` that are free to choose."""
+
+    pack: int
+    count: int
+    lanes: int
+
+
+class Dealing:
+    """One shape of patch on one problem."""
+
+    def __init__(self, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], shape: Shape, weight: bool) -> None:
+        self.tensors, self.shape, self.weight, self.reaches = parts, shape, weight, shape.reaches(rules)
+        self.formats = (*(tensor.format for tensor in parts), None)[:3]
+        self.windows = tuple(filter(None, windows(rules, shape, self.formats)))
+        self.outer, self.channels, *sizes = parts[1].view.shape
+        self.total, self.down, self.along = (cdiv(size, reach.outs) for size, reach in zip(sizes, self.reaches))
+        self.patches = self.down * self.along
+        self.lines = all(tensor.view.shape[3] == 1 for tensor in parts)
+
+    def deals(self) -> Iterator[Deal]:
+        """Runs hold whole rows of patches. A banded warp, and a team that sums a filter, keep to one channel."""
+        shape, unit, room = self.shape, 1 if self.lines else self.along, THREADS // self.shape.threads
+        if unit > room:
+            return
+        if not shape.banded and all(tensor.adjacent for tensor in self.tensors):
+            if not self.weight:
+                yield Deal(min(self.channels, 2**30 // self.patches), room // unit * unit, THREADS)
+            elif self.patches <= room:
+                yield Deal(room // self.patches, room // self.patches * self.patches, THREADS)
+        for most in sorted({room // runs // unit * unit for runs in (1, 2, 3, 4, 8)} - {0}):
+            count = round_up(cdiv(self.patches, cdiv(self.patches, most)), unit)
+            yield Deal(1, count, round_up(count * 4, 32) if shape.banded else count)
+
+    def pieces(self, deal: Deal) -> int:
+        return cdiv(deal.pack * self.patches, deal.count)
+
+    def blocks(self, deal: Deal) -> int:
+        return cdiv(cdiv(self.channels, deal.pack) * self.pieces(deal), THREADS // deal.lanes)
+
+    def slot(self, i: int, deal: Deal) -> int:
+        """Bytes that hold any run of tensor `i`, wherever it starts."""
+        tensor, window, (height, width) = self.tensors[i], self.windows[i], self.tensors[i].view.shape[3:]
+        if self.lines:
+            columns = Reach(0, window.columns, window.left, window.width, ())
+            elements = _extent(columns, deal.count, self.along, width, deal.pack)
+        else:
+            rows = self.reaches[1] if i == 0 else Reach.plain(self.shape.rows)
+            elements = _extent(rows, deal.count // self.along, self.down, height, deal.pack) * tensor.pitch
+        return round_up(elements * window.size + 16 * window.ragged + 2 * window.edge * self.lines, 16)
+
+    @property
+    def zeros(self) -> int:
+        """Bytes of zeros that any row of a window fits in. As many are left free after the last buffer."""
+        return max(round_up((max(w.high, 0) - min(w.low, 0) + w.columns) * w.size, 16) for w in self.windows) + 16
+
+    def sides(self, deal: Deal, stages: int) -> tuple[list[Side], int]:
+        """Each tensor's argument, and the shared memory that they take."""
+        found, base = [], ZEROS.value + self.zeros
+        for i, (tensor, window) in enumerate(zip(self.tensors, self.windows)):
+            view, slot, written = tensor.view, self.slot(i, deal), i == 1 and not self.weight
+            outer, channel, depth = (s * view.itemsize * (n > 1) for n, s in zip(view.shape[:3], view.strides))
+            strides, extents, whole = (depth * window.planes, depth), view.shape[2:], view
+            if tensor.plane_stride is not None:
+                strides, extents = (
+                    (depth, tensor.plane_stride * view.itemsize),
+                    (extents[0] * window.planes, *extents[1:]),
+                )
+                whole = view.restrided((*view.shape, window.planes), (*view.strides, tensor.plane_stride))
+            leads = (self.reaches[0].lead, self.reaches[1].lead) if i == 0 else (0, 0)
+            share, buffer = tensor.share if tensor.share > 1 else Const(1), slot * (THREADS // deal.lanes)
+            pointer = Written(view) if written else whole
+            steps = map(Wide, (outer, channel, *strides))
+            found.append(
+                Side(pointer, *steps, tensor.pitch * view.itemsize, share, *extents, *leads, base, buffer, slot)
+            )
+            base += buffer * window.planes * (2 if written else stages)
+        return found, base + self.zeros
+
+    def conflicts(self, i: int, deal: Deal) -> int:
+        """Cycles of shared memory in which a warp reads one row of its windows in tensor `i`."""
+        tensor, window, slot = self.tensors[i], self.windows[i], self.slot(i, deal)
+        addresses = []
+        for thread in range(32):
+            run, lane = divmod(thread, deal.lanes)
+            rest, column = divmod(min(lane // self.shape.threads, deal.count - 1), self.along)
+            channel, row = divmod(rest, self.down)
+            at = (channel * tensor.view.shape[3] + row * window.rows) * tensor.pitch + column * window.columns
+            addresses.append(run * slot + (at + lane % self.shape.threads * 2) * window.size)
+        return _row_cycles(window, addresses)
+
+
+def _row_cycles(window: Window, addresses: list[int]) -> int:
+    counts = [count for _, count in window.loads]
+    return sum(counts.count(count) * wavefronts(addresses, count * window.size) for count in set(counts))
+
+
+def _extent(reach: Reach, count: int, each: int, size: int, pack: int) -> int:
+    """The most inputs from the first that `count` patches in a row read to the last, with `each` to a channel."""
+    extent = (count - 1) * reach.ins + reach.window
+    if pack > 1:  # a window that lies wholly outside its channel is moved to the nearest element
+        extent += cdiv(count - 1, each) * max(size - each * reach.ins, 0)
+        extent += max(reach.lead + 1, 0) + max(1 - reach.lead - reach.window, 0)
+    return min(extent, pack * size)

@@ -1,0 +1,234 @@
+"""The channels-first kernels: one for forward and transposed passes, and one for weight gradients.
+
+A thread keeps one patch of one channel while its block steps through the batch, or through the depth of a volume.
+Its addresses, masks and filter are therefore worked out once, and copies run ahead of the arithmetic. Each row of a
+window is loaded once and multiplied by every filter row that meets it; in a volume, that includes the filter's other
+planes, whose sums wait in registers.
+
+Small filters use multiply-adds. Large ones are `banded`: along the width, a filter row is a banded matrix, by which
+tensor cores multiply a row from each of the warp's eight patches.
+"""
+
+from typing import Any
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from .. import threads as t
+from ..epilogue import Finish, Strided, address, combine
+from .runs import Run, Side, Split, Worker, clear, divided, fetch, flush, opened, origin, read, worker, write
+
+THREADS = tl.constexpr(128)
+PITCH = tl.constexpr(4 * 129)  # between the threads' copies of one register, so that columns spread over the banks
+
+
+@gluon.jit
+def _band_tap(block: tl.tensor, element: tl.tensor, P: tl.constexpr) -> Any:
+    """The tap in one half of this thread's register of a block of the band, and whether there is one."""
+    lane = t.thread_id() & 31
+    source, out = (lane & 3) * 2 + (P.first + 8 * block + element), lane >> 2
+    shift = (out - source * P.stride if P.transposed else source - out * P.stride) + P.before
+    return shift // P.dilation, (shift % P.dilation == 0) & (shift >= 0) & (shift < P.taps * P.dilation)
+
+
+@gluon.jit
+def _filter(w: Strided, channel: tl.tensor, multiplier: tl.tensor, P: tl.constexpr) -> Any:
+    group, member = divided(channel, multiplier)
+    held = ()
+    for row in tl.static_range(P.filter_rows):
+        start = address(w, (group, member, row // P.taps_high, row % P.taps_high, 0))
+        for i in tl.static_range(P.per_row):
+            if P.banded:
+                word = 0
+                for element in tl.static_range(2):
+                    tap, exists = _band_tap(i, element, P)
+                    value = tl.load(start + tap * w.strides[4], exists, 0)
+                    word |= value.to(tl.uint16, bitcast=True).to(tl.int32) << 16 * element
+                held += (word,)
+            else:
+                held += (tl.load(start + i * w.strides[4]).to(tl.float32),)
+    return held
+
+
+@gluon.jit
+def _multiply(
+    sums: tl.tuple,
+    other: tl.tuple,
+    side: Side,
+    run: Run,
+    shared: tl.tensor,
+    step: tl.tensor,
+    stage: tl.tensor,
+    TURN: tl.constexpr,
+    P: tl.constexpr,
+) -> Any:
+    """Add the products of one step's planes. With `TURN`, matrices are summed along their columns."""
+    for i in tl.static_range(len(P.rows)):
+        plane = origin(side, run, step, stage, True, P.rows[i].plane, P.source)
+        values = read(side, run, shared, plane, P.rows[i].row, P.source)
+        if not P.banded:
+            values = t.widened(values, P.source.kind, P.source.halves)
+        elif TURN:
+            values = t.transposed(values)
+        sums = t.products(sums, values, other, P.rows[i].terms, P.operand)
+    return sums
+
+
+@gluon.jit
+def _next(stage: tl.tensor, STAGES: tl.constexpr) -> Any:
+    return tl.where(stage == STAGES - 1, 0, stage + 1)
+
+
+@gluon.jit
+def _prefetch(
+    sides: tl.tuple,
+    runs: tl.tuple,
+    me: Worker,
+    split: Split,
+    step: tl.tensor,
+    stage: tl.tensor,
+    LATE: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """The source's planes of a step, and the planes of a second tensor, if there is one, `LATE` steps behind."""
+    fetch(sides[0], runs[0], me, split.lanes, step, stage, step < me.stop + P.lag, P.source)
+    if len(runs) > 1:
+        wanted = (step - LATE >= me.start) & (step - LATE < me.stop)
+        fetch(
+            sides[1],
+            runs[1],
+            me,
+            split.lanes,
+            step - LATE,
+            stage,
+            wanted,
+            P.dense if P.residual is None else P.residual,
+        )
+    t.effect("cp.async.commit_group;")
+
+
+@gluon.jit
+def depthwise_planes(
+    source: Side,
+    result: Side,
+    residual: Side,
+    w: Strided,
+    multiplier: tl.tensor,
+    how: Finish,
+    flags: tl.tensor,
+    split: Split,
+    P: tl.constexpr,
+    STAGES: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    shared, me = t.shared_base(), worker(split, P)
+    clear(shared, split)
+    sides, runs, out = (source,), (opened(source, me, shared, P.source),), opened(result, me, shared, P.dense)
+    if residual is not None:
+        sides, runs = (source, residual), (runs[0], opened(residual, me, shared, P.residual))
+    if WAITS:
+        t.grid_wait()
+    for early in tl.static_range(STAGES - 1):
+        _prefetch(sides, runs, me, split, me.start + early, early, P.lag, P)
+    taps = _filter(w, me.own.channel, multiplier, P)
+    bias = None if how.bias is None else tl.load(address(how.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32)
+
+    carried, witness, stage, spare = t.filled(P.lag * P.outputs, 0.0), 0.0, 0, STAGES - 1
+    for step in range(me.start, me.stop + P.lag):
+        t.copies_wait(STAGES - 2)
+        t.sync(0, THREADS)
+        _prefetch(sides, runs, me, split, step + (STAGES - 1), spare, P.lag, P)
+        done = step - P.lag
+        if done > me.start:
+            flush(result, out, me, split.lanes, done - 1, (done - 1) & 1, P.dense)
+        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, runs[0], shared, step, stage, False, P)
+        carried, finished = t.part(sums, 0, P.lag * P.outputs), t.part(sums, P.lag * P.outputs, P.outputs)
+        if P.banded:
+            witness += t.total(finished)
+        for i in tl.static_range(P.dense.planes):
+            plane = origin(result, out, done, done & 1, done >= me.start, i, P.dense)
+            for row in tl.static_range(P.dense.rows):
+                if residual is not None:
+                    other = origin(residual, runs[1], done, stage, done >= me.start, i, P.residual)
+                    added = t.widened(
+                        read(residual, runs[1], shared, other, row, P.residual),
+                        P.residual.kind,
+                        2 if P.banded else P.residual.halves,
+                    )
+                values = ()
+                for j in tl.static_range(P.across):
+                    total = finished[(i * P.dense.rows + row) * P.across + j]
+                    values += (combine(total, how, bias, None if residual is None else added[j]),)
+                write(result, out, plane, values, row, P.dense)
+        stage, spare = _next(stage, STAGES), stage
+    t.sync(0, THREADS)
+    flush(result, out, me, split.lanes, me.stop - 1, (me.stop - 1) & 1, P.dense)
+    if P.banded:
+        seen = t.any_lane(witness != witness).to(tl.int32)
+        t.store(flags + tl.program_id(0) * (THREADS // 32) + (t.thread_id() >> 5), (seen,), t.thread_id() & 31 == 0)
+
+
+@gluon.jit
+def _tap_sum(table: tl.tensor, team: tl.tensor, tap: tl.tensor, P: tl.constexpr) -> Any:
+    """One tap's sum over a team of threads. In a banded patch it lies along a diagonal of each warp's matrix."""
+    total = 0.0
+    if P.banded:
+        row, across = divided(tap, P.taps)
+        for warp in range(0, team, 32):
+            for out in tl.static_range(8):
+                source = across * P.dilation + (out * P.stride - P.before - P.first)
+                register = row * P.per_row + (source >> 3) * 2 + out % 2
+                at = table + register * PITCH + (warp + (source & 7) * 4 + out // 2) * 4
+                total += t.load_shared(at, 4)[0].to(tl.float32, bitcast=True)
+    else:
+        for member in range(team):
+            total += t.load_shared(table + tap * PITCH + member * 4, 4)[0].to(tl.float32, bitcast=True)
+    return total
+
+
+@gluon.jit
+def depthwise_planes_weight(
+    source: Side,
+    dense: Side,
+    partials: Strided,
+    team: tl.tensor,
+    split: Split,
+    P: tl.constexpr,
+    STAGES: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    """The `team` threads that share a channel in a run write one partial sum of its filter."""
+    shared, me = t.shared_base(), worker(split, P)
+    clear(shared, split)
+    sides, runs = (source, dense), (opened(source, me, shared, P.source), opened(dense, me, shared, P.dense))
+    if WAITS:
+        t.grid_wait()
+    for early in tl.static_range(STAGES - 1):
+        _prefetch(sides, runs, me, split, me.start + early, early, 0, P)
+
+    sums, stage, spare = t.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
+    earlier = t.filled(P.lag * P.outputs // 2, 0) if P.banded else t.filled(P.lag * P.outputs, 0.0)
+    for step in range(me.start, me.stop + P.lag):
+        t.copies_wait(STAGES - 2)
+        t.sync(0, THREADS)
+        _prefetch(sides, runs, me, split, step + (STAGES - 1), spare, 0, P)
+        plane, latest = origin(dense, runs[1], step, stage, step < me.stop, 0, P.dense), ()
+        for row in tl.static_range(P.dense.rows):
+            words = read(dense, runs[1], shared, plane, row, P.dense)
+            latest += t.transposed(words) if P.banded else t.widened(words, P.dense.kind, P.dense.halves)
+        sums = _multiply(sums, latest + earlier, source, runs[0], shared, step, stage, True, P)
+        earlier = t.part(latest + earlier, 0, len(earlier))
+        stage, spare = _next(stage, STAGES), stage
+
+    t.sync(0, THREADS)
+    table = shared + 16
+    for i in tl.static_range(len(sums)):
+        t.store_shared(table + i * PITCH + t.thread_id() * 4, (sums[i],), True)
+    t.sync(0, THREADS)
+    more, member = divided(me.lane, team)
+    channel, table = me.first.channel + more, table + tl.where(me.copies, t.thread_id() - member, 0) * 4
+    for first in range(0, P.filter_rows * P.taps, team):
+        tap = first + member
+        total = _tap_sum(table, team, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
+        inside = me.copies & (channel <= me.last.channel) & (tap < P.filter_rows * P.taps)
+        t.store(address(partials, (me.outer, me.chunk, me.piece, channel, tap)), (total,), inside)
