@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import SITES, check, check_every_schedule, random
+from support.checking import operands
 
 import convolt
 from convolt.backends.cuda.portable import contractions
@@ -18,7 +19,8 @@ def passes(checker, x, w, roles=("forward", "data", "weight"), **arguments):
     """The schedules that were checked, over the passes of one layer."""
     rank = x.ndim - 2
     forward = getattr(convolt, f"conv{rank}d")
-    shape = convolt.plan(forward, x, w, **arguments).output_shape
+    call, specs, _ = operands(forward, x, w, **arguments)
+    shape = call.resolve(specs).results[0].shape
     dy = random(shape, x.dtype, "last" if x.strides[1] == x.itemsize else "first", seed=1)
     calls = {
         "forward": (forward, x, w),
@@ -109,7 +111,7 @@ def test_windows_too_long_for_one_mask(algorithm):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "category"),
-    [(1, 40, 512, "skinny"), (300, 4, 32, "skinny"), (32, 32, 1024, "split_k"), (65, 40, 67, "bandwidth_limited")],
+    [(1, 40, 512, "skinny"), (300, 4, 32, "skinny"), (32, 32, 4096, "split_k"), (65, 40, 67, "bandwidth_limited")],
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_gemm_classes(m, n, k, category, dtype):

@@ -15,7 +15,7 @@ from . import costs
 from .gathers import finishing_with
 from .nests import Nest, Operand
 from .products import product
-from .tiling import BATCH, COLUMNS, DEPTH, ROWS, Tiling, divisor, integer, power_of_two
+from .tiling import BATCH, COLUMNS, DEPTH, ROWS, Access, Tiling, divisor, integer, power_of_two
 
 # Rows, columns and warps.
 SHAPES = (
@@ -61,7 +61,7 @@ def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic |
     if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
         return Arithmetic("plain", "float16", gpu.sm_flops * 0.8, 128, 2, 2 if gpu.sm >= 89 else 6, 64)
     if dtype != "float32":
-        return Arithmetic("plain", dtype, gpu.sm_flops * 0.9, 128, 0, 0, 128)
+        return Arithmetic("plain", dtype, gpu.sm_flops, 128, 0, 0, 128)
     if precision == "fast":
         return Arithmetic("tf32", dtype, gpu.sm_flops * 0.35, 128, 1, 6, 64)
     return Arithmetic("split", dtype, gpu.sm_flops * 0.11, 64, 2, 9, 32)
@@ -122,7 +122,8 @@ class Contraction:
             side * tile.depth * (2 / load.width + self.how.copies * load.itemsize / 4)
             for side, load in zip(tile, self.loads)
         )
-        return 36 + (tile.rows * tile.columns * words + loaded) / (32 * tile.warps)
+        sums = tile.rows * tile.columns
+        return 36 + (sums * words + max(loaded, sums * (self.stores.width == 1))) / (32 * tile.warps)
 
     def resident(self, tile: Tile) -> int:
         by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile)))
@@ -155,9 +156,15 @@ class Contraction:
                     fitting.append(tile)
             for tile in fitting:
                 yield tile
-                room = self.resident(tile) * self.gpu.multiprocessors // self.blocks(tile)
-                if (wanted := min(room, self.steps(tile) // 4)) > 1 and not self.unrolled:
-                    yield tile._replace(splits=cdiv(self.steps(tile), cdiv(self.steps(tile), wanted)))
+                yield from (tile._replace(splits=splits) for splits in self.splits(tile))
+
+    def splits(self, tile: Tile) -> set[int]:
+        """Parts of the depth that fill the GPU once, and if that leaves a gap, a few times over."""
+        blocks, steps, room = self.blocks(tile), self.steps(tile), self.resident(tile) * self.gpu.multiprocessors
+        if self.unrolled or steps < 8 or blocks > 2 * room:
+            return set()
+        best = max((1, 2, 3, 4), key=lambda waves: waves * room // blocks * blocks / (waves * room) - 0.04 * waves)
+        return {cdiv(steps, cdiv(steps, max(min(waves * room // blocks, steps // 4), 1))) for waves in (1, best)} - {1}
 
     def cost(self, tile: Tile) -> float:
         gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
@@ -165,26 +172,50 @@ class Contraction:
         issued = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
         fetched = 0.0
         for side, load in zip(tile, self.loads):
-            issued += load.work(extents) + (0 if self.unrolled else load.indexing(extents, threads))
+            if self._literal(load, tile):
+                issued += 0.8 * load.work(extents)
+            else:
+                issued += 1.2 * load.work(extents) + load.indexing(extents, threads)
             fetched += side * tile.depth * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
         rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
         cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
         step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
         ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
-        turns = cdiv(blocks, gpu.multiprocessors)
-        waves = cdiv(turns, self.resident(tile))
-        in_flight = max(tile.stages - 1, 1) if self.pipelined else 2 if self.unrolled else 1
-        waiting = waves * (steps / in_flight + 2) * costs.LATENCY
+        turns, resident = cdiv(blocks, gpu.multiprocessors), self.resident(tile)
+        waves = cdiv(turns, resident)
+        if self.pipelined:
+            step = max(step, costs.LATENCY / max(tile.stages - 1, 1) * waves / turns)
+        # The waits that no pipeline covers are hidden only by the multiprocessor's other blocks.
+        busy, waiting = (
+            turns * (steps * step + ends),
+            waves * (2 + (0 if self.pipelined else steps / 2)) * costs.LATENCY,
+        )
+        sharing = min(resident, turns)
+        working = (busy**sharing + waiting**sharing) ** (1 / sharing)
         moved = self.least_bytes + self.nest.result.nbytes * self.stores.waste(extents)
-        time = costs.overlapped(turns * (steps * step + ends), waiting, moved / gpu.bandwidth)
+        time = costs.overlapped(working, moved / gpu.bandwidth)
         return LAUNCH_COST + time + costs.summing(gpu, self.nest.result.size, tile.splits)
+
+    def _access(self, tiling: Tiling, operand: Operand, load: costs.Traffic, tile: Tile) -> Access:
+        """A mask of taps pays where it serves many loads: all through the loop, or along a row of single elements."""
+        lanes = load.along, load.width
+        if load.width > 1 and self.window != DEPTH:
+            return tiling.access(operand, lanes)
+        return tiling.access(operand, lanes, self.window, self._literal(load, tile))
+
+    def _literal(self, load: costs.Traffic, tile: Tile) -> bool:
+        """Whether each thread gathers the same taps, which the compiler then knows."""
+        if not self.tiling.fixed or load.width > 1 or self.window not in load.gaps or load.along == self.window:
+            return False
+        whole = self.unrolled or self.tiling.counts[self.window] <= tile[self.window - 1]
+        return whole and tile[load.along - 1] >= 32 * tile.warps
 
     def _arguments(self, tile: Tile, tiling: Tiling) -> dict[str, Any]:
         batch, per_batch = tiling.counts[BATCH], self.blocks(tile) // tiling.counts[BATCH]
         largest = max(self.nest.operands, key=lambda operand: operand.view.size)
         interleaved = tiling.distance(largest, BATCH) * largest.view.itemsize < 256
-        accesses = [tiling.access(o, (t.along, t.width), self.window) for o, t in zip(self.nest.operands, self.loads)]
+        accesses = [self._access(tiling, o, load, tile) for o, load in zip(self.nest.operands, self.loads)]
         decoded = [o.view.dtype == "float8_e4m3fn" and self.gpu.sm < 89 for o in self.nest.operands]
         a, b = (
             access._replace(pointer=o.view._replace(dtype="float8_e5m2")) if decodes else access

@@ -13,7 +13,7 @@ from .tiling import DEPTH, Tiling
 ISSUE_RATE = 0.13e6  # instructions that a multiprocessor gets through in a microsecond, on integer-heavy code
 BLOCK_START = 128 * 80  # instructions in which a block finds its coordinates
 LATENCY = 0.6  # microseconds that a load takes
-CACHE_SPEEDUP = 2.6  # the second-level cache's bandwidth over the memory's
+CACHE_SPEEDUP = 2.9  # the second-level cache's bandwidth over the memory's
 LINE, SECTOR = 128, 32  # bytes that the first-level cache serves at once, and that memory does
 FINALISTS = 3  # the tiles of one kernel that tuning tries
 HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even worth timing
@@ -39,7 +39,7 @@ def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile
 
 def overlapped(*times: float) -> float:
     """Activities that hide each other, though never perfectly."""
-    return max(times) + 0.15 * (sum(times) - max(times))
+    return max(times) + 0.12 * (sum(times) - max(times))
 
 
 def fma_slowdown(gpu: Gpu, dtype: str) -> int:
@@ -63,7 +63,7 @@ class Traffic:
         self.gaps = {side: tiling.distance(operand, side) * self.itemsize for side in varying}
         self.run = max([tiling.stretch(operand, self.along)[0], *(size for _, size in tiling.sides[self.along][:1])])
         tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (2 if operand.mode == "zeros" else 6)
-        self.each = 5 + tests
+        self.each = 7 + tests
         self.depth = [size for _, size in tiling.sides[DEPTH]]
 
     def accesses(self, extents: Sequence[int]) -> float:

@@ -36,7 +36,7 @@ def divide(n: tl.tensor, by: Divisor) -> tl.tuple:
 @triton.jit
 def place(walk: Walk, tile: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile's indices followed by the flat index, and which of them exist."""
-    tile = tile + walk.length * 0  # takes the count's width
+    tile = tile * walk.tiled + walk.length * 0  # takes the length's width
     flat = tile * BLOCK + lanes
     coordinates = ()
     rest = tile * (BLOCK // walk.run) + lanes // walk.run
@@ -123,7 +123,9 @@ def _hinted(
     so the mask passes through one that only LLVM can remove.
     """
     offset, mask = tl.broadcast(offset, mask)
-    BYTES: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth // 8
+    pointer, mask = tl.broadcast(pointer, mask)
+    pointer, offset = tl.broadcast(pointer, offset)
+    BYTES: tl.constexpr = pointer.type.scalar.element_ty.primitive_bitwidth // 8
     RUN: tl.constexpr = min(max(WIDTH, 2), offset.shape[AXIS])
     FIRST: tl.constexpr = 3 - len(offset.shape)
     pointers = tl.max_contiguous(pointer + offset, [RUN if i == AXIS else 1 for i in (-3, -2, -1)[FIRST:]])
@@ -136,7 +138,9 @@ def _hinted(
 def locate(access: Access, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr, extra: tl.tensor) -> tl.tuple:
     """Pointers and a mask, which covers the sides that the operand varies along and those set in `ALL`."""
     zero = tl.zeros((1, 1), tl.int32)
-    offset = _linear(zero + (access.shift + extra), access.strides, at, 15)
+    offset = _linear(
+        zero + (access.shift + extra), access.strides, at, 15 - (1 << access.literal if access.literal != 0 else 0)
+    )
     if access.window != 0:
         mask = _inside_window(zero, access, at, ALL)
     else:
@@ -144,7 +148,12 @@ def locate(access: Access, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr, 
         for i in tl.static_range(len(access.limits)):
             coordinate, inside = _coordinate(zero, access.limits[i], at, access.mode)
             offset, mask = offset + coordinate * access.limits[i].stride, mask & inside
-    return _hinted(access.pointer, offset, mask, AXES[access.along], access.width)
+    pointer = access.pointer
+    if access.literal != 0:
+        # One axis at a time, outermost first, so that a row of taps shares an address and differs by constants.
+        for i in tl.static_range(len(access.strides[access.literal]) - 1, -1, -1):
+            pointer, offset = pointer + offset, at[access.literal][0][i] * access.strides[access.literal][i]
+    return _hinted(pointer, offset, mask, AXES[access.along], access.width)
 
 
 @triton.jit

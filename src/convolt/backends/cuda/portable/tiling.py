@@ -31,11 +31,15 @@ class Divisor(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A flat index over several axes, innermost first. Each aligned `run` of indices shares the outer ones."""
+    """A flat index over several axes, innermost first. Each aligned `run` of indices shares the outer ones.
+
+    `tiled` is 0 where one tile is known to hold it all.
+    """
 
     length: Any
     divisors: tuple[Divisor, ...]
     run: Const
+    tiled: Const = Const(1)
 
 
 class Order(NamedTuple):
@@ -62,7 +66,8 @@ class Access(NamedTuple):
     """An `Operand`. For each side, `strides` is empty or has one stride for each coordinate and for the flat index.
 
     Threads run along side `along` and take `width` elements at once. `window` is the side that holds the taps, or 0.
-    `varies` has a bit for each side that moves the address or a bound.
+    `varies` has a bit for each side that moves the address or a bound. `literal` is a side whose coordinates
+    the compiler knows in every thread, or 0.
     """
 
     pointer: View | Written
@@ -74,6 +79,7 @@ class Access(NamedTuple):
     limits: tuple[Limit, ...]
     mode: Const
     window: Const
+    literal: Const
 
 
 class Output(NamedTuple):
@@ -163,14 +169,16 @@ class Tiling:
         width, _, _, side = max((self.width(operand, s), -self.distance(operand, s), self.counts[s], s) for s in among)
         return side, width
 
-    def walk(self, side: int, run: int) -> Walk:
-        """Runs of `run` indices, or else of a vector's, share their outer coordinates if the sizes allow."""
+    def walk(self, side: int, block: int) -> Walk:
+        """Runs of `block` indices, or else of a vector's, share their outer coordinates if the sizes allow."""
         count, sizes = self.counts[side], [size for _, size in self.sides[side][:-1]]
-        run = next((n for n in (run, min(run, 8)) if sizes and sizes[0] % n == 0), 1)
+        run = next((n for n in (block, min(block, 8)) if sizes and sizes[0] % n == 0), 1)
         if sizes:
             sizes[0] //= run
         if side == self.fixed:
-            return Walk(Const(count), tuple(Divisor(Const(size)) for size in sizes), Const(run))
+            return Walk(
+                Const(count), tuple(Divisor(Const(size)) for size in sizes), Const(run), Const(int(count > block))
+            )
         divisors = (Divisor(Wide(size)) if count >= NARROW else divisor(size) for size in sizes)
         return Walk(integer(count), tuple(divisors), Const(run))
 
@@ -214,23 +222,25 @@ class Tiling:
         steps = self._by_side(bound.steps, reach, steps=True)
         return Limit(steps, start, size, Const(bound.divisor), stride, Const(bit), Const(span))
 
-    def access(self, operand: Operand, lanes: tuple[int, int], window: int = 0) -> Access:
+    def access(self, operand: Operand, lanes: tuple[int, int], window: int = 0, literal: bool = False) -> Access:
         reach = self._reach(operand.strides, abs(operand.shift) + sum(abs(b.stride) * b.size for b in operand.bounds))
         spans = self.spans(operand, window)
         bits = spans or [0] * len(operand.bounds)
         limits = tuple(self._limit(bound, reach, sum(bits[:i]), bits[i]) for i, bound in enumerate(operand.bounds))
+        strides = self._by_side(operand.strides, reach)
         vectors = (operand.strides, *(bound.steps for bound in operand.bounds))
         varies = sum(any(v[axis] for v in vectors for axis, _ in merged) << i for i, merged in enumerate(self.sides))
         return Access(
             operand.view,
             integer(operand.shift, reach) if operand.shift or limits else Const(0),
-            self._by_side(operand.strides, reach),
+            strides,
             Const(varies),
             Const(lanes[0]),
             Const(lanes[1]),
             limits,
             Const(MODES.index(operand.mode)),
             Const(window if spans else 0),
+            Const(window if literal and strides[window][:1] not in ((), (Const(0),)) else 0),
         )
 
     @cached_property
