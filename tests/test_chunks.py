@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 from support import SITES, random
-from support.checking import compare, operands, run
+from support.checking import check_chosen
 from support.problems import convolution, each_seed, passes
 
 import convolt
-from convolt import Spec, reference, settings
+from convolt import Spec
 from convolt.planning import Algorithm, Planner, chain
 from convolt.planning.chunks import CHUNKS
 from convolt.planning.pieces import MOST_STEPS, count, halvings, joined, pieces
@@ -21,12 +21,11 @@ VIDEO = Spec((1, 256, 67, 258, 258), "bfloat16"), Spec((256, 256, 3, 3, 3), "bfl
 
 def check_schedule(site, make, function, *args, **arguments):
     """Check the schedule `make(problem, planner)`."""
-    call, specs, arrays = operands(function, *args, **arguments)
-    program = site.program(call, specs, settings.current())
-    program.adopt(make(program.problem, Planner(program.device, program.backend.ALGORITHMS, 2**30)))
-    tolerances = reference.tolerances(call, arrays, program.results[0].dtype)
-    compare(program, run(site, program, arrays), reference.evaluate(call, arrays), tolerances)
-    return program.schedule
+
+    def choose(program):
+        return [make(program.problem, Planner(program.device, program.backend.ALGORITHMS, 2**30))]
+
+    return check_chosen(site, choose, function, *args, **arguments)[0]
 
 
 @each_seed(1 / 4)

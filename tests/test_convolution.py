@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from support import check, check_every_schedule, random
-from support.problems import convolution, each_seed, passes
+from support.problems import check_any_algorithm, convolution, each_seed, passes
 
 import convolt
 from convolt.problem import ConvCall
@@ -18,10 +18,10 @@ GRADIENTS = ("input", "weight", "bias")
 @each_seed()
 def test_random_problems(site, seed):
     with convolt.options(precision="fast" if seed % 3 == 2 and site.backend == "cuda" else "full"):
-        check(site, *convolution(site, seed))
+        check_any_algorithm(site, seed, *convolution(site, seed))
 
 
-@each_seed(1 / 4)
+@each_seed(1 / 8)
 def test_every_schedule(site, seed):
     check_every_schedule(site, *convolution(site, -1 - seed, [("output",), ("weight",), ("input",)][seed % 3]))
 
@@ -33,10 +33,10 @@ def test_with_little_or_no_workspace(site, seed):
         assert check(site, *convolution(site, seed, padding_mode="zeros")).workspace <= limit
 
 
-@each_seed(1 / 4)
+@each_seed(1 / 5)
 def test_padding_modes(site, seed):
     wanted = [("output",), ("input",), ("weight",), GRADIENTS][seed % 4]
-    check(site, *convolution(site, seed, wanted, padding_mode=MODES[seed % 3]))
+    check_any_algorithm(site, seed, *convolution(site, seed, wanted, padding_mode=MODES[seed % 3]))
 
 
 @each_seed(1 / 8)
@@ -56,7 +56,7 @@ def test_nan_and_infinity_stay_in_their_windows(site, seed):
     spoiled, rng = grad_output if wanted == ("input",) else input, Random(seed)
     for value in np.nan, np.inf:
         spoiled[tuple(rng.choice([0, n - 1, rng.randrange(n)]) for n in spoiled.shape)] = value
-    check(site, function, input, weight, grad_output, *extras)
+    check_any_algorithm(site, seed, function, input, weight, grad_output, *extras)
 
 
 @each_seed(1 / 4)

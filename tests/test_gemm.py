@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from support import check, check_every_schedule, random
-from support.problems import dtypes, each_seed
+from support.problems import check_any_algorithm, dtypes, each_seed
 from support.sites import GPU
 
 import convolt
@@ -48,7 +48,7 @@ def problem(site, seed):
 def test_random_problems(site, seed):
     arrays, arguments = problem(site, seed)
     with convolt.options(precision="fast" if seed % 3 == 2 and site.backend == "cuda" else "full"):
-        check(site, convolt.gemm, *arrays, **arguments)
+        check_any_algorithm(site, seed, convolt.gemm, *arrays, **arguments)
 
 
 @each_seed(1 / 8)

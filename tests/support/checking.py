@@ -89,13 +89,14 @@ def compare(program, results, expected, tolerances):
             )
 
 
-def _check(site, every, function, args, arguments):
+def check_chosen(site, choose, function, *args, **arguments):
+    """Check each of the schedules that `choose(program)` lists, and return them."""
     call, specs, arrays = operands(function, *args, **arguments)
     options = settings.current()
     program = site.program(call, specs, options)
     expected = reference.evaluate(call, arrays)
     tolerances = reference.tolerances(call, arrays, program.results[0].dtype, options.precision or "full")
-    schedules = program.candidates(exhaustive=True) if every else [program.schedule]
+    schedules = choose(program)
     for schedule in schedules:
         program.adopt(schedule)
         compare(program, run(site, program, arrays), expected, tolerances)
@@ -104,9 +105,9 @@ def _check(site, every, function, args, arguments):
 
 def check(site, function, *args, **arguments):
     """Check `function(*args, **arguments)` under the options in force. Returns the schedule that ran."""
-    return _check(site, False, function, args, arguments)[0]
+    return check_chosen(site, lambda program: [program.schedule], function, *args, **arguments)[0]
 
 
 def check_every_schedule(site, function, *args, **arguments):
     """The same for every algorithm and tile that the planner could choose. Returns the schedules."""
-    return _check(site, True, function, args, arguments)
+    return check_chosen(site, lambda program: program.candidates(exhaustive=True), function, *args, **arguments)

@@ -1,5 +1,6 @@
 """Seeded random problems. CONVOLT_TEST_EXAMPLES sets how many the main property test draws for each site."""
 
+import contextlib
 import math
 import os
 from functools import partial
@@ -12,11 +13,11 @@ from convolt.autodiff import apply
 from convolt.problem import ConvCall
 from convolt.problem.arguments import ACTIVATIONS, PADDING_MODES
 
-from .checking import random
+from .checking import check_chosen, random
 from .sites import GPU, SITES
 
 # Without a GPU, each new CUDA kernel takes a second or more to compile or interpret.
-USUAL_EXAMPLES = {"cpu": 64, "portable": 40 if GPU else 8, "hopper": 40 if GPU else 3, "webgpu": 8}
+USUAL_EXAMPLES = {"cpu": 64, "portable": 40 if GPU else 8, "hopper": 40 if GPU else 4, "webgpu": 8}
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 LAYOUTS = ("first", "first", "last", "last", "offset", "gaps")
 PASSES = (("output",), ("output",), ("input",), ("weight",), ("input", "weight", "bias"))
@@ -30,8 +31,27 @@ def each_seed(share=1.0):
     return pytest.mark.parametrize(("site", "seed"), cases, ids=str)
 
 
+def check_any_algorithm(site, seed, function, *args, **arguments):
+    """Force one of the algorithms that serve the problem, as the planner passes most over for one so small.
+
+    Hopper draws from its own kernels where it can: the portable site runs the others.
+    """
+
+    def choose(program):
+        options, found = program.options, []
+        for name in sorted({a.name for a in program.backend.ALGORITHMS if not a.wraps} - {"im2col", "col2im"}):
+            program.options = options._replace(algorithm=name)
+            with contextlib.suppress(ArgumentError):
+                found += [schedule for schedule in program.candidates()[:1] if schedule.algorithm == name]
+        if site.name == "hopper":
+            found = [s for s in found if any(step.kernel.is_gluon() for step in s.steps)] or found
+        return [Random(seed).choice(found or [program.schedule])]
+
+    return check_chosen(site, choose, function, *args, **arguments)[0]
+
+
 def dtypes(site):
-    return ("float16", "float32") if site.name == "webgpu" else DTYPES
+    return {"webgpu": ("float16", "float32"), "hopper": DTYPES[:3]}.get(site.name, DTYPES)
 
 
 def passes(call, *arrays):

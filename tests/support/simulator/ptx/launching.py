@@ -71,6 +71,7 @@ def _run(launch, slots, addresses, gpu):
     kernel, grid, shared = _decoded(binary.ptx), (*launch.grid, 1, 1)[:3], binary.shared + launch.shared
     require(shared <= gpu.shared_bytes, f"needs {shared} bytes of shared memory, over {gpu.shared_bytes}")
     require(min(grid) > 0 and max(grid[1:]) < 2**16 and grid[0] % launch.cluster == 0, f"the grid {grid} is invalid")
+    require(32 * launch.warps * (launch.registers or 0) <= 2**16, "needs more registers than a multiprocessor has")
     values, maps, memory = _parameters(launch, slots, addresses)
     parameters = dict(zip(kernel.parameters, values, strict=True))  # a parameter's row holds its value
     first, names = np.full(len(kernel.rows), UNWRITTEN, np.uint64), {}

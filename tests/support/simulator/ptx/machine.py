@@ -77,7 +77,7 @@ class Warp:
             self.file[name] = parts[:, :2] if name in PAIRS else parts[:, 0]
         self.copies, self.products, self.stores = Groups(), Groups(), defaultdict(Groups)  # stores: by lane
         self.accumulating = {}  # row -> the wgmma group that is writing it
-        self.at, self.cluster_phase = None, 0
+        self.at, self.cluster_phase, self.registers = None, 0, block.registers
 
     def put(self, kind, row, values, mask):
         if mask is ALL:
@@ -155,6 +155,7 @@ class Cluster:
         self.arrivals, self.random = defaultdict(set), random.Random(str(indices))
         for rank, index in enumerate(indices):
             block = SimpleNamespace(index=index, rank=rank, base=rank << RANK_SHIFT, warps=launch.warps, barriers={})
+            block.registers, block.spare_registers = launch.registers, 0
             self.warps += [Warp(kernel, self, block, i, registers(block, i)) for i in range(launch.warps)]
 
     def land(self):

@@ -15,9 +15,24 @@ def _nothing(made):
     return lambda w, mask: None
 
 
-@instruction("setmaxnreg", "bar.warp", patience=COLLECTIVE)
+@instruction("bar.warp", patience=COLLECTIVE)
 def _converge(made):
     return lambda w, mask: None
+
+
+@instruction("setmaxnreg", patience=COLLECTIVE)
+def _set_registers(made):
+    """A warp waits until others of its block have given up the registers that it asks for."""
+
+    def execute(w, mask):
+        require(w.registers, "needs a launch that states its registers")
+        more = w.uniform("u32", made.operands[0], mask) - w.registers
+        require(more >= 0 if made.has("inc") else more <= 0, f"the warp has {w.registers} registers")
+        yield lambda: w.block.spare_registers >= more
+        w.block.spare_registers -= more
+        w.registers += more
+
+    return execute
 
 
 @instruction("trap")
