@@ -1,13 +1,13 @@
 """Reflect, replicate and circular padding from kernels that pad with zeros: only thin slabs at the borders differ.
 
-The forward and weight passes gather each slab of x with its padding. The data pass is in `folding.py`.
+The forward and weight passes gather each slab of x with its padding. The data pass is in `border_gradient.py`.
 """
 
 import contextlib
 from collections.abc import Iterator
 
 from ..problem import Axis, Conv, Gather, Index, cdiv, temporary
-from . import folding
+from .border_gradient import data_gradient
 from .pieces import Box, cut, extents, fitted, halvings, joined, layout, shell
 from .planner import Algorithm, NoFit, Planner, Schedule, chain
 
@@ -46,7 +46,7 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     if problem.padding_mode == "zeros":
         return
     if problem.role == "data":
-        yield folding.data_gradient(problem, planner)
+        yield data_gradient(problem, planner)
         return
     why = f"zero padding for the bulk, and {problem.padding_mode} borders gathered in slabs"
     inner = [range(problem.batch), *map(_inner_outputs, problem.axes)]
