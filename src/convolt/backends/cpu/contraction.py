@@ -1,0 +1,134 @@
+"""One kernel for GEMM and for every dense pass of convolution: c = the sum over some indices of a * b.
+
+A task is a box of c. For each box of the summed indices, a's window is staged once and b's one panel at a time; a panel
+stays in L2 while all the rows pass it. Padding and stride phases are zones of the box, each a dense product.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...problem import Epilogue
+from .boxes import Box
+from .jit.language import Int, Rows, Variable, loop, maximum, minimum, select, store, when
+from .nests import DEEPEST
+from .product import Multiplier
+from .staging import Operand, Source, Target
+
+
+class Zone(NamedTuple):
+    """Along one spatial axis: these values of an index of c sum over those of a summed index, and no others do.
+
+    Within the zone, the coordinates of a, b and c are moved by `shifts`.
+    """
+
+    kept: tuple[Int, Int]
+    summed: tuple[Int, Int]
+    shifts: tuple[Int, Int, Int]
+
+
+class Zoning(NamedTuple):
+    """The two indices of one spatial axis, and zones that hold each position of c once."""
+
+    kept: Int
+    summed: Int
+    zones: Any
+
+
+class Contraction(NamedTuple):
+    """A problem for the kernel. Indices come outermost first, and each has one of the product's roles.
+
+    Vectors run along index `lane`: a column, or for dot products a summed index. The zonings are of the last three
+    axes of each operand. `channel`, if any, is an index to take a cache line of before widening those inside it.
+    """
+
+    sizes: Sequence[int]
+    roles: Sequence[int]
+    lane: int
+    a: Operand
+    b: Operand
+    c: Operand
+    epilogue: Epilogue
+    zonings: Sequence[Zoning] = ()
+    channel: int | None = None
+    across_pixels: bool = False  # b is the image and a the filter, so b is staged whole and not in panels
+
+    @property
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        return self.a, self.b, self.c
+
+    def having(self, *roles: int) -> list[int]:
+        return [i for role in roles for i, own in enumerate(self.roles) if own == role]
+
+
+class Index(NamedTuple):
+    role: Int
+    steps: tuple[Int, Int, Int]  # in a, b and c
+
+
+class Job(NamedTuple):
+    a: Source
+    b: Source
+    c: Target
+    multiply: Multiplier
+    indices: Any
+    zonings: tuple[Zoning, Zoning, Zoning]
+    results: Any  # the grid of tasks, rows innermost
+    sums: Any  # the grid that one task sums over
+    sum_boxes: Int
+    lane: Int
+    panel: Int
+    stages: tuple[Int, Int, Int]  # where in scratch
+    kept_panel_bytes: Int  # if not zero, b's panels stay staged for the tasks that differ only in their rows
+    row_boxes: Int
+    parts: Int  # the sum is cut into this many, each written to its own copy of c
+    part_bytes: Int
+
+    def tasks(self, numbers: Iterator[Int], scratch: Int) -> None:
+        box, held = Box(), Variable(-1)
+        stage_a, stage_b, stage_c = (scratch + offset for offset in self.stages)
+        for number in numbers:
+            task, part = number // self.parts, number % self.parts
+            box.place(self.results, task)
+            target = self.c._replace(address=self.c.address + part * self.part_bytes)
+            c, slot = target.origin(box, stage_c), Variable(stage_b)
+            stale = (self.kept_panel_bytes == 0) | (held.value != task // self.row_boxes)
+            first, last = (p * self.sum_boxes // self.parts for p in (part, part + 1))
+            for s in loop(last, start=first):
+                box.place(self.sums, s)
+                a = self.a.fetch(box, stage_a)
+                start, count = box[self.lane]
+                for done in loop(count, step=self.panel):
+                    box[self.lane] = start + done, minimum(count - done, self.panel)
+                    b = self.b.fetch(box, slot.value, stale)
+                    self._multiply(box, [a, b, c], select(s > first, 1, 0), scratch)
+                    slot.value += self.kept_panel_bytes
+                box[self.lane] = start, count
+            target.finish(box, c)
+            held.value = task // self.row_boxes
+
+    def _multiply(self, box: Box, origins: list[Int], accumulate: Int, scratch: Int) -> None:
+        table, corner = Rows.local(DEEPEST, 5), [Variable(origin) for origin in origins]
+        for i in loop(self.indices.count):
+            (first, count), index = box[i], self.indices[i]
+            table[i] = index.role, count, *index.steps
+            for at, step in zip(corner, index.steps):
+                at.value += first * step
+        for a, b, c in self._zones(self.zonings, box, table, [at.value for at in corner]):
+            self.multiply(a, b, c, table, self.indices.count, accumulate, scratch)
+
+    def _zones(self, zonings: Sequence[Zoning], box: Box, table: Rows, corner: list[Int]) -> Iterator[list[Int]]:
+        """For each zone that meets the box: narrow the table's counts to both, and yield where that starts."""
+        if not zonings:
+            yield corner
+            return
+        zoning = zonings[0]
+        for zone in zoning.zones:
+            moved = [at + shift for at, shift in zip(corner, zone.shifts)]
+            for i, (low, high) in (zoning.summed, zone.summed), (zoning.kept, zone.kept):
+                first, count = box[i]
+                skipped = maximum(low - first, 0)
+                count = minimum(high - first, count) - skipped
+                store(table.at(i, 1), count)
+                moved = [at + skipped * step for at, step in zip(moved, self.indices[i].steps)]
+            with when(count > 0):
+                yield from self._zones(zonings[1:], box, table, moved)

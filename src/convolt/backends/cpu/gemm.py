@@ -1,0 +1,59 @@
+"""GEMM as a contraction, with vectors along n, along m, or, for a few rows or columns, along k."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...planning import Algorithm, Planner, Schedule
+from ...problem import Gemm, View
+from .blocking import Form, schedules
+from .contraction import Contraction
+from .host import Host
+from .launch import BYTES_PER_CYCLE
+from .product import BATCH, COLUMN, ROW, SUM
+from .staging import Operand, Span
+
+SKINNY = 32
+
+
+def _contraction(problem: Gemm, dot: bool) -> Contraction:
+    """A batch axis along which one operand repeats is more rows or columns, so that operand is staged once."""
+    *batch, _, _ = problem.result.shape
+    m, n, k = range(len(batch), len(batch) + 3)
+    roles = [
+        ROW if b == 0 else COLUMN if a == 0 else BATCH for a, b, _ in zip(problem.a.strides, problem.b.strides, batch)
+    ]
+
+    def operand(view: View, lacking: int | None, *last: int) -> Operand:
+        own = [axis for axis, role in enumerate(roles) if role != lacking]
+        return Operand(view.permute(*own, m, n), tuple(map(Span, (*own, *last))))
+
+    operands = operand(problem.a, COLUMN, m, k), operand(problem.b, ROW, k, n), operand(problem.result, None, m, n)
+    sizes = *problem.result.shape, problem.k
+    return Contraction(sizes, (*roles, ROW, COLUMN, SUM), k if dot else n, *operands, problem.epilogue)
+
+
+def _category(problem: Gemm, host: Host) -> str:
+    if min(problem.m, problem.n) < SKINNY:
+        return "skinny"
+    balance = host.isa.vector_bytes / BYTES_PER_CYCLE  # FLOPs a byte
+    return "bandwidth_limited" if problem.flops < balance * problem.bytes else "standard"
+
+
+def propose(problem: Gemm, planner: Planner[Host]) -> Iterator[Schedule]:
+    turned = problem.transposed()
+    forms = [
+        Form(_contraction(problem, False), "vectors along n"),
+        Form(_contraction(turned, False), "vectors along m"),
+    ]
+    if min(problem.m, problem.n) < SKINNY:
+        forms.append(Form(_contraction(problem if problem.m < problem.n else turned, True), "vectors along k"))
+    category = _category(problem, planner.device)
+    for schedule in schedules(forms, planner, "GEMM"):
+        yield (
+            schedule
+            if schedule.category == "split_k" and category != "skinny"
+            else replace(schedule, category=category)
+        )
+
+
+GEMM = Algorithm("gemm", Gemm, propose)

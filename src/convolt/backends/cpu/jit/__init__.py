@@ -1,0 +1,1 @@
+"""Kernels as Python functions that are traced to LLVM IR, compiled, and kept on disk."""

@@ -1,0 +1,105 @@
+"""The register tiles that do all the multiplying.
+
+Both kinds find their operands through tables of byte offsets, so that neither knows of ranks, strides or padding:
+`rows` holds (in a, in c), `columns` (in b, in c, lanes in use) and `steps` (in a, in b). Each step starts a run of
+`count` more, `a_step` and `b_step` apart.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from ...problem import ITEMSIZE
+from .host import Isa
+from .jit.compiler import routine
+from .jit.language import Int, Rows, Value, Variable, either, loop, opaque, when
+from .jit.vectors import broadcast, constant, first_lanes, fma, prefetch, read, total, vector, write
+
+
+class Tile(NamedTuple):
+    """`rows` x `columns` accumulators. With `dot` their lanes lie along the sum, and otherwise along the columns."""
+
+    rows: int
+    columns: int
+    dot: bool = False
+
+
+@cache
+def tiles(isa: Isa) -> tuple[Tile, ...]:
+    """Those that fill the vector registers without running out of address registers."""
+    if isa.registers == 32:
+        shapes = (10, 1), (8, 2), (8, 3), (6, 4), (5, 5), (4, 6), (3, 8)
+    else:
+        shapes = (10, 1), (6, 2), (4, 3), (3, 4), (2, 6), (1, 8)  # type: ignore[assignment]
+    return tuple(Tile(*shape) for shape in shapes)
+
+
+def _multiply(sums: list[list[Variable]], left: list, right: list) -> None:
+    """Add an outer product. The operands are loaded on demand: the fewer stay in registers while the others pass."""
+    if len(left) < len(right):
+        return _multiply([list(column) for column in zip(*sums)], right, left)
+    held = [get() for get in right]
+    for row, get in zip(sums, left):
+        passing = get()
+        for accumulator, value in zip(row, held):
+            accumulator.value = fma(passing, value, accumulator.value)
+
+
+@routine
+def microkernel(
+    dtype: str, tile: Tile, /,
+    a: Int, b: Int, c: Int, rows: Int, row_tiles: Int, columns: Int, steps: Int, step_count: Int,
+    count: Int, a_step: Int, b_step: Int, accumulate: Int,
+) -> None:  # fmt: skip
+    """c (+)= a @ b for one tile of columns and `row_tiles` tiles of rows.
+
+    Each step loads one value for each row and one vector for each column, and uses every pair of them, so the
+    multipliers and not the loads set the pace.
+    """
+    wide, size = vector(dtype), ITEMSIZE[dtype]
+    row_table, column_table, lanes = Rows(rows, 2), Rows(columns, 3), wide.count
+    for first in loop(row_tiles * tile.rows, step=tile.rows):
+        if not tile.dot:
+            for i in range(tile.rows):
+                for j in range(tile.columns):
+                    prefetch(c + row_table[first + i][1] + column_table[j][1], 2)
+        sums = [[Variable(constant(0, wide)) for _ in range(tile.columns)] for _ in range(tile.rows)]
+        left = [a + row_table[first + i][0] for i in range(tile.rows)]
+        right = [b + column_table[j][0] for j in range(tile.columns)]
+
+        def step(in_a: Int, in_b: Int, mask: Value | None = None) -> None:
+            def from_a(at: Int) -> Value:
+                return read(at + in_a, dtype, wide, mask) if tile.dot else broadcast(at + in_a, dtype, wide)
+
+            from_b = [lambda at=at: read(at + in_b, dtype, wide, mask) for at in right]  # noqa: B023
+            _multiply(sums, [lambda at=at: from_a(at) for at in left], from_b)  # noqa: B023
+
+        for s in loop(step_count):
+            in_a, in_b = map(Variable, Rows(steps, 2)[s])
+            if tile.dot:
+                for _ in loop(count - (lanes - 1), step=lanes):
+                    step(opaque(in_a.value), opaque(in_b.value))
+                    in_a.value += lanes * size
+                    in_b.value += lanes * size
+                with when(count & lanes - 1 != 0):
+                    step(in_a.value, in_b.value, first_lanes(count & lanes - 1, lanes))
+            else:
+                for _ in loop(count):
+                    step(in_a.value, in_b.value)
+                    in_a.value = opaque(in_a.value + a_step)
+                    in_b.value = opaque(in_b.value + b_step)
+
+        targets = [c + row_table[first + i][1] for i in range(tile.rows)]
+        for j in range(tile.columns):
+            _, in_c, used = column_table[j]
+            results = [total(row[j].value) if tile.dot else row[j].value for row in sums]
+            _store([at + in_c for at in targets], results, dtype, used, accumulate)
+
+
+def _store(targets: list[Int], results: list[Value], dtype: str, used: Int, accumulate: Int) -> None:
+    kind = results[0].type
+    with when(used > 0):
+        for full in either(used >= kind.count) if kind.count > 1 else [True]:
+            mask = None if full else first_lanes(used, kind.count)
+            for adding in either(accumulate != 0):
+                for at, result in zip(targets, results):
+                    write(at, dtype, result + read(at, dtype, kind, mask) if adding else result, mask)

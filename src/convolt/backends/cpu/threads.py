@@ -1,0 +1,71 @@
+"""Runs a compiled worker on several threads at once, and keeps their scratch memory."""
+
+import ctypes
+import os
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .host import cores
+
+Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls release the GIL
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_kept = threading.local()
+
+
+def scratch(nbytes: int) -> int:
+    """The address of page-aligned memory that belongs to the calling thread and is reused by its next launch."""
+    if getattr(_kept, "nbytes", -1) < nbytes:
+        _kept.memory = np.zeros(nbytes + 4096, np.uint8)
+        _kept.nbytes, _kept.address = nbytes, -(-_kept.memory.ctypes.data // 4096) * 4096
+    return _kept.address
+
+
+def allowed() -> int:
+    """PyTorch's thread count, where the program uses PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch.get_num_threads() if torch else cores()
+
+
+@cache
+def _openmp(pid: int) -> Any:
+    """PyTorch's OpenMP entry point. Its threads spin between operators, and would take the cores of any others.
+
+    A forked child inherits OpenMP's record of those threads but not the threads, and would wait for them for ever.
+    """
+    if sys.platform != "linux":
+        return None
+    if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+        return None
+    return getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """One for each process, so that a forked child starts its own."""
+    return ThreadPoolExecutor(os.cpu_count(), "convolt")
+
+
+def together(worker: Any, frame: int, count: int) -> None:
+    """Call `worker(frame)` on up to `count` threads, this one among them, and wait for them all."""
+    if "torch" in sys.modules and (parallel := _openmp(os.getpid())):
+        parallel(worker, ctypes.c_void_p(frame), count, 0)
+        return
+    helpers: list[Future[None]] = []
+    try:
+        for _ in range(count - 1):
+            helpers.append(_pool(os.getpid()).submit(worker, frame))
+    except RuntimeError:  # no thread can start, as at exit: this one takes every task
+        pass
+    finally:
+        try:
+            worker(frame)
+        finally:  # even on Ctrl-C, the caller's memory must outlive the helpers' work
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
