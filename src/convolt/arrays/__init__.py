@@ -1,4 +1,4 @@
-"""One way to look at, and to allocate, the arrays of NumPy, PyTorch, CuPy and JAX."""
+"""One way to look at, and to allocate, the arrays of NumPy, PyTorch, CuPy, JAX and the WebGPU device."""
 
 import importlib
 from collections.abc import Hashable
@@ -7,7 +7,15 @@ from typing import Any, Protocol
 from ..errors import ArgumentTypeError
 from ..problem import Spec
 
-_MODULES = {"numpy.ndarray": "numpy", "torch.Tensor": "torch", "convolt.arrays.webgpu.Array": "webgpu"}
+_MODULES = {
+    "numpy.ndarray": "numpy",
+    "torch.Tensor": "torch",
+    "cupy.ndarray": "cupy",
+    "jax.Array": "jax",
+    "jax.Tracer": "jax",
+    "jaxlib.ArrayImpl": "jax",
+    "convolt.Array": "webgpu",
+}
 
 
 class Library(Protocol):
@@ -41,10 +49,16 @@ class Library(Protocol):
 _libraries: dict[type, Library | None] = {}
 
 
+def library_name(kind: type) -> str | None:
+    """Told by the names of the type's bases and their packages, so that no library is imported to ask."""
+    names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    return next((_MODULES[name] for name in names if name in _MODULES), None)
+
+
 def find(kind: type) -> Library | None:
     if kind not in _libraries:
-        names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
-        module: Any = next((importlib.import_module(f".{_MODULES[n]}", __name__) for n in names if n in _MODULES), None)
+        name = library_name(kind)
+        module: Any = importlib.import_module(f".{name}", __name__) if name else None
         _libraries[kind] = module
     return _libraries[kind]
 

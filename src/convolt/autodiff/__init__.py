@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import runtime
+from ..arrays import library_name
 from ..problem import Call, Spec
 
 Route = Callable[[Call, Sequence[Any]], Any]
-_FRAMEWORKS = {"torch.Tensor": "torch"}
+_FRAMEWORKS = ("torch", "jax")
 
 
 class Request(NamedTuple):
@@ -23,9 +24,8 @@ _routes: dict[type, Route] = {Spec: Request}
 
 
 def _route(kind: type) -> Route:
-    names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
-    framework = next((_FRAMEWORKS[name] for name in names if name in _FRAMEWORKS), None)
-    _routes[kind] = importlib.import_module(f".{framework}", __name__).apply if framework else runtime.run
+    name = library_name(kind)
+    _routes[kind] = importlib.import_module(f".{name}", __name__).apply if name in _FRAMEWORKS else runtime.run
     return _routes[kind]
 
 
