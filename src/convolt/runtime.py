@@ -61,6 +61,8 @@ class Program:
         planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive)
         try:
             return planner.candidates(self.problem)
+        except ArgumentTypeError as error:  # a type that the device lacks
+            raise ArgumentTypeError(f"{self.call.name}: {error}") from None
         except NoFit as failure:
             if forced and not self.options.strict:
                 return planner.unforced.candidates(self.problem)
@@ -155,7 +157,7 @@ def run(call: Call, arrays: Sequence[Any]) -> Any:
         if array is None:
             key.append(None)
             continue
-        if library is None or type(array) is not type(like):
+        if library is None or (type(array) is not type(like) and find(type(array)) is not library):
             first = None if library else find(type(array))
             library, like = (first, array) if first else library_for(call, arrays)
         held.append(array := library.plain(array))

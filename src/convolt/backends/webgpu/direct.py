@@ -17,6 +17,7 @@ from .pieces import MOST_STEPS, TooLong, fitted, packed, partial_sums
 
 MOST_SUMS = 56  # in one thread's registers
 MOST_PRODUCTS = 800  # in one unrolled block
+FINALISTS = 4  # blocks that are planned in full
 THIN = 8  # with more channels than this on both sides, tiles in workgroup memory do better
 
 
@@ -46,9 +47,20 @@ def _steps(nest: Nest, block: Block) -> int:
     return math.prod(cdiv(block.steps(nest, loop), shares.get(loop, 1)) for loop in nest.depth)
 
 
+def _each_step(nest: Nest, block: Block) -> float:
+    return math.prod(block.unroll.values()) + sum(_moves(nest, block, factor) for factor in nest.factors) + 10
+
+
+def _work(nest: Nest, block: Block) -> float:
+    """The instructions of all the blocks, however threads share them."""
+    stores = math.prod(block.steps(nest, loop) for loop in nest.free) * 2 * _moves(nest, block, nest.result)
+    return block.threads(nest) * _each_step(nest, block) + stores
+
+
 def _single(nest: Nest, block: Block, adapter: Adapter) -> Schedule:
-    each_step = math.prod(block.unroll.values()) + sum(_moves(nest, block, f) for f in nest.factors) + 10
-    each_thread = _steps(nest, block) * each_step + 2 * _moves(nest, block, nest.result) + 30 * len(block.order)
+    each_thread = (
+        _steps(nest, block) * _each_step(nest, block) + 2 * _moves(nest, block, nest.result) + 30 * len(block.order)
+    )
     threads = block.threads(nest)
     cost = adapter.microseconds(each_thread * max(threads / adapter.units, 512), nest.bytes)
     step = Dispatch("direct", nest, cdiv(threads, THREADS), partial(write, nest, block))
@@ -61,6 +73,8 @@ def _shares(nest: Nest, block: Block, walk: list[int], adapter: Adapter) -> dict
     wanted = min(adapter.units * 1024 // block.threads(nest), steps // 8) if steps >= 64 else 1
     wanted, shares = max(wanted, cdiv(2 * steps, MOST_STEPS)), {}
     contiguous = [loop for loop in walk[:1] if loop in nest.summed]
+    if contiguous and steps >= 128:  # so that neighbouring threads read neighbouring addresses
+        wanted = max(wanted, 16)
     for loop in contiguous + [loop for loop in walk[:0:-1] if loop in nest.summed]:
         count = block.steps(nest, loop)
         share = cdiv(count, cdiv(count, wanted))
@@ -74,7 +88,7 @@ def _schedule(nest: Nest, unroll: Mapping[int, int], walk: list[int], planner: P
     if shares := _shares(nest, block, walk, planner.device):
         parts = dict(zip(shares, itertools.count(len(nest.sizes))))
         order = [parts.get(loop, loop) for loop in walk if loop in parts or loop not in nest.summed]
-        layout = sorted(order[::-1], key=lambda loop: loop not in unroll or loop == order[0])
+        layout = sorted(order, key=lambda loop: loop in unroll and loop != order[0])[::-1]
         first, adding = partial_sums(nest.extended(*shares.values()), layout)
         with contextlib.suppress(NoFit):
             main = _single(first, Block(unroll, order, parts), planner.device)
@@ -121,7 +135,7 @@ def _convolve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
             planner = planner.beside(packing.result.view)
             nest, before = reading, [gathered(packing, planner)]
     found = []
-    for unroll in _unrolls(nest):
+    for unroll in sorted(_unrolls(nest), key=lambda unroll: _work(nest, Block(unroll, walk, {})))[:FINALISTS]:
         with contextlib.suppress(TooLong):
             found.append(_schedule(nest, unroll, walk, planner))
     if not found:
