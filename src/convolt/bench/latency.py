@@ -29,7 +29,7 @@ class NewLengths(NamedTuple):
     growth: list[int]
 
 
-def _host_us(side: timing.Side) -> float:
+def host_us(side: timing.Side) -> float:
     def burst() -> float:
         measuring.probe()
         return timing.seconds(lambda: [side.run() for _ in range(BURST)]) / BURST
@@ -54,7 +54,7 @@ def small_call(setup: Setup, layout: str) -> dict[str, float]:
         "convolt.conv2d": timing.Side(partial(convolt.conv2d, *arguments), partial(convolt.options, **setup.options)),
         "enable()": timing.Side(partial(F.conv2d, *arguments), partial(convolt.torch.enable, **setup.options)),
     }
-    return {name: _host_us(side) for name, side in sides.items()}
+    return {name: host_us(side) for name, side in sides.items()}
 
 
 def _resident() -> int:

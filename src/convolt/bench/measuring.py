@@ -71,7 +71,7 @@ def settled(case: Case, setup: Setup) -> Case:
     return case._replace(output_last=bool(call and call.channels_last))
 
 
-def _random(specs: Sequence[Spec | None], place: str) -> list[Any]:
+def random_operands(specs: Sequence[Spec | None], place: str) -> list[Any]:
     """New values every time, so that memory left from an earlier call cannot pass for a result."""
     torch.manual_seed(next(_seeds))
 
@@ -83,7 +83,7 @@ def _random(specs: Sequence[Spec | None], place: str) -> list[Any]:
     return [spec and filled(spec) for spec in specs]
 
 
-def _through_torch(case: Case, setup: Setup, x: Any, w: Any, dy: Any) -> list[Side]:
+def through_torch(case: Case, setup: Setup, x: Any, w: Any, dy: Any) -> list[Side]:
     geometry, wanted = case.layer.geometry, [case.direction == "dgrad", case.direction == "wgrad", False]
 
     def run() -> torch.Tensor:
@@ -124,13 +124,13 @@ def _sides(case: Case, setup: Setup, operands: Sequence[Any]) -> list[Side]:
         return _product(case.subject, setup, *operands[:2])
     if setup.suite == "filters":
         return _filter(case.subject, setup, *operands[:2])
-    return _through_torch(case, setup, *operands[:3])
+    return through_torch(case, setup, *operands[:3])
 
 
 def time_peer(case: Case, setup: Setup) -> float:
     """The peer's GPU time, after it has autotuned."""
     configure(setup)
-    peer_us = timing.on_gpu(_sides(case, setup, _random(case.specs(), setup.place))[1])
+    peer_us = timing.on_gpu(_sides(case, setup, random_operands(case.specs(), setup.place))[1])
     if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:  # leave the next autotuning room to work in
         torch.cuda.empty_cache()
     return peer_us
@@ -139,7 +139,7 @@ def time_peer(case: Case, setup: Setup) -> float:
 def measure(case: Case, setup: Setup) -> Measured:
     """Check our result, then time it: on a GPU alone, on a CPU in turns with the peer."""
     configure(setup, autotune=False)
-    operands = _random(case.specs(), setup.place)
+    operands = random_operands(case.specs(), setup.place)
     sides = _sides(case, setup, operands)
     served: list[Any] = []
     with convolt.torch.observe(served.append):

@@ -1,6 +1,7 @@
 """`convolt bench`."""
 
 import contextlib
+import importlib.util
 import time
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ import typer
 from typer import Option
 
 from ..bench import lists, report, results
-from ..bench.cases import Case, Layer, Setup, cases_of
+from ..bench.cases import LAYOUTS, Case, Layer, Setup, cases_of
 from ..bench.results import Row
 from ..errors import ArgumentError
 from ..settings import Options
@@ -32,6 +33,7 @@ def bench(
     models: Annotated[bool, Option("--models", help="Whole networks.", rich_help_panel=WHAT)] = False,
     latency: Annotated[bool, Option("--latency", help="Host time of a call.", rich_help_panel=WHAT)] = False,
     show: Annotated[Path | None, Option(help="Only report on this CSV file.", rich_help_panel=WHAT)] = None,
+    through: Annotated[str | None, Option(help="Layers by webgpu, cupy or jax.", rich_help_panel=WHAT)] = None,
     family: Annotated[Many, Option(help="Such as volume,depthwise.", rich_help_panel=WHICH)] = None,
     name: Annotated[Many, Option(help="Names, their beginnings or patterns with *.", rich_help_panel=WHICH)] = None,
     passes: Annotated[Many, Option("--pass", help="fwd, dgrad, wgrad.", rich_help_panel=WHICH)] = None,
@@ -65,6 +67,11 @@ def bench(
     if models or latency:
         unused |= {"LIST": source, "--family": family, "--pass": passes, "--peer": peer, "--resume": resume}
         unused |= {"--chart": chart} | ({"--name": name, "--layout": layout, "--csv": csv} if latency else {})
+    if through:
+        through = one_of("--through", through, ("webgpu", "cupy", "jax"))
+        unused |= {"--gemm": gemm, "--scipy": scipy, "--models": models, "--algorithm": algorithm}
+        unused |= {"--latency": latency and through != "cupy"}
+        device, dtype = _interface_defaults(through, device, dtype)
     if option := next((option for option, value in unused.items() if value), None):
         raise ArgumentError(f"{option} does not apply to this benchmark")
     if resume and not csv:
@@ -85,6 +92,8 @@ def bench(
         from ..bench import steps
         from . import bench_models
 
+        if latency and through:
+            return _small_calls(through, setup, timeout)
         if latency:
             return bench_models.latencies(setup, timeout)
         modes = ["eager", *(one_of("--mode", word, steps.MODES) for word in words(mode) or steps.OURS)]
@@ -97,7 +106,25 @@ def bench(
     cases = _filtered(cases, "--name", words(name), lambda case: case.subject.name)
     cases = _filtered(cases, "--pass", words(passes), lambda case: case.direction)
     cases = _filtered(cases, "--layout", layouts, lambda case: case.layout)
-    _report(_measured(cases, setup, timeout, deadline, results.read(peer) if peer else [], csv, quiet), chart)
+    reused = results.read(peer) if peer else []
+    _report(_measured(cases, setup, timeout, deadline, reused, csv, quiet, through), chart)
+
+
+def _interface_defaults(through: str, device: str | None, dtype: str | None) -> tuple[str | None, str | None]:
+    if through != "cupy":
+        require("wgpu" if through == "webgpu" else through, f"--through {through}", through)
+        return device, dtype or ("float32" if through == "webgpu" else None)
+    if importlib.util.find_spec("cupy") is None:
+        raise ArgumentError("--through cupy needs CuPy; install the build for your CUDA, such as cupy-cuda13x")
+    return one_of("with CuPy, --device", device or "cuda", ("cuda",)), dtype
+
+
+def _small_calls(through: str, setup: Setup, timeout: float) -> None:
+    from ..bench.interfaces import Interface
+
+    with contextlib.closing(Interface(through, setup, timeout)) as interface:
+        for layout in LAYOUTS:
+            console.print(f"a small channels-{layout} call: {interface.call('small_call', layout):.1f} us of host time")
 
 
 def _cases(source: str | None, setup: Setup) -> list[Case]:
@@ -128,12 +155,21 @@ def _filtered(cases: list[T], option: str, patterns: Sequence[str], field: Calla
 
 
 def _measured(
-    cases: list[Case], setup: Setup, timeout: float, deadline: float, reused: list[Row], csv: Path | None, quiet: bool
+    cases: list[Case],
+    setup: Setup,
+    timeout: float,
+    deadline: float,
+    reused: list[Row],
+    csv: Path | None,
+    quiet: bool,
+    through: str | None,
 ) -> list[Row]:
+    from ..bench.interfaces import Interface
     from ..bench.suite import Suite
 
     earlier = results.read(csv) if csv and csv.exists() else []
-    with contextlib.closing(Suite(setup, timeout, reused)) as suite:
+    chosen = Interface(through, setup, timeout, reused) if through else Suite(setup, timeout, reused)
+    with contextlib.closing(chosen) as suite:
         suite.start()
         planned = suite.plan(cases)
         if not planned:
