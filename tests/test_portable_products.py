@@ -6,9 +6,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import SITES, check, check_every_schedule, random
 from support.checking import operands
+from support.simulator import interpreter, ptx
 
 import convolt
-from convolt.backends.cuda.portable import contractions
+from convolt.backends.cuda import described
+from convolt.backends.cuda.portable import contractions, tiling
 
 PORTABLE = SITES["portable"]
 TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -109,16 +111,28 @@ def test_windows_too_long_for_one_mask(algorithm):
         passes(check, random((1, 2, 90)), random((3, 2, 12)), padding=20, dilation=3)
 
 
-@pytest.mark.parametrize(
-    ("m", "n", "k", "category"),
-    [(1, 40, 512, "skinny"), (300, 4, 32, "skinny"), (32, 32, 4096, "split_k"), (65, 40, 67, "bandwidth_limited")],
-)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 40, 512), (300, 4, 32), (32, 32, 4096), (65, 40, 67)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_gemm_classes(m, n, k, category, dtype):
+def test_skinny_deep_and_unaligned_gemm(m, n, k, dtype):
     a, b, c = random((m, k), dtype), random((n, k), dtype), random((m, n), dtype, seed=1)
-    schedules = check_every_schedule(PORTABLE, convolt.gemm, a, b, c, trans_b=True, alpha=0.5, beta=2)
-    assert {schedule.category for schedule in schedules} == {category}
-    assert category != "split_k" or schedules[0].tiles["splits"] > 1
+    schedule = check(PORTABLE, convolt.gemm, a, b, c, trans_b=True, alpha=0.5, beta=2)
+    assert k < 4096 or (schedule.category == "split_k" and schedule.tiles["splits"] > 1)
+
+
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", "flat", "direct"])
+def test_64_bit_indices(algorithm, monkeypatch):
+    monkeypatch.setattr(tiling, "NARROW", 2)
+    with convolt.options(algorithm=algorithm):
+        passes(check, random((2, 8, 5, 6), "float16", "last"), random((8, 8, 2, 3), "float16"), padding=1)
+
+
+@pytest.mark.parametrize(("algorithm", "c", "layout"), [("flat", 3, "first"), ("implicit_gemm", 32, "last")])
+def test_what_the_compiler_makes_of_the_hints(algorithm, c, layout, monkeypatch):
+    """Without a GPU the compiled code is emulated, where the other tests interpret its source."""
+    monkeypatch.setattr(interpreter, "run", lambda *launch: ptx.run(*launch, described("sm_90")))
+    x, w = random((2, c, 12, 12), "bfloat16", layout), random((64, c, 3, 3), "bfloat16", layout)
+    with convolt.options(algorithm=algorithm):
+        check(SITES["hopper"], convolt.conv2d, x, w, random((64,), "bfloat16"), padding=1)
 
 
 def test_gemm_batches_broadcast():

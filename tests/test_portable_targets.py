@@ -5,6 +5,7 @@ import pytest
 import convolt
 from convolt import Spec
 from convolt.backends.cuda import described, portable
+from convolt.backends.cuda.categories import category
 from convolt.backends.cuda.compiler import compiled, variant
 from convolt.backends.cuda.portable.repair import repair
 from convolt.planning import Planner
@@ -56,7 +57,7 @@ def built(launches, sm):
         (90, None, product("bfloat16", m=1), ["ld.global.v4"]),
         (90, "gather", relayout(8, 64, 56, 56), ["ld.global.v4", "st.global.v4"]),
         (100, "implicit_gemm", layer(dtype="float16", padding_mode="reflect"), ["tcgen05.mma"]),
-        (100, None, product("float64"), ["fma.rn.f64"]),
+        (100, None, product("float64"), ["ld.global.v2", "f64"]),
         (120, "flat", layer(dtype="float64", c=3, k=16), ["f64"]),
         (120, "gemm", product("float8_e5m2"), ["mma.sync"]),
         (120, "direct", layer("data", c=1, k=64, groups=64, stride=2), ["ld.global.v4"]),
@@ -72,6 +73,21 @@ def test_compiles(sm, algorithm, problem, instructions):
 def test_repair_compiles(sm, role, flagged):
     flags = View.of("flags", Spec((500,), "int32")) if flagged else None
     assert built(repair(layer(role, c=1, k=64, groups=64), flags, described(f"sm_{sm}")).steps, sm)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "sm", "expected"),
+    [
+        (16, 14336, 4096, 90, "skinny"),
+        (64, 64, 401408, 90, "split_k"),
+        (401408, 256, 64, 90, "bandwidth_limited"),
+        (1792, 2432, 4096, 90, "stream_k"),
+        (4096, 4096, 4096, 90, "warp_specialized"),
+        (1792, 2432, 4096, 80, "standard"),
+    ],
+)
+def test_gemm_categories(m, n, k, sm, expected):
+    assert category(product("bfloat16", m, n, k), described(f"sm_{sm}")) == expected
 
 
 def test_offsets_take_64_bits_only_when_they_must():

@@ -1,6 +1,6 @@
 """Triton kernels for every GPU from sm_75 on, and for any strides, sizes and types."""
 
-from .gathers import DIRECT, DIRECT_ON_REQUEST, GATHER
+from .gathers import DIRECT, GATHER
 from .matrices import FLAT, GEMM, IMPLICIT_GEMM
 
-ALGORITHMS = (GATHER, GEMM, IMPLICIT_GEMM, FLAT, DIRECT, DIRECT_ON_REQUEST)
+ALGORITHMS = (GATHER, GEMM, *IMPLICIT_GEMM, *FLAT, *DIRECT)

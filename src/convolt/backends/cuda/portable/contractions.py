@@ -24,6 +24,7 @@ SHAPES = (
     (32, 16, 2), (16, 16, 1),
 )  # fmt: skip
 REGISTERS = 65536  # of a multiprocessor
+RESERVED = 1024  # bytes of shared memory for barriers and the system
 SHORT = 16  # float32 sums of fewer terms leave no room for the error of splitting
 UNROLLED = 512  # the longest window that is unrolled
 
@@ -84,7 +85,7 @@ class Contraction:
         self.tiling = tiling = Tiling(nest, sides, window if fixed else None)
         self.loads = [self._traffic(operand, side) for operand, side in zip(nest.operands, (ROWS, COLUMNS))]
         self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (ROWS, COLUMNS))
-        self.pipelined = all(load.width * load.itemsize >= 4 for load in self.loads)
+        self.pipelined = gpu.sm >= 80 and all(load.width * load.itemsize >= 4 for load in self.loads)
         gathers = any(load.width == 1 for load in self.loads)
         self.unrolled = tiling.fixed == DEPTH and gathers and tiling.counts[DEPTH] <= UNROLLED
         self.least_bytes = nest.epilogue.bytes + sum(operand.view.nbytes for operand in nest.operands)
@@ -113,13 +114,13 @@ class Contraction:
     def shared(self, tile: Tile) -> int:
         """At most this much; the result may pass through the same memory."""
         loop = self.stage_bytes(tile) * (tile.stages + self.how.copies)
-        return max(loop, min(tile.rows * tile.columns * ITEMSIZE[self.nest.dtype], 1 << 15))
+        return RESERVED + max(loop, min(tile.rows * tile.columns * ITEMSIZE[self.nest.dtype], 1 << 15))
 
     def registers(self, tile: Tile) -> float:
         """About how many a thread needs: sums, the addresses and values of its loads, and a few more."""
         words = 2 if self.how.dtype == "float64" or self.how.method == "split" else 1
         loaded = sum(
-            side * tile.depth * (2 / load.width + self.how.copies * load.itemsize / 4)
+            side * tile.depth * ((2 - self._literal(load, tile)) / load.width + self.how.copies * load.itemsize / 4)
             for side, load in zip(tile, self.loads)
         )
         sums = tile.rows * tile.columns
@@ -143,15 +144,17 @@ class Contraction:
 
     def tiles(self) -> Iterator[Tile]:
         deepest = min(max(power_of_two(self.tiling.counts[DEPTH]), 16), self.how.deepest)
+        most = 248 if self.gpu.sm == 90 and self.how.copies else 232  # Hopper multiplies straight from shared memory
         for m, n, warps in self.shapes():
             fitting = []
             for depth in (depth for depth in (128, 64, 32, 16) if depth <= deepest and len(fitting) < 2):
-                stages = 1 if self.unrolled or self.tiling.counts[DEPTH] <= depth else 4 if self.pipelined else 3
+                single = self.unrolled or self.tiling.counts[DEPTH] <= depth or self.gpu.sm < 80
+                stages = 1 if single else 4 if self.pipelined else 3
                 tile = Tile(m, n, depth, warps, stages)
                 if stages == 4 and self.shared(tile) > self.gpu.shared_bytes // (1 if m * n > 128 * 128 else 2):
                     tile = tile._replace(stages=3)
                 if self.shared(tile) <= self.gpu.shared_bytes and (
-                    self.registers(tile) <= 232 or m * n * depth <= 4096
+                    self.registers(tile) <= most or m * n * depth <= 4096
                 ):
                     fitting.append(tile)
             for tile in fitting:
@@ -170,6 +173,7 @@ class Contraction:
         gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
         blocks, threads = self.blocks(tile) * tile.splits, 32 * tile.warps
         issued = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
+        issued += 4 * tile.rows * tile.columns * (how.method == "split")
         fetched = 0.0
         for side, load in zip(tile, self.loads):
             if self._literal(load, tile):

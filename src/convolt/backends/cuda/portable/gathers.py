@@ -1,7 +1,7 @@
 """Chooses tiles for the `gather` kernel, which serves `Gather` and, as "direct", products without tensor cores."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -153,7 +153,7 @@ def finishing_with(adding: Gather | None, main: Schedule, gpu: Gpu) -> Schedule:
 
 def _as_bytes(problem: Gather) -> Gather:
     """Float8 is only ever copied, and Triton knows just one of its two types on every target."""
-    if problem.result.dtype not in FLOAT8S:
+    if problem.result.dtype not in FLOAT8S or (problem.source or problem.result).dtype != problem.result.dtype:
         return problem
     source, result = (view and view._replace(dtype="float8_e5m2") for view in (problem.source, problem.result))
     return problem._replace(source=source, result=result or problem.result)
@@ -164,20 +164,32 @@ def propose_gather(problem: Gather, planner: Planner[Gpu]) -> Iterator[Schedule]
     return tiled.schedules(planner, "tiles change layout in shared memory" if tiled.transposes else "")
 
 
+def usually(
+    name: str, serves: type | tuple[type, ...], propose: Callable[..., Iterator[Schedule]], suits: Callable[..., bool]
+) -> tuple[Algorithm, Algorithm]:
+    """An algorithm that competes for the problems that it `suits`, and takes the others only when asked by name."""
+
+    def where(suited: bool, problem: Any, planner: Planner[Gpu]) -> Iterable[Schedule]:
+        return propose(problem, planner) if suits(problem, planner.device) == suited else ()
+
+    return Algorithm(name, serves, partial(where, True)), Algorithm(name, serves, partial(where, False), when="asked")
+
+
 def _narrow(problem: Conv | Gemm, gpu: Gpu) -> bool:
     """Whether plain multiply-adds stand a chance against a tiled product."""
-    sides = (problem.m, problem.n, problem.k) if isinstance(problem, Gemm) else (problem.c, problem.k)
-    return min(sides) <= 4 or problem.flops < 10**6 or (problem.dtype == "float64" and gpu.sm not in (80, 90))
+    sides = (problem.m, problem.n, problem.k) if isinstance(problem, Gemm) else (problem.c * problem.taps, problem.k)
+    if isinstance(problem, Conv) and problem.role == "data":
+        sides = problem.c, problem.k * problem.taps
+    return min(sides) <= 4 or (problem.dtype == "float64" and gpu.sm not in (80, 90))
 
 
-def propose_direct(narrow: bool, problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
+def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
     gpu = planner.device
     folded = isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
-    if problem.dtype not in FLOAT8S and not folded and _narrow(problem, gpu) == narrow:
+    if problem.dtype not in FLOAT8S and not folded:
         for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
             yield replace(schedule, category=category(problem, gpu)) if isinstance(problem, Gemm) else schedule
 
 
 GATHER = Algorithm("gather", Gather, propose_gather)
-DIRECT = Algorithm("direct", (Conv, Gemm), partial(propose_direct, True))
-DIRECT_ON_REQUEST = Algorithm("direct", (Conv, Gemm), partial(propose_direct, False), when="asked")
+DIRECT = usually("direct", (Conv, Gemm), propose_direct, _narrow)

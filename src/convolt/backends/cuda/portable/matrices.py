@@ -9,10 +9,10 @@ from ....problem.views import ALIGNMENT, Shape
 from ..categories import category
 from ..device import Gpu
 from .contractions import Contraction, arithmetic
+from .gathers import usually
 from .nests import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, nest_of
 from .tiling import DEPTH, ROWS
 
-FEW_CHANNELS = 16
 FIXED_WINDOW = 2048  # longer windows may be whole images, whose sizes must not be compiled in
 WORTH_PACKING = 256  # positions that share the filter
 
@@ -74,10 +74,10 @@ def propose_implicit(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]
 
 
 def propose_flat(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if problem.role != "data" and problem.c <= FEW_CHANNELS:
+    if problem.role != "data":
         yield from _convolution(problem, planner, True, "few channels, so channels and taps form one flat sum")
 
 
 GEMM = Algorithm("gemm", Gemm, propose_gemm)
-IMPLICIT_GEMM = Algorithm("implicit_gemm", Conv, propose_implicit)
-FLAT = Algorithm("flat", Conv, propose_flat)
+IMPLICIT_GEMM = usually("implicit_gemm", Conv, propose_implicit, lambda problem, _: problem.c >= 8)
+FLAT = usually("flat", Conv, propose_flat, lambda problem, _: problem.c <= 16)
