@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Conv, Epilogue, cdiv
 from ..device import Gpu
-from . import channels_first
+from . import channels_first, channels_last
 from .stencil import is_depthwise
 
 SLICES = (2, 3, 4, 6, 8, 11, 16, 32)
 
 
 def whole(problem: Conv, planner: Planner[Gpu]) -> list[Schedule]:
-    return [*channels_first.propose(problem, planner)]
+    return [*channels_first.propose(problem, planner), *channels_last.propose(problem, planner)]
 
 
 def slices(problem: Conv, axis: int, count: int) -> Iterator[Conv]:

@@ -13,17 +13,16 @@ from ..launch import Const, Launch, Written
 from .dealing import Deal, Dealing, Tensor, tensors
 from .finals import repaired, summed
 from .patches import BLOCK, Band, Shape, patch
-from .planes import PITCH, depthwise_planes, depthwise_planes_weight
+from .planes import depthwise_planes, depthwise_planes_weight
 from .runs import Split
 from .stencil import Rule
-from .timing import THREADS, WARPS, Work, register_limit
+from .sums import table_bytes
+from .timing import MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
 
 ROWS, COLUMNS, LINE_COLUMNS = (2, 4, 7), (2, 4, 7, 8), (8, 14, 24, 30, 40)
 BANDED_ROWS, BANDED_LINE_COLUMNS = (1, 2, 4, 7), (16, 48, 80)
-MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
 OTHER_REGISTERS = 48  # for addresses and counters
 STAGES = 3
-TIMED = 6  # shapes that are worth timing
 
 
 class Tile(NamedTuple):
@@ -100,7 +99,7 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
     if deal is None:
         return None
     stages = STAGES if 3 * dealing.sides(deal, STAGES)[1] < gpu.shared_bytes else 2
-    shared = max(dealing.sides(deal, stages)[1], (16 + counts.held * PITCH.value + 512) * dealing.weight)
+    shared = max(dealing.sides(deal, stages)[1], table_bytes(counts.held) * dealing.weight)
     if shared > gpu.shared_bytes - 1024:
         return None
     rows = [counts.rows] + [w.planes * w.rows for w in dealing.windows[1:]]
@@ -118,6 +117,7 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
         registers,
         shared,
         dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes),
+        stages - 1,
     )
     return Tile(dealing, deal, stages, work, *work.chunked(gpu))
 
@@ -153,7 +153,7 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         )
 
     if dealing.weight:
-        partials = temporary("partials", (dealing.outer, chunks, pieces, dealing.channels, problem.taps), "float32")
+        partials = temporary("partials", (dealing.outer * chunks * pieces, dealing.channels, problem.taps), "float32")
         team = dealing.patches if deal.pack > 1 else deal.lanes
         main = launched(depthwise_planes_weight, dense=dense, partials=strided(partials, True), team=team)
         return summed(problem, main, partials, planner)

@@ -12,9 +12,7 @@ def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Sch
 
 
 def summed(problem: Conv, main: Schedule, partials: View, planner: Planner[Gpu]) -> Schedule:
-    """`main` writes dense `partials`, whose last two axes are a channel of y and a tap; the others are added up."""
-    channels, taps = partials.shape[-2:]
-    stacked = partials.restrided((channels, taps, partials.size // (channels * taps)), (taps, 1, channels * taps))
-    source = stacked.split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
+    """`main` writes `partials`, whose axes are the part, the channel of y and the tap."""
+    source = partials.permute(1, 2, 0).split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
     adding = planner.beside(partials).best(Gather.copy(source, problem.w, problem.epilogue))
     return repaired(problem, chain(main, adding, main=main), None, planner.device)

@@ -16,10 +16,8 @@ from triton.experimental import gluon
 
 from .. import threads as t
 from ..epilogue import Finish, Strided, address, combine
-from .runs import Run, Side, Split, Worker, clear, divided, fetch, flush, opened, origin, read, worker, write
-
-THREADS = tl.constexpr(128)
-PITCH = tl.constexpr(4 * 129)  # between the threads' copies of one register, so that columns spread over the banks
+from .runs import Run, Side, Split, Worker, clear, divided, fetch, flush, following, opened, origin, read, worker, write
+from .sums import PITCH, THREADS, entry, tabled, team_sum
 
 
 @gluon.jit
@@ -72,11 +70,6 @@ def _multiply(
             values = t.transposed(values)
         sums = t.products(sums, values, other, P.rows[i].terms, P.operand)
     return sums
-
-
-@gluon.jit
-def _next(stage: tl.tensor, STAGES: tl.constexpr) -> Any:
-    return tl.where(stage == STAGES - 1, 0, stage + 1)
 
 
 @gluon.jit
@@ -160,7 +153,7 @@ def depthwise_planes(
                     total = finished[(i * P.dense.rows + row) * P.across + j]
                     values += (combine(total, how, bias, None if residual is None else added[j]),)
                 write(result, out, plane, values, row, P.dense)
-        stage, spare = _next(stage, STAGES), stage
+        stage, spare = following(stage, STAGES), stage
     t.sync(0, THREADS)
     flush(result, out, me, split.lanes, me.stop - 1, (me.stop - 1) & 1, P.dense)
     if P.banded:
@@ -179,10 +172,9 @@ def _tap_sum(table: tl.tensor, team: tl.tensor, tap: tl.tensor, P: tl.constexpr)
                 source = across * P.dilation + (out * P.stride - P.before - P.first)
                 register = row * P.per_row + (source >> 3) * 2 + out % 2
                 at = table + register * PITCH + (warp + (source & 7) * 4 + out // 2) * 4
-                total += t.load_shared(at, 4)[0].to(tl.float32, bitcast=True)
+                total += entry(at)
     else:
-        for member in range(team):
-            total += t.load_shared(table + tap * PITCH + member * 4, 4)[0].to(tl.float32, bitcast=True)
+        total = team_sum(table + tap * PITCH, team, 1)
     return total
 
 
@@ -218,17 +210,14 @@ def depthwise_planes_weight(
             latest += t.transposed(words) if P.banded else t.widened(words, P.dense.kind, P.dense.halves)
         sums = _multiply(sums, latest + earlier, source, runs[0], shared, step, stage, True, P)
         earlier = t.part(latest + earlier, 0, len(earlier))
-        stage, spare = _next(stage, STAGES), stage
+        stage, spare = following(stage, STAGES), stage
 
-    t.sync(0, THREADS)
-    table = shared + 16
-    for i in tl.static_range(len(sums)):
-        t.store_shared(table + i * PITCH + t.thread_id() * 4, (sums[i],), True)
-    t.sync(0, THREADS)
+    table = tabled(shared, sums)
     more, member = divided(me.lane, team)
     channel, table = me.first.channel + more, table + tl.where(me.copies, t.thread_id() - member, 0) * 4
+    part = tl.program_id(0) // split.blocks * split.pieces + me.piece
     for first in range(0, P.filter_rows * P.taps, team):
         tap = first + member
         total = _tap_sum(table, team, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
         inside = me.copies & (channel <= me.last.channel) & (tap < P.filter_rows * P.taps)
-        t.store(address(partials, (me.outer, me.chunk, me.piece, channel, tap)), (total,), inside)
+        t.store(address(partials, (part, channel, tap)), (total,), inside)

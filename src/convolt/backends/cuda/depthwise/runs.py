@@ -79,7 +79,6 @@ class Worker(NamedTuple):
     lane: Any
     piece: Any
     outer: Any
-    chunk: Any
     start: Any
     stop: Any
 
@@ -101,6 +100,11 @@ def divided(a: tl.tensor, b: tl.tensor) -> Any:
     """Quotient and remainder of numbers that are not negative."""
     quotient = (a.to(tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
     return quotient, a - quotient * b
+
+
+@gluon.jit
+def following(stage: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    return tl.where(stage == STAGES - 1, 0, stage + 1)
 
 
 @gluon.jit
@@ -132,7 +136,6 @@ def worker(split: Split, P: tl.constexpr) -> Worker:
         lane,
         piece,
         outer,
-        chunk,
         start,
         tl.minimum(start + split.steps, split.total),
     )

@@ -12,6 +12,8 @@ THREADS = 128
 WARPS = THREADS // 32
 CLOCK = 1750  # cycles in a microsecond
 REGISTER_LIMITS = (64, 80, 96, 128, 168, 255)  # each lets one block fewer share a multiprocessor
+MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
+TIMED = 6  # shapes of patch that are worth timing
 LATENCY = 1.2  # microseconds from a block's start to its first data
 
 
@@ -31,13 +33,14 @@ class Work(NamedTuple):
 
     blocks: int
     total: int
-    lag: int
+    lag: float
     cycles: tuple[float, ...]  # for which one step of one block occupies each unit of a multiprocessor
     moved: float  # bytes of one step of one block
     setup: float  # cycles, before and after a block's steps
     registers: int
     shared: int
     partial: float = 0  # bytes of partial sums that a block writes
+    ahead: float = 2  # steps whose loads are in flight together
 
     def resident(self, gpu: Gpu) -> int:
         return min(2**16 // (self.registers * THREADS), (gpu.shared_bytes + 1024) // (self.shared + 1024))
@@ -49,8 +52,8 @@ class Work(NamedTuple):
         busy = _blended(self.cycles) * (steps + self.lag) + self.setup
         busy *= (together + 0.8) / CLOCK  # one warp alone cannot keep a scheduler busy
         moved = self.moved * (steps + self.lag / 2) + 2 * self.partial
-        memory = moved * blocks / waves / (0.92 * gpu.bandwidth)
-        waiting = LATENCY * (1 + (steps + self.lag) / 3)
+        memory = moved * blocks / waves / gpu.bandwidth
+        waiting = LATENCY * (1 + (steps + self.lag) / self.ahead / 1.5)
         return LAUNCH_COST + _blended((busy, memory, waiting)) * (waves + 0.4 * (waves > 1))
 
     def chunked(self, gpu: Gpu) -> tuple[float, int]:

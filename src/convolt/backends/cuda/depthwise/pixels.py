@@ -1,0 +1,269 @@
+"""The channels-last kernels: one for forward and transposed passes, and one for weight gradients.
+
+Neighbouring threads take neighbouring vectors of channels, so every access is coalesced whatever the strides are. A
+thread holds its channels' filter and a small patch of pixels, and slides along the outermost spatial axis: each input
+that it loads goes into all the outputs that need it, which wait in registers. Its loads run several steps ahead, into
+a queue in shared memory that is its own, so there are no barriers.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from .. import threads as t
+from ..epilogue import Finish, Strided, address, combine
+from .runs import divided, following
+from .sums import PITCH, THREADS, tabled, team_sum
+
+
+class Spread(NamedTuple):
+    """A kernel argument: how the work is dealt out.
+
+    The `vectors` vectors of channels are cut into `slabs` of `lanes`. In a slab, threads are numbered by group of
+    `images` images, patch (`down` x `along`) and lane, and fill `blocks` blocks. The sliding axis has `total` steps, in
+    chunks of `steps`.
+    """
+
+    vectors: int
+    slabs: int
+    lanes: int
+    blocks: int
+    batch: int
+    images: int
+    down: int
+    along: int
+    steps: int
+    total: int
+
+
+class Image(NamedTuple):
+    """A kernel argument: one tensor, with strides in bytes. `front`, `top` and `left` are where its windows start."""
+
+    pointer: Any
+    batch_stride: int
+    plane_stride: int
+    row_stride: int
+    column_stride: int
+    depth: int
+    height: int
+    width: int
+    front: int
+    top: int
+    left: int
+
+
+class Slider(NamedTuple):
+    """One thread. It has `images` images from `image` on, which may be none."""
+
+    vector: Any
+    image: Any
+    images: Any
+    row: Any
+    column: Any
+    start: Any
+    stop: Any
+
+
+@gluon.jit
+def slider(spread: Spread) -> Slider:
+    rest, slab = divided(tl.program_id(0), spread.slabs)
+    chunk, block = divided(rest, spread.blocks)
+    rest, lane = divided(block * THREADS + t.thread_id(), spread.lanes)
+    rest, column = divided(rest, spread.along)
+    group, row = divided(rest, spread.down)
+    vector, image, start = slab * spread.lanes + lane, group * spread.images, chunk * spread.steps
+    images = tl.where(vector < spread.vectors, tl.minimum(spread.images, spread.batch - image), 0)
+    return Slider(vector, image, images, row, column, start, tl.minimum(start + spread.steps, spread.total))
+
+
+@gluon.jit
+def _inside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint32) < size.to(tl.uint32)
+
+
+@gluon.jit
+def _moved(pointer: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """In one instruction, which the compiler would otherwise turn into two and a register pair for each count."""
+    return t.instruction("mad.wide.s32 {0}, {1}, {2}, {3};", tl.int64, stride, count, pointer)
+
+
+@gluon.jit
+def _corner(side: Image, me: Slider, image: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tl.tuple:
+    """The address of the first pixel of a step's window, and its coordinates."""
+    plane = step * W.steps[0] + side.front
+    row, column = me.row * W.steps[1] + side.top, me.column * W.steps[2] + side.left
+    pointer = side.pointer.to(tl.int64) + me.vector * W.bytes + me.image * side.batch_stride
+    pointer = _moved(_moved(pointer, row, side.row_stride), column, side.column_stride)
+    return _moved(pointer + image * side.batch_stride, plane, side.plane_stride), plane, row, column
+
+
+@gluon.jit
+def _pixel(side: Image, corner: tl.tuple, wanted: tl.tensor, I: tl.constexpr, W: tl.constexpr) -> tl.tuple:  # noqa: E741
+    """The address of one pixel of the window, and whether it exists."""
+    pointer, plane, row, column = corner
+    if W.pixels[I][0] > 0:
+        pointer = _moved(pointer, W.pixels[I][0], side.plane_stride)
+    if W.pixels[I][1] > 0:
+        pointer = _moved(pointer, W.pixels[I][1], side.row_stride)
+    if W.pixels[I][2] > 0:
+        pointer = _moved(pointer, W.pixels[I][2], side.column_stride)
+    wanted &= _inside(plane + W.pixels[I][0], side.depth) & _inside(row + W.pixels[I][1], side.height)
+    width = t.instruction("selp.b32 {0}, {1}, 0, {2};", tl.int32, side.width, wanted)  # one for the whole row
+    return pointer, _inside(column + W.pixels[I][2], width)
+
+
+@gluon.jit
+def _slot(shared: tl.tensor, stage: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return shared + (16 + W.base) + t.thread_id() * W.bytes + stage * (len(W.pixels) * THREADS * W.bytes)
+
+
+@gluon.jit
+def _fetch(
+    side: Image, me: Slider, slot: tl.tensor, image: tl.tensor, step: tl.tensor, wanted: tl.tensor, W: tl.constexpr
+) -> None:
+    corner = _corner(side, me, image, step, W)
+    for i in tl.static_range(len(W.pixels)):
+        pointer, exists = _pixel(side, corner, wanted & (image < me.images), i, W)
+        t.copy_in(slot + i * THREADS * W.bytes, pointer, W.bytes, True, tl.where(exists, W.bytes, 0))
+
+
+@gluon.jit
+def _values(slot: tl.tensor, PIXEL: tl.constexpr, W: tl.constexpr) -> tl.tuple:
+    return t.widened(t.load_shared(slot + PIXEL * THREADS * W.bytes, W.bytes), W.kind)
+
+
+@gluon.jit
+def _after(me: Slider, image: tl.tensor, step: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    last = step + 1 == me.stop + P.lag
+    return image + last.to(tl.int32), tl.where(last, me.start, step + 1)
+
+
+@gluon.jit
+def _prefetch(
+    source: Image, other: Image, me: Slider, shared: tl.tensor, ahead: tl.tuple, stage: tl.tensor, P: tl.constexpr
+) -> tl.tuple:
+    """Queue the source's pixels for the step at `ahead`, and those of a second tensor; return the step after it."""
+    image, step = ahead
+    _fetch(source, me, _slot(shared, stage, P.source), image, step, True, P.source)
+    if other is not None:
+        wanted = (step - P.late >= me.start) & (step - P.late < me.stop)
+        _fetch(other, me, _slot(shared, stage, P.other), image, step - P.late, wanted, P.other)
+    t.effect("cp.async.commit_group;")
+    return _after(me, image, step, P)
+
+
+@gluon.jit
+def _multiply(
+    sums: tl.tuple,
+    held: tl.tuple,
+    source: Image,
+    slot: tl.tensor,
+    step: tl.tensor,
+    SHIFTED: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """Add one step's products, unless all its planes are padding."""
+    plane = step * P.planes + source.front
+    if (plane > -P.planes) & (plane < source.depth):
+        for i in tl.static_range(len(P.terms)):
+            sums = t.products(sums, _values(slot, i, P.source), held, P.terms[i])
+    elif SHIFTED:
+        sums = t.added(
+            sums, t.filled(len(sums), 0.0)
+        )  # the copies into the next registers then cost this branch, and not the other
+    return sums
+
+
+@gluon.jit
+def depthwise_pixels(
+    source: Image,
+    result: Image,
+    residual: Image,
+    w: Strided,
+    how: Finish,
+    spread: Spread,
+    P: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    shared, me = t.shared_base(), slider(spread)
+    if WAITS:
+        t.grid_wait()
+    ahead = (0, me.start)
+    for early in range(P.stages - 1):
+        ahead = _prefetch(source, residual, me, shared, ahead, early, P)
+    vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), (), ()
+    for tap in tl.static_range(P.taps):
+        for i in tl.static_range(P.groups * P.k):
+            at = (vector * P.groups + i // P.k, i % P.k, tap // (P.high * P.wide), tap // P.wide % P.high, tap % P.wide)
+            taps += (tl.load(address(w, at)).to(tl.float32),)
+    if how.bias is not None:
+        for i in tl.static_range(P.vector):
+            biases += (tl.load(address(how.bias, (0, vector * P.vector + i, 0, 0, 0))).to(tl.float32),)
+
+    carried, image, step, stage, spare = t.filled(P.lag * P.outputs, 0.0), 0, me.start, 0, P.stages - 1
+    for _ in range(spread.images * (me.stop + P.lag - me.start)):
+        ahead = _prefetch(source, residual, me, shared, ahead, spare, P)
+        t.copies_wait(P.stages - 1)
+        sums = _multiply(
+            t.filled(P.outputs, 0.0) + carried, taps, source, _slot(shared, stage, P.source), step, True, P
+        )
+        carried = t.part(sums, 0, P.lag * P.outputs)
+        corner, wanted = (
+            _corner(result, me, image, step - P.lag, P.dense),
+            (step - P.lag >= me.start) & (image < me.images),
+        )
+        for i in tl.static_range(P.outputs // P.vector):
+            if residual is not None:
+                added = _values(_slot(shared, stage, P.other), i, P.other)
+            values = ()
+            for j in tl.static_range(P.vector):
+                total = sums[P.lag * P.outputs + i * P.vector + j]
+                values += (
+                    combine(
+                        total, how, None if how.bias is None else biases[j], None if residual is None else added[j]
+                    ),
+                )
+            pointer, exists = _pixel(result, corner, wanted, i, P.dense)
+            t.store(pointer, t.packed(values, P.kind) if P.narrow else values, exists)
+        image, step = _after(me, image, step, P)
+        stage, spare = following(stage, P.stages), stage
+    t.copies_wait(0)
+
+
+@gluon.jit
+def depthwise_pixels_weight(
+    source: Image, dense: Image, partials: Strided, spread: Spread, P: tl.constexpr, WAITS: tl.constexpr
+) -> None:
+    """Each block writes one partial sum of its slab's filter."""
+    shared, me = t.shared_base(), slider(spread)
+    if WAITS:
+        t.grid_wait()
+    ahead = (0, me.start)
+    for early in range(P.stages - 1):
+        ahead = _prefetch(source, dense, me, shared, ahead, early, P)
+
+    sums, earlier = t.filled(P.taps * P.vector, 0.0), t.filled(P.lag * P.outputs, 0.0)
+    step, stage, spare = me.start, 0, P.stages - 1
+    for _ in range(spread.images * (me.stop + P.lag - me.start)):
+        ahead = _prefetch(source, dense, me, shared, ahead, spare, P)
+        t.copies_wait(P.stages - 1)
+        latest = ()
+        for i in tl.static_range(P.outputs // P.vector):
+            latest += _values(_slot(shared, stage, P.other), i, P.other)
+        sums = _multiply(sums, latest + earlier, source, _slot(shared, stage, P.source), step, False, P)
+        earlier = t.part(latest + earlier, 0, P.lag * P.outputs)
+        step, stage, spare = _after(me, 0, step, P)[1], following(stage, P.stages), stage
+    t.copies_wait(0)
+
+    member, lane = divided(t.thread_id(), spread.lanes)
+    table, team = tabled(shared, sums) + lane * 4, THREADS // spread.lanes
+    for first in range(0, P.taps * P.vector, team):
+        register = tl.minimum(first + member, P.taps * P.vector - 1)
+        total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes)
+        at = (tl.program_id(0) // spread.slabs, me.vector * P.vector + register % P.vector, register // P.vector)
+        t.store(
+            address(partials, at),
+            (total,),
+            (member < team) & (first + member == register) & (me.vector < spread.vectors),
+        )

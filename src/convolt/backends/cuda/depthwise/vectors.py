@@ -1,0 +1,77 @@
+"""Compile-time tables for the channels-last kernels: the pixels that one thread loads, and its products."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ....problem.views import ITEMSIZE
+from .stencil import Constants, Rule, Table, reach
+from .timing import THREADS
+
+Pixel = tuple[int, ...]
+
+
+class Stack(NamedTuple):
+    """What a thread produces in one step: so many pixels along each axis, for `groups` channels of x."""
+
+    planes: int
+    rows: int
+    columns: int
+    groups: int
+
+
+class Pixels(Table):
+    """The pixels of one tensor that a step meets, with `channels` of each. Its queue starts at byte `base`."""
+
+    def __init__(self, dtype: str, channels: int, steps: Pixel, pixels: Iterable[Pixel], base: int = 0) -> None:
+        self.kind, self.bytes, self.base = getattr(tl, dtype), channels * ITEMSIZE[dtype], base
+        self.steps, self.pixels = steps, tuple(pixels)
+
+
+def members(role: str, k: int) -> tuple[int, int]:
+    """The channels that a group has in the source, and in the dense tensor."""
+    return (k, 1) if role == "data" else (1, k)
+
+
+class Slide(Table):
+    """Everything that a kernel knows at compile time. `dtypes` are the source's, dense tensor's and residual's.
+
+    Outputs are held as `lag` + 1 sets of `outputs` registers, the newest first, ordered by pixel and channel.
+    The filter is held, or summed, in the order of tap and channel.
+    """
+
+    def __init__(
+        self, rules: tuple[Rule, ...], stack: Stack, role: str, k: int, dtypes: tuple[str, ...], stages: int
+    ) -> None:
+        reaches, weight, sizes = tuple(map(reach, rules, stack[:3])), role == "weight", [rule.taps for rule in rules]
+        read, self.vector = (stack.groups * n for n in members(role, k))
+        self.groups, self.stages, self.planes, self.lag = stack.groups, stages, reaches[0].ins, reaches[0].lag
+        self.outputs, self.late = math.prod(stack[:3]) * self.vector, 0 if weight else self.lag
+        self.kind, self.narrow = getattr(tl, dtypes[1]), ITEMSIZE[dtypes[1]] == 2
+        held = stack.groups * k
+        self.k, self.taps, (_, self.high, self.wide) = k, math.prod(sizes), sizes
+
+        met: dict[Pixel, list[tuple[int, int, int]]] = {}
+        for picks in itertools.product(*(r.terms for r in reaches)):
+            (plane, row, column), taps, (first, *rest) = zip(*picks)
+            age, first = divmod(first, self.planes)
+            output = (((age * stack.planes + plane) * stack.rows + row) * stack.columns + column) * self.vector
+            tap = ((taps[0] * sizes[1] + taps[1]) * sizes[2] + taps[2]) * held
+            for j in range(held):
+                term = (output + j * self.vector // held, j * read // held, tap + j)
+                met.setdefault((first, *rest), []).append(term[::-1] if weight else term)
+        self.terms = tuple(tuple(met[pixel]) for pixel in sorted(met))
+
+        own = list(itertools.product(*map(range, stack[:3])))
+        self.source = Pixels(dtypes[0], read, tuple(r.ins for r in reaches), sorted(met))
+        self.dense = Pixels(dtypes[1], self.vector, stack[:3], own)
+        self.other = Pixels(dtypes[-1], self.vector, stack[:3], own, stages * len(met) * THREADS * self.source.bytes)
+
+
+@lru_cache(256)
+def slide(rules: tuple[Rule, ...], stack: Stack, role: str, k: int, dtypes: tuple[str, ...], stages: int) -> Constants:
+    return Constants(Slide(rules, stack, role, k, dtypes, stages))
