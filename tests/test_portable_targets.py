@@ -90,6 +90,17 @@ def test_gemm_categories(m, n, k, sm, expected):
     assert category(product("bfloat16", m, n, k), described(f"sm_{sm}")) == expected
 
 
+def test_tiles_of_one_element_and_repeated_operands_compile():
+    assert built(repair(layer("weight", c=4, k=32, groups=8), None, described("sm_90")).steps, 90)
+    source, result = (View.of("array", Spec((64, 64), "float16", strides)) for strides in ((0, 0), (64, 1)))
+    assert built(steps(Gather.copy(source, result), 80), 80)
+
+
+def test_repair_keeps_the_activation_inside_its_loops():
+    problem = layer(c=1, k=64, groups=64, activation="sigmoid")
+    assert "ex2" in built(repair(problem, View.of("flags", Spec((8,), "int32")), described("sm_90")).steps, 90)
+
+
 def test_offsets_take_64_bits_only_when_they_must():
     small, large = (steps(layer(size=(batch, 512, 512), c=8, k=8), 80, "flat") for batch in (8, 8200))
     assert "i64" not in variant(small[-1], 80) and "i64" in variant(large[-1], 80)

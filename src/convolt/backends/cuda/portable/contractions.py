@@ -146,7 +146,7 @@ class Contraction:
         deepest = min(max(power_of_two(self.tiling.counts[DEPTH]), 16), self.how.deepest)
         most = 248 if self.gpu.sm == 90 and self.how.copies else 232  # Hopper multiplies straight from shared memory
         for m, n, warps in self.shapes():
-            fitting = []
+            fitting: list[Tile] = []
             for depth in (depth for depth in (128, 64, 32, 16) if depth <= deepest and len(fitting) < 2):
                 single = self.unrolled or self.tiling.counts[DEPTH] <= depth or self.gpu.sm < 80
                 stages = 1 if single else 4 if self.pipelined else 3
@@ -172,7 +172,7 @@ class Contraction:
     def cost(self, tile: Tile) -> float:
         gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
         blocks, threads = self.blocks(tile) * tile.splits, 32 * tile.warps
-        issued = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
+        issued: float = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
         issued += 4 * tile.rows * tile.columns * (how.method == "split")
         fetched = 0.0
         for side, load in zip(tile, self.loads):
@@ -248,5 +248,5 @@ class Contraction:
                 text += f"; {tile.splits} partial sums, added in a fixed order"
             arguments = self._arguments(tile, tiling) | {"output": tiling.output(adding and adding.source)}
             grid = self.blocks(tile), tile.splits
-            launch = Launch(product, grid, arguments, tile.warps, tile.stages, waits=arguments["WAITS"])
+            launch = Launch(product, grid, arguments, tile.warps, tile.stages, waits=self.gpu.sm >= 90)
             yield finishing_with(adding, Schedule((launch,), self.cost(tile), text, tile._asdict()), self.gpu)

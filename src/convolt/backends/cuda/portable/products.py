@@ -26,7 +26,7 @@ def _e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _factor(access: Access, at: tl.tuple, AXES: tl.constexpr, TYPE: tl.constexpr, E4M3: tl.constexpr) -> tl.tensor:
+def _factor(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, TYPE: tl.constexpr, E4M3: tl.constexpr) -> tl.tensor:
     """A tile of one operand, zero wherever it has no element."""
     SIDES: tl.constexpr = 10 if AXES[1] != 0 else 12
     if access.width > 1:

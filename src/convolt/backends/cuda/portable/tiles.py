@@ -1,5 +1,6 @@
 """What every portable kernel does with a tile: find its coordinates, load it and store it.
 
+The tuple arguments are the records of `tiling`, as the compiler sees them.
 `at` holds, for each side, what `place` returned, shaped so that the sides broadcast against each other; 0 for
 a batch that plays no part. `AXES` says which axis of the tile, counted from the end, each side runs along.
 Addresses and bounds are sums of one term for each side, so nearly all index arithmetic is done once a row or column.
@@ -10,7 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..epilogue import combine
-from .tiling import MODES, Access, Divisor, Limit, Order, Output, Walk
+from .tiling import MODES
 
 ZEROS, REFLECT, REPLICATE, CIRCULAR = map(tl.constexpr, range(len(MODES)))
 
@@ -24,7 +25,7 @@ def follow(WAITS: tl.constexpr) -> None:
 
 
 @triton.jit
-def divide(n: tl.tensor, by: Divisor) -> tl.tuple:
+def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
     if not by.multiplies:
         quotient = n // by.size
     else:
@@ -34,11 +35,11 @@ def divide(n: tl.tensor, by: Divisor) -> tl.tuple:
 
 
 @triton.jit
-def place(walk: Walk, tile: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def place(walk: tl.tuple, tile: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile's indices followed by the flat index, and which of them exist."""
     tile = tile * walk.tiled + walk.length * 0  # takes the length's width
     flat = tile * BLOCK + lanes
-    coordinates = ()
+    coordinates = ()  # type: tuple[tl.tensor, ...]
     rest = tile * (BLOCK // walk.run) + lanes // walk.run
     for i in tl.static_range(len(walk.divisors)):
         rest, coordinate = divide(rest, walk.divisors[i])
@@ -49,7 +50,7 @@ def place(walk: Walk, tile: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) ->
 
 
 @triton.jit
-def outline(walks: tl.tuple, tile: tl.tensor, order: Order, TILE: tl.constexpr) -> tl.tuple:
+def outline(walks: tl.tuple, tile: tl.tensor, order: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """The rows and columns of a numbered tile."""
     slow, fast = divide(tile >> order.band, order.across)
     slow = (slow << order.band) + (tile & (((tile * 0 + 1) << order.band) - 1))
@@ -71,7 +72,7 @@ def _linear(total: tl.tensor, strides: tl.tuple, at: tl.tuple, SIDES: tl.constex
 
 
 @triton.jit
-def _existing(mask: tl.tensor, access: Access, at: tl.tuple, SIDES: tl.constexpr, ALL: tl.constexpr) -> tl.tensor:
+def _existing(mask: tl.tensor, access: tl.tuple, at: tl.tuple, SIDES: tl.constexpr, ALL: tl.constexpr) -> tl.tensor:
     for side in tl.static_range(1, len(at)):
         if ((SIDES & (access.varies | ALL)) >> side) % 2 == 1:
             mask = mask & at[side][1]
@@ -79,7 +80,7 @@ def _existing(mask: tl.tensor, access: Access, at: tl.tuple, SIDES: tl.constexpr
 
 
 @triton.jit
-def _coordinate(zero: tl.tensor, limit: Limit, at: tl.tuple, MODE: tl.constexpr) -> tl.tuple:
+def _coordinate(zero: tl.tensor, limit: tl.tuple, at: tl.tuple, MODE: tl.constexpr) -> tl.tuple:
     """A bounded coordinate, folded back by the padding mode, and where it is inside."""
     p = _linear(zero + limit.start, limit.steps, at, 15)
     exact = p % limit.divisor == 0
@@ -98,7 +99,7 @@ def _coordinate(zero: tl.tensor, limit: Limit, at: tl.tuple, MODE: tl.constexpr)
 
 
 @triton.jit
-def _inside_window(zero: tl.tensor, access: Access, at: tl.tuple, ALL: tl.constexpr) -> tl.tensor:
+def _inside_window(zero: tl.tensor, access: tl.tuple, at: tl.tuple, ALL: tl.constexpr) -> tl.tensor:
     """All bounds in one instruction an element: a position lists its taps that are inside, a tap those it needs."""
     TAPS: tl.constexpr = 1 << access.window
     have, need = zero, zero
@@ -120,22 +121,25 @@ def _hinted(
     """Tell the compiler along which axis threads run, and how many elements each access takes.
 
     A contiguity of 2 with the alignment of one element sets the axis alone. A hint belongs to an operation,
-    so the mask passes through one that only LLVM can remove.
+    so the mask passes through one that only LLVM can remove. Triton crashes on a hint for a tile of equal values.
     """
     offset, mask = tl.broadcast(offset, mask)
-    pointer, mask = tl.broadcast(pointer, mask)
-    pointer, offset = tl.broadcast(pointer, offset)
-    BYTES: tl.constexpr = pointer.type.scalar.element_ty.primitive_bitwidth // 8
-    RUN: tl.constexpr = min(max(WIDTH, 2), offset.shape[AXIS])
-    FIRST: tl.constexpr = 3 - len(offset.shape)
-    pointers = tl.max_contiguous(pointer + offset, [RUN if i == AXIS else 1 for i in (-3, -2, -1)[FIRST:]])
-    pointers = tl.multiple_of(pointers, [BYTES * min(WIDTH, RUN) if i == AXIS else BYTES for i in (-3, -2, -1)[FIRST:]])
-    mask = mask & (tl.program_id(0) >= 0)
-    return pointers, tl.max_constancy(mask, [min(WIDTH, RUN) if i == AXIS else 1 for i in (-3, -2, -1)[FIRST:]])
+    pointers, mask = tl.broadcast(pointer + offset, mask)
+    BYTES: tl.constexpr = pointers.type.scalar.element_ty.primitive_bitwidth // 8
+    RUN: tl.constexpr = min(max(WIDTH, 2), mask.shape[AXIS])
+    FIRST: tl.constexpr = 3 - len(mask.shape)
+    if WIDTH > 0 and RUN > 1:
+        pointers = tl.max_contiguous(pointers, [RUN if i == AXIS else 1 for i in (-3, -2, -1)[FIRST:]])
+        pointers = tl.multiple_of(
+            pointers, [BYTES * (min(WIDTH, RUN) if i == AXIS else 1) for i in (-3, -2, -1)[FIRST:]]
+        )
+    if WIDTH > 1 and RUN > 1:
+        mask = tl.max_constancy(mask & (tl.program_id(0) >= 0), [RUN if i == AXIS else 1 for i in (-3, -2, -1)[FIRST:]])
+    return pointers, mask
 
 
 @triton.jit
-def locate(access: Access, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr, extra: tl.tensor) -> tl.tuple:
+def locate(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr, extra: tl.tensor) -> tl.tuple:
     """Pointers and a mask, which covers the sides that the operand varies along and those set in `ALL`."""
     zero = tl.zeros((1, 1), tl.int32)
     offset = _linear(
@@ -157,13 +161,13 @@ def locate(access: Access, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr, 
 
 
 @triton.jit
-def load(access: Access, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr = 0) -> tl.tensor:
+def load(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr = 0) -> tl.tensor:
     pointers, mask = locate(access, at, AXES, ALL, 0)
     return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
-def finished(total: tl.tensor, output: Output, at: tl.tuple) -> tl.tensor:
+def finished(total: tl.tensor, output: tl.tuple, at: tl.tuple) -> tl.tensor:
     """A tile of rows by columns, through the epilogue and rounded."""
     bias = None if output.bias is None else load(output.bias, at, (0, -2, -1))
     residual = None if output.residual is None else load(output.residual, at, (0, -2, -1))
@@ -171,7 +175,7 @@ def finished(total: tl.tensor, output: Output, at: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def store(values: tl.tensor, output: Output, at: tl.tuple) -> None:
+def store(values: tl.tensor, output: tl.tuple, at: tl.tuple) -> None:
     part = tl.program_id(1) * output.pitch if output.partial else 0
     pointers, mask = locate(output.result, at, (0, -2, -1), 6, part)
     tl.store(pointers, values, mask)

@@ -65,7 +65,8 @@ class Limit(NamedTuple):
 class Access(NamedTuple):
     """An `Operand`. For each side, `strides` is empty or has one stride for each coordinate and for the flat index.
 
-    Threads run along side `along` and take `width` elements at once. `window` is the side that holds the taps, or 0.
+    Threads run along side `along` and take `width` elements at once; 0 if the address does not move along it.
+    `window` is the side that holds the taps, or 0.
     `varies` has a bit for each side that moves the address or a bound. `literal` is a side whose coordinates
     the compiler knows in every thread, or 0.
     """
@@ -136,7 +137,7 @@ class Tiling:
 
     def stretch(self, operand: Operand, side: int) -> tuple[int, list[int]]:
         """How many consecutive indices of a side are adjacent in memory, and the axes that they run over."""
-        length, axes = 1, []
+        length, axes = 1, list[int]()
         for axis, size in self.sides[side]:
             if operand.strides[axis] != length or any(b.steps[axis] for b in operand.bounds if axes or b.stride):
                 break
@@ -236,7 +237,7 @@ class Tiling:
             strides,
             Const(varies),
             Const(lanes[0]),
-            Const(lanes[1]),
+            Const(lanes[1] if any(operand.distance(axis) for axis, _ in self.sides[lanes[0]]) else 0),
             limits,
             Const(MODES.index(operand.mode)),
             Const(window if spans else 0),
