@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...planning.rewrites import REWRITES
+from .depthwise import DEPTHWISE
 from .gather import GATHER
 from .gemm import GEMM
 from .host import Host, cores, native
@@ -12,10 +13,11 @@ from .implicit_gemm import IMPLICIT_GEMM
 from .jit.compiler import assembly
 from .launch import Launch, routines
 from .launch import load_steps as load
+from .winograd import WINOGRAD
 
 __all__ = ["ALGORITHMS", "device", "load", "seconds", "source"]
 
-ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM)
+ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD)
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Host:

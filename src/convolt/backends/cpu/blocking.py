@@ -4,20 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...planning import Planner, Schedule, chain
-from ...problem import ITEMSIZE, Epilogue, Gather, accumulator, cdiv, temporary
-from .boxes import Blocking
+from ...planning import Planner, Schedule
+from ...problem import ITEMSIZE, Conv, Epilogue, Gemm, accumulator, cdiv
+from .boxes import Blocking, Tasks
 from .contraction import Contraction, Index, Job, Zone, Zoning
 from .host import Host, Isa
 from .jit.records import Many
-from .launch import BYTES_PER_CYCLE, Launch, cost, useful_threads
+from .launch import BYTES_PER_CYCLE, CYCLES_PER_US, Launch, cost, useful_threads
 from .microkernels import Tile, tiles
 from .product import BATCH, COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
-from .staging import LINE, Layout, Operand, Source, Target, sums_in_place
+from .splitting import whole_or_split
+from .staging import LINE, MOST_STAGED, Layout, Operand, Source, Target, sums_in_place
 
 PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
-MOST_STAGED = 2 << 20  # for each of a, b and c
 MOST_KEPT = 8 << 20  # of b's panels
 
 
@@ -42,9 +42,9 @@ def _axis(operand: Operand, index: int) -> int:
 
 
 class Fit:
-    """The choices for one contraction. With `split`, threads share the sum and not the result."""
+    """The choices for one contraction. Its sum is cut into `parts`."""
 
-    def __init__(self, problem: Contraction, host: Host, split: bool = False) -> None:
+    def __init__(self, problem: Contraction, host: Host, parts: int = 1) -> None:
         self.problem, self.host, self.dtype = problem, host, accumulator(problem.a.view.dtype)
         self.lanes, self.box = host.isa.lanes(self.dtype), Blocking(problem.sizes)
         self.batch, self.rows, self.columns, self.depth = (problem.having(r) for r in (BATCH, ROW, COLUMN, SUM))
@@ -52,15 +52,10 @@ class Fit:
         self.paneled = not (self.dot or problem.across_pixels)
         self.tile, self.multiplying = self._tile()
         self._size_boxes()
-        threads = useful_threads(self.multiplying, host.threads)
-        self.parts = 1
-        if split:
-            self.parts = threads // math.gcd(threads, self.box.boxes(self.kept))
-            self.box.share(self.depth, self.parts)
-            self.parts = min(self.parts, self.box.boxes(self.depth))
-        else:
-            taller = self.box.volume(self.rows) > self.box.volume(self.columns)
-            self.box.share(self.batch + (self.rows + self.columns if taller else self.columns + self.rows), threads)
+        self.parts, threads = parts, cdiv(useful_threads(self.multiplying, host.threads), parts)
+        taller = self.box.volume(self.rows) > self.box.volume(self.columns)
+        self.box.share(self.batch + (self.rows + self.columns if taller else self.columns + self.rows), threads)
+        self.box.share(self.depth, parts)
         self._lay_out()
         self.tasks, self.cycles = self.box.boxes(self.kept) * self.parts, self._cycles()
         self.cost = cost(self.cycles, self.tasks, host)
@@ -224,16 +219,12 @@ class Fit:
             multiplier(self.dtype, self.tile, self.host.isa),
             Many(list(map(Index, roles, steps))),
             tuple(self._zonings()),  # type: ignore[arg-type]
-            box.grid(self.kept),
-            box.grid(self.depth),
-            box.boxes(self.depth),
+            Tasks.of(box, self.kept, self.depth, self.parts, part_bytes),
             problem.lane,
             self.panel,
             stages,
             b.nbytes if self.keeps else 0,
             box.boxes(self.rows),
-            self.parts,
-            part_bytes,
         )
         reads = problem.a.view, problem.b.view, *problem.epilogue.views
         return Launch.of(job, self.tasks, stages[1] + self.b_bytes, self.cycles, reads, problem.c.view, text)
@@ -255,24 +246,25 @@ class Form(NamedTuple):
     why: str
 
 
-def schedules(forms: Sequence[Form], planner: Planner[Host], text: str) -> Iterator[Schedule]:
-    """The best of the forms whole, and with its sum split among the threads where the result is too small to share."""
+def schedules(forms: Sequence[Form], whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:
+    """The best of the forms, and that with its sum split where the result is too small to share among the threads."""
     host = planner.device
     fits = [(Fit(problem, host), why) for problem, why in forms]
-    for fit, why in planner.shortlist(fits, lambda pair: pair[0].cost):
-        launch = fit.launch(text)
-        yield Schedule((launch,), launch.cost(host), why, fit.describe())
-    for whole, why in planner.shortlist(fits, lambda pair: pair[0].cycles) if host.threads > 1 else ():
-        problem, result = whole.problem, whole.problem.c.view
-        if whole.box.boxes(whole.depth) < 2 or result.nbytes * 4 > problem.a.view.nbytes + problem.b.view.nbytes:
-            continue
-        order = problem.c.order() if whole.dot else problem.c.order(_axis(problem.c, problem.lane))
-        partials = temporary("partials", (host.threads, *result.shape), whole.dtype, (0, *(i + 1 for i in order)))
-        part = problem._replace(c=problem.c._replace(view=partials.select(0, 0)), epilogue=Epilogue())
-        fit = Fit(part, host, split=True)
-        if fit.parts > 1:
-            launch = fit.launch(text, partials.strides[0] * partials.itemsize)
-            main = Schedule((launch,), launch.cost(host), why, fit.describe(), "split_k")
-            used = partials.narrow(0, 0, fit.parts).permute(*range(1, len(partials.shape)), 0)
-            total = planner.best(Gather.copy(used, result, problem.epilogue))
-            yield chain(main, total, main=main, why=f"the sum is cut into {fit.parts} parts, added in order")
+    for best, why in planner.shortlist(fits, lambda pair: pair[0].cost + pair[0].cycles / CYCLES_PER_US):
+        yield from _whole_or_split(best, why, whole, planner, text)
+
+
+def _whole_or_split(best: Fit, why: str, whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:
+    problem = best.problem
+
+    def attempt(result: Operand, epilogue: Epilogue, parts: int, part_bytes: int) -> Schedule | None:
+        fit = best
+        if parts > 1:
+            fit = Fit(problem._replace(c=result, epilogue=epilogue), best.host, parts)
+            if fit.box.boxes(fit.depth) < parts:
+                return None
+        launch = fit.launch(text, part_bytes)
+        return Schedule((launch,), launch.cost(fit.host), why, fit.describe())
+
+    order = problem.c.order() if best.dot else problem.c.order(_axis(problem.c, problem.lane))
+    return whole_or_split(attempt, problem.c, problem.epilogue, order, whole, planner)

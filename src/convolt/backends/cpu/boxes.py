@@ -1,11 +1,11 @@
 """Every algorithm cuts its loop indices into boxes that fit in cache. This is how they are sized and numbered."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...problem import cdiv, round_up
-from .jit.language import Int, Rows, Variable, minimum
+from .jit.language import Int, Rows, Variable, loop, minimum
 from .jit.records import Many
 from .nests import DEEPEST
 
@@ -30,6 +30,14 @@ class Box(Rows):
             first = left.value % cut.boxes * cut.extent
             self[cut.loop] = first, minimum(cut.size - first, cut.extent)
             left.value //= cut.boxes
+
+    def panels(self, index: Int, width: Int) -> Iterator[Int]:
+        """Narrow the box to each `width` of an index in turn, yielding how far in that starts."""
+        first, count = self[index]
+        for done in loop(count, step=width):
+            self[index] = first + done, minimum(count - done, width)
+            yield done
+        self[index] = first, count
 
 
 class Blocking:
@@ -74,3 +82,34 @@ class Blocking:
                 return
             if not self.halve(indices):
                 return
+
+
+class Tasks(NamedTuple):
+    """A task is one box of the result, with one of `parts` shares of the boxes that it sums over."""
+
+    results: Any
+    sums: Any
+    count: Int  # type: ignore[assignment]
+    sum_boxes: Int
+    parts: Int
+    part_bytes: Int  # between the parts' copies of the result
+
+    @classmethod
+    def of(
+        cls, box: Blocking, kept: Sequence[int], summed: Sequence[int], parts: int = 1, part_bytes: int = 0
+    ) -> "Tasks":
+        return cls(box.grid(kept), box.grid(summed), box.boxes(kept) * parts, box.boxes(summed), parts, part_bytes)
+
+    def start(self, box: Box, number: Int) -> tuple[Int, Int, Iterator[Int]]:
+        """Move `box` to a task. Returns the number of its box of the result, how far off its copy of the result is,
+        and a loop that moves `box` through its sum, counting from zero."""
+        result, part = number // self.parts, number % self.parts
+        first, last = (p * self.sum_boxes // self.parts for p in (part, part + 1))
+        box.place(self.results, result)
+
+        def sums() -> Iterator[Int]:
+            for done in loop(last - first):
+                box.place(self.sums, first + done)
+                yield done
+
+        return result, part * self.part_bytes, sums()

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...problem import Epilogue
-from .boxes import Box
-from .jit.language import Int, Rows, Variable, loop, maximum, minimum, select, store, when
+from .boxes import Box, Tasks
+from .jit.language import Int, Rows, Variable, loop, maximum, minimum, store, when
 from .nests import DEEPEST
 from .product import Multiplier
 from .staging import Operand, Source, Target
@@ -72,39 +72,28 @@ class Job(NamedTuple):
     multiply: Multiplier
     indices: Any
     zonings: tuple[Zoning, Zoning, Zoning]
-    results: Any  # the grid of tasks, rows innermost
-    sums: Any  # the grid that one task sums over
-    sum_boxes: Int
+    work: Tasks  # the rows vary fastest
     lane: Int
     panel: Int
     stages: tuple[Int, Int, Int]  # where in scratch
     kept_panel_bytes: Int  # if not zero, b's panels stay staged for the tasks that differ only in their rows
     row_boxes: Int
-    parts: Int  # the sum is cut into this many, each written to its own copy of c
-    part_bytes: Int
 
     def tasks(self, numbers: Iterator[Int], scratch: Int) -> None:
         box, held = Box(), Variable(-1)
         stage_a, stage_b, stage_c = (scratch + offset for offset in self.stages)
         for number in numbers:
-            task, part = number // self.parts, number % self.parts
-            box.place(self.results, task)
-            target = self.c._replace(address=self.c.address + part * self.part_bytes)
+            result, shift, sums = self.work.start(box, number)
+            target = self.c.moved(shift)
             c, slot = target.origin(box, stage_c), Variable(stage_b)
-            stale = (self.kept_panel_bytes == 0) | (held.value != task // self.row_boxes)
-            first, last = (p * self.sum_boxes // self.parts for p in (part, part + 1))
-            for s in loop(last, start=first):
-                box.place(self.sums, s)
+            stale = (self.kept_panel_bytes == 0) | (held.value != result // self.row_boxes)
+            for done in sums:
                 a = self.a.fetch(box, stage_a)
-                start, count = box[self.lane]
-                for done in loop(count, step=self.panel):
-                    box[self.lane] = start + done, minimum(count - done, self.panel)
-                    b = self.b.fetch(box, slot.value, stale)
-                    self._multiply(box, [a, b, c], select(s > first, 1, 0), scratch)
+                for _ in box.panels(self.lane, self.panel):
+                    self._multiply(box, [a, self.b.fetch(box, slot.value, stale), c], done, scratch)
                     slot.value += self.kept_panel_bytes
-                box[self.lane] = start, count
             target.finish(box, c)
-            held.value = task // self.row_boxes
+            held.value = result // self.row_boxes
 
     def _multiply(self, box: Box, origins: list[Int], accumulate: Int, scratch: Int) -> None:
         table, corner = Rows.local(DEEPEST, 5), [Variable(origin) for origin in origins]

@@ -48,7 +48,7 @@ def propose(problem: Gemm, planner: Planner[Host]) -> Iterator[Schedule]:
     if min(problem.m, problem.n) < SKINNY:
         forms.append(Form(_contraction(problem if problem.m < problem.n else turned, True), "vectors along k"))
     category = _category(problem, planner.device)
-    for schedule in schedules(forms, planner, "GEMM"):
+    for schedule in schedules(forms, problem, planner, "GEMM"):
         yield (
             schedule
             if schedule.category == "split_k" and category != "skinny"

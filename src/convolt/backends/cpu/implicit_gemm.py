@@ -71,7 +71,7 @@ def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
         forms.append(Form(_contraction(conv, weight, False, (0, 1, 2)), "vectors along the filters"))
     if conv.sweeps[2].move == conv.sweeps[2].period == 1 and conv.sizes[FILTER] < 4 * lanes:
         forms.append(Form(_contraction(conv, weight, True, (0, 1, 2)), "vectors along the last spatial axis"))
-    yield from schedules(forms, planner, f"implicit GEMM, {problem.role} pass")
+    yield from schedules(forms, problem, planner, f"implicit GEMM, {problem.role} pass")
 
 
 IMPLICIT_GEMM = Algorithm("implicit_gemm", Conv, propose)

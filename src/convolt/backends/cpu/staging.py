@@ -16,6 +16,7 @@ from .moves import Mover, mover
 from .nests import DEEPEST, Nest
 
 LINE = 64  # bytes of cache
+MOST_STAGED = 2 << 20  # bytes of one operand
 
 
 class Span(NamedTuple):
@@ -215,6 +216,9 @@ class Target(NamedTuple):
         view = operand.view
         copy = mover("copy", layout.dtype, view.dtype, _turns(view, layout)) if layout.nbytes else Mover(0, 0, 0, 0, 0)
         return cls(Address.of(view), _axes(operand, layout), layout.nbytes > 0, _passes(epilogue, layout), copy)
+
+    def moved(self, shift: Int) -> "Target":
+        return self._replace(address=self.address + shift)
 
     def origin(self, box: Box, stage: Int) -> Int:
         origin = Variable(stage)

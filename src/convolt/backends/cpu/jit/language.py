@@ -95,6 +95,10 @@ class Value:
         kind = ir.FunctionType(ir.VoidType(), [I64] * len(words))
         builder().call(builder().inttoptr(self.ir, kind.as_pointer()), words)
 
+    def below(self, limit: Int) -> "Value":
+        """0 <= self < limit, in one comparison."""
+        return Value(builder().icmp_unsigned("<", self.ir, raw(limit)))
+
     def cast(self, how: str, kind: ir.Type) -> "Value":
         """Convert by the LLVM instruction `how`."""
         return Value(getattr(builder(), how)(self.ir, kind))
