@@ -12,7 +12,10 @@ from support.tensors import assert_near, needs_gpu, normal, on_each_device, wide
 
 import convolt
 from convolt import reference, runtime
+from convolt.arrays import numpy as host
 from convolt.problem import Conv
+from convolt.problem.stream_call import StreamCall
+from convolt.settings import Options
 
 
 def pieces(stream, x, lengths, axis=2):
@@ -105,6 +108,32 @@ def test_a_compiled_step_carries_on_from_an_eager_one():
     step = torch.compile(lambda chunk: stream(chunk), fullgraph=True, backend="aot_eager")
     results = [stream(x[..., :5]), *map(step, x[..., 5:].split([6, 6, 5, 8], 2)), stream.flush()]
     assert_near([torch.cat(results, 2)], [F.conv1d(F.pad(x, (4, 0)), w, dilation=2)], 1e-12)
+
+
+def test_immutable_arrays_stream_too():
+    jnp = pytest.importorskip("jax.numpy")
+    x, w = random((2, 4, 9)), random((4, 4, 3))
+    with convolt.options(precision="full"):
+        results = pieces(convolt.stream(convolt.conv1d, jnp.asarray(w), padding=1), jnp.asarray(x), [1, 4])
+    np.testing.assert_allclose(np.concatenate(results, 2), convolt.conv1d(x, w, padding=1), atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [convolt.conv1d, convolt.conv_transpose1d])
+@pytest.mark.parametrize(("held", "length"), [(4, 1), (4, 9)])
+def test_a_step_runs_on_every_back_end(site, function, held, length):
+    """The one place where a plan writes to an operand, and copies within one buffer."""
+    x, w = random((2, 4, held + length)), random((4, 4, 5))
+    stream, history = convolt.stream(function, w, padding="causal"), np.full((2, 4, 8), np.nan, "float32")
+    history[..., :held] = x[..., :held]
+    slide = stream._track.slide(held, held * stream._track.transposed, length)
+    call = StreamCall(stream._whole(slide, x.shape)[0], 1, stream._track, slide)
+    arrays = np.ascontiguousarray(x[..., held:]), w, history
+    program = site.program(call, [*map(host.spec, arrays), None, None], Options())
+    y, workspace = np.full((2, 4, length), np.nan, "float32"), np.zeros(program.workspace_bytes + 16, np.uint8)
+    blocks = [array.reshape(-1).view(np.uint8) for array in (*arrays, y, workspace)]
+    site.execute(program, blocks, [0] * len(blocks))
+    np.testing.assert_allclose(y, function(x, w, padding="causal")[..., held:], atol=1e-5)
+    np.testing.assert_array_equal(history[..., :held], x[..., -held:])
 
 
 @needs_gpu

@@ -78,7 +78,7 @@ def program(call: ConvCall, operands: Sequence[Tensor | None], options: Options)
     """None for a type or shapes that we do not serve. A valid call that cannot be planned is an error."""
     like = next(tensor for tensor in operands if tensor is not None)
     options = options._replace(precision=options.precision or tensors.precision(like, gemm=False))
-    if like.is_cuda or options.backend == "cuda":
+    if like.is_cuda:  # `backend` says where host tensors go
         options = options._replace(backend=None)
     if like.is_cpu:
         options = options._replace(threads=options.threads or torch.get_num_threads())

@@ -1,6 +1,5 @@
 """Finds runs of convolution, norm and activation among a `Sequential`'s layers, and computes one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -85,12 +84,12 @@ class Block(NamedTuple):
             weight, bias = normalisation.folded(conv, norm)
             return differentiation.apply(call._replace(activation=self.activation), (x, weight, None, bias, None))
         weight, bias, sets = conv.weight, conv.bias, normalisation.sets_of(norm)
-        _, _, shape = call.geometry(x.shape, weight.shape)
-        alone = math.prod(shape) == sets.rows(shape[0]) * sets.groups  # PyTorch refuses sets of one element
-        if alone or not (normalisation.has_kernels(x) and differentiation.ordinary([norm.weight, norm.bias])):
+        if not (normalisation.has_kernels(x) and differentiation.ordinary([weight, bias, norm.weight, norm.bias])):
             return self.unfused(differentiation.apply(call, (x, weight, None, bias, None)), first=1)
-        cancelled = bias if sets.groups == shape[1] else None
+        cancelled = bias if sets.groups == conv.out_channels else None
         y = differentiation.apply(call, (x, weight, None, bias if cancelled is None else bias.detach(), None))
+        if y.numel() == sets.rows(len(y)) * sets.groups:
+            return self.unfused(y, first=1)  # PyTorch refuses sets of one element
         return normalisation.normalise(norm, self.activation, y, cancelled)
 
 

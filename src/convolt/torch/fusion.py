@@ -24,7 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 class FusedSequential(nn.Sequential):
     """Mixed into the class of each `Sequential` that holds a block."""
 
-    unfused: type[nn.Sequential]
+    unfused: type
 
     def forward(self, input: Any) -> Any:
         if torch.compiler.is_compiling() or _has_any_global_hook() or forward_ad._current_level >= 0:
@@ -44,12 +44,12 @@ class FusedSequential(nn.Sequential):
 
 
 @cache
-def _fused_class(kind: type[nn.Sequential]) -> type[FusedSequential]:
+def _fused_class(kind: type) -> type[FusedSequential]:
     bases = (FusedSequential,) if kind is nn.Sequential else (FusedSequential, kind)
     return type(kind.__name__, bases, {"unfused": kind, "__module__": __name__})
 
 
-def _blank(kind: type[nn.Sequential]) -> FusedSequential:
+def _blank(kind: type) -> FusedSequential:
     return object.__new__(_fused_class(kind))
 
 
@@ -78,8 +78,9 @@ def fuse(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"fuse: model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
-        if type(module).forward is nn.Sequential.forward and _blocks(module):
-            module.__class__ = _fused_class(type(module))
+        kind: Any = type(module)
+        if kind.forward is nn.Sequential.forward and _blocks(module):
+            module.__class__ = _fused_class(kind)
     return model
 
 

@@ -14,10 +14,10 @@ from ....planning import Algorithm, Planner, Schedule
 from ....problem import temporary
 from ....problem.normalisation import NormalisationGradient
 from ..device import Gpu
-from ..launch import LAUNCH_COST, Launch, Written
+from ..launch import LAUNCH_COST, Written
 from ..portable.tiles import follow
 from .forward import BLOCK, affine
-from .sweeps import DEPTH, Crossing, Sweep, Table, grid, load, locate, members, of_sets, parameter, share, slot
+from .sweeps import DEPTH, Crossing, Sweep, Table, launch, load, locate, members, of_sets, parameter, share, slot
 
 
 @triton.jit
@@ -156,24 +156,23 @@ def propose(problem: NormalisationGradient, planner: Planner[Gpu]) -> Iterator[S
     means, sets = temporary("means", problem.moments.shape, "float32"), table.rows * table.groups
     reading = {"x": problem.x, "dy": problem.dy, "moments": problem.moments}
     reading |= affine(problem.scale, problem.shift, problem.call.activation)
-    first = reading | crossing.common(summing) | {"sums": tuple(map(Written, sums))}
-    second = {
-        "sums": sums,
-        "by_set": table,
-        "by_channel": Table(crossing.channels, 1, 1, table.rows * table.parts),
-        "scale": problem.scale,
-        "means": Written(means),
-        "dscale": problem.dscale and Written(problem.dscale),
-        "dshift": problem.dshift and Written(problem.dshift),
-        "size": problem.x.size / sets,
-        "WAITS": (waits := first["WAITS"]),
-    }
-    third = reading | crossing.common(copying) | {"dx": Written(problem.dx), "means": means}
-    parameters = crossing.channels if problem.dscale or problem.dshift else 0
+    combining = launch(
+        combine_gradients,
+        sets + (crossing.channels if problem.dscale or problem.dshift else 0),
+        planner.device,
+        sums=sums,
+        by_set=table,
+        by_channel=Table(crossing.channels, 1, 1, table.rows * table.parts),
+        scale=problem.scale,
+        means=Written(means),
+        dscale=problem.dscale and Written(problem.dscale),
+        dshift=problem.dshift and Written(problem.dshift),
+        size=problem.x.size / sets,
+    )
     steps = (
-        Launch(partial_gradients, grid(summing), first, waits=waits),
-        Launch(combine_gradients, (sets + parameters,), second, waits=waits),
-        Launch(input_gradient, grid(copying), third, waits=waits),
+        crossing.sweeping(partial_gradients, summing, sums=tuple(map(Written, sums)), **reading),
+        combining,
+        crossing.sweeping(input_gradient, copying, dx=Written(problem.dx), means=means, **reading),
     )
     cost = 3 * LAUNCH_COST + (2 * problem.bytes - problem.dx.nbytes) / planner.device.bandwidth
     yield Schedule(steps, cost, "one pass for the sums, one for the input's gradient", crossing.tile._asdict())

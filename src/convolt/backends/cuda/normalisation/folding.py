@@ -1,6 +1,7 @@
 """A normalisation with fixed statistics, folded into the weight and bias of the convolution before it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -9,9 +10,9 @@ from ....planning import Algorithm, Planner, Schedule
 from ....problem import cdiv
 from ....problem.normalisation import Folding
 from ..device import Gpu
-from ..launch import LAUNCH_COST, Launch, Written
+from ..launch import LAUNCH_COST, Written
 from ..portable.tiles import follow
-from .sweeps import parameter
+from .sweeps import launch, parameter
 
 BLOCK = tl.constexpr(1024)
 
@@ -42,12 +43,13 @@ def fold(
 
 
 def propose(problem: Folding, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    count, waits = problem.weight.shape[0], planner.device.sm >= 90
+    count, gpu = problem.weight.shape[0], planner.device
     length = problem.weight.size // count
-    arguments = problem._asdict() | {"new_weight": Written(problem.new_weight), "new_bias": Written(problem.new_bias)}
-    arguments |= {"length": length, "eps": float(arguments.pop("call").eps), "WAITS": waits}
-    launch = Launch(fold, (count * cdiv(length, BLOCK.value),), arguments, waits=waits)
-    yield Schedule((launch,), LAUNCH_COST + problem.bytes / planner.device.bandwidth)
+    arguments: dict[str, Any] = problem._asdict()
+    arguments |= {"new_weight": Written(problem.new_weight), "new_bias": Written(problem.new_bias)}
+    eps = float(arguments.pop("call").eps)
+    step = launch(fold, count * cdiv(length, BLOCK.value), gpu, length=length, eps=eps, **arguments)
+    yield Schedule((step,), LAUNCH_COST + problem.bytes / gpu.bandwidth)
 
 
 FOLDING = Algorithm("normalisation", Folding, propose)

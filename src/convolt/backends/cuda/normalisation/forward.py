@@ -13,7 +13,7 @@ from ..device import Gpu
 from ..epilogue import activate
 from ..launch import LAUNCH_COST, Launch, Written
 from ..portable.tiles import follow
-from .sweeps import DEPTH, Crossing, Sweep, Table, grid, load, locate, members, of_sets, parameter, share, slot
+from .sweeps import DEPTH, Crossing, Sweep, Table, launch, load, locate, members, of_sets, parameter, share, slot
 
 BLOCK = tl.constexpr(512)  # partial results that a block combines at once
 
@@ -131,32 +131,28 @@ def affine(scale: View | None, shift: View | None, activation: Activation | None
 
 def normalising(problem: Normalisation, crossing: Crossing, found: Statistics, table: Table) -> tuple[Launch, Launch]:
     """All that follows the partial statistics, whichever kernel wrote them."""
-    call, sweep = problem.call, crossing.sweep(summing=False)
-    common = crossing.common(sweep)
-    combining = {
-        "found": found,
-        "table": table,
-        "moments": Written(problem.moments),
-        "running_mean": problem.running_mean and Written(problem.running_mean),
-        "running_variance": problem.running_variance and Written(problem.running_variance),
-        "eps": float(call.eps),
-        "momentum": float(call.momentum),
-        "WAITS": common["WAITS"],
-    }
-    applying = {"x": problem.x, "y": Written(problem.y), "moments": problem.moments}
-    applying |= affine(problem.scale, problem.shift, call.activation) | common
-    return (
-        Launch(combine_statistics, (table.rows * table.groups,), combining, waits=common["WAITS"]),
-        Launch(normalise, grid(sweep), applying, waits=common["WAITS"]),
+    call, x, scale, shift, running_mean, running_variance, y, moments = problem
+    combining = launch(
+        combine_statistics,
+        table.rows * table.groups,
+        crossing.gpu,
+        found=found,
+        table=table,
+        moments=Written(moments),
+        running_mean=running_mean and Written(running_mean),
+        running_variance=running_variance and Written(running_variance),
+        eps=float(call.eps),
+        momentum=float(call.momentum),
     )
+    sweep, finishing = crossing.sweep(summing=False), affine(scale, shift, call.activation)
+    return combining, crossing.sweeping(normalise, sweep, x=x, y=Written(y), moments=moments, **finishing)
 
 
 def propose(problem: Normalisation, planner: Planner[Gpu]) -> Iterator[Schedule]:
     crossing = Crossing(problem.call.sets, planner.device, problem.x, problem.y)
     sweep = crossing.sweep(summing=True)
     found = Statistics(*crossing.partials(sweep, *Statistics._fields))
-    arguments = {"x": problem.x, "found": Statistics(*map(Written, found))} | crossing.common(sweep)
-    first = Launch(partial_statistics, grid(sweep), arguments, waits=arguments["WAITS"])
+    first = crossing.sweeping(partial_statistics, sweep, x=problem.x, found=Statistics(*map(Written, found)))
     cost = 3 * LAUNCH_COST + (problem.bytes + problem.x.nbytes) / planner.device.bandwidth
     steps = first, *normalising(problem, crossing, found, crossing.table(sweep))
     yield Schedule(steps, cost, "one pass for the statistics, one to normalise and activate", crossing.tile._asdict())

@@ -14,9 +14,11 @@ import triton.language as tl
 from ....problem import View, cdiv, temporary
 from ....problem.normalisation import Sets
 from ..device import Gpu
+from ..launch import Launch
 
 DEPTH = tl.constexpr(4)
 THREADS = 128
+REGISTERS = 128  # told of no limit, ptxas saves registers by delaying each load until the one before has been used
 BLOCKS = 16  # for each multiprocessor: enough to even out the last wave, and few partial sums
 MOST_STEPS = 4  # of a block that sums nothing: enough to repay its start
 
@@ -34,7 +36,7 @@ class Sweep(NamedTuple):
     """A kernel argument. The size of the contiguous axis is counted in vectors, so that the compiler knows of them."""
 
     channels: int
-    positions: int  # of one sample
+    positions: Any  # of one sample
     samples: int  # of one row
     rows: int
     width: int  # channels of one group
@@ -90,12 +92,14 @@ class Crossing:
     def partials(self, sweep: Sweep, *names: str) -> list[View]:
         return [temporary(name, (self.channels, self.rows, sweep.parts), "float32") for name in names]
 
-    def common(self, sweep: Sweep) -> dict[str, Any]:
-        return {"sweep": sweep, "TILE": tuple(self.tile), "WAITS": self.gpu.sm >= 90}
+    def sweeping(self, kernel: Any, sweep: Sweep, **arguments: Any) -> Launch:
+        blocks, registers = sweep.across * sweep.parts * sweep.rows, REGISTERS if self.tile.vector >= 4 else None
+        return launch(kernel, blocks, self.gpu, registers, sweep=sweep, TILE=tuple(self.tile), **arguments)
 
 
-def grid(sweep: Sweep) -> tuple[int]:
-    return (sweep.across * sweep.parts * sweep.rows,)
+def launch(kernel: Any, blocks: int, gpu: Gpu, registers: int | None = None, **arguments: Any) -> Launch:
+    waits = gpu.sm >= 90
+    return Launch(kernel, (blocks,), arguments | {"WAITS": waits}, THREADS // 32, registers=registers, waits=waits)
 
 
 @triton.jit
@@ -123,7 +127,8 @@ def locate(sweep: Sweep, c: tl.tensor, row: tl.tensor, step: tl.tensor, TILE: tl
     begin = (step % sweep.along).to(tl.int64) * (DEPTH * TILE[1])
     count = tl.minimum(positions - begin, DEPTH * TILE[1]).to(tl.int32)
     origin = (row * sweep.samples + step // sweep.along) * positions * channels
-    offsets, masks = (), ()
+    offsets: tl.tuple = ()
+    masks: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         s = i * TILE[1] + tl.arange(0, TILE[1])[None, :]
         if TILE[3]:
@@ -137,7 +142,7 @@ def locate(sweep: Sweep, c: tl.tensor, row: tl.tensor, step: tl.tensor, TILE: tl
 @triton.jit
 def load(pointers: tl.tuple, offsets: tl.tuple, masks: tl.tuple) -> tl.tuple:
     """For each of a step's tiles, its values in each tensor."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         tiles += ([tl.load(pointer + offsets[i], masks[i], 0.0) for pointer in pointers],)
     return tiles
