@@ -21,6 +21,8 @@ def propose(problem: Whole, planner: Planner) -> Iterator[Schedule]:
             trial = planner.best(sample(problem, shape))
             if number * len(trial.steps) <= MOST_STEPS:
                 estimates[shape] = number * trial.cost
+        if len(estimates) > 1 and estimates.get(shape, 0) > min(estimates.values()):
+            break
     shapes = sorted(estimates, key=estimates.__getitem__)
     if shapes and count(problem, shapes[0]) > 1:
         yield fitted(problem, planner, lambda part, room: room.best(part), shapes)

@@ -1,92 +1,78 @@
-"""The data gradient under reflect, replicate and circular padding: what falls on the padding is folded back.
-
-The zero-padded pass is right wherever nothing lands. Each slab where something does is computed again with its
-strips of padding, in the accumulator's type, and the strips are added to it one at a time.
-"""
+"""Space to depth: a strided convolution of few channels is a stride-1 one of more, on a rearranged copy."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from typing import NamedTuple
 
-from ..problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, temporary
-from .pieces import Box, cut, extents, fitted, halvings, layout, shell, within, writing
-from .planner import Planner, Schedule, chain
-from .strips import Strip, strips
+from ..problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, cdiv, temporary
 
 
-def _untouched(a: Axis, mode: str) -> range:
-    """The positions between those on which the strips land."""
-    start, stop = 0, a.size
-    for strip in strips(a, mode):
-        if (strip.positions.start < 0) != (mode == "circular"):
-            start = strip.lands.stop
-        else:
-            stop = strip.lands.start
-    return range(start, stop)
+class Folded(NamedTuple):
+    """`problem` with the gathers to run around it. If it is `sparse`, its filter has taps of zero."""
+
+    before: tuple[Gather, ...]
+    problem: Conv
+    after: tuple[Gather, ...]
+    sparse: bool
 
 
-def _merged(ranges: list[range]) -> Iterator[tuple[int, range]]:
-    """The ranges laid end to end, with neighbours joined: where each starts, and what it holds."""
-    offset, run = 0, ranges[0]
-    for following in ranges[1:]:
-        if following.start == run.stop:
-            run = range(run.start, following.stop)
-        else:
-            yield offset, run
-            offset, run = offset + len(run), following
-    yield offset, run
+def _index(rank: int, steps: dict[int, int], start: int = 0, divisor: int = 1) -> Index:
+    return Index(tuple(steps.get(axis, 0) for axis in range(rank)), start, divisor)
 
 
-def _added(strip: Strip, values: View, axis: int, start: int, total: View, result: View) -> Gather:
-    """result = total + the strip's `values` where they land. Along `axis`, the result begins at position `start`."""
-    length, first = len(strip.positions), strip.first - start
-    indices = [Index(tuple(int(i == j) for j in range(5 + (not strip.step)))) for i in range(5)]
-    step = strip.step or length
-    steps = [step * s for s in indices[axis].steps[:5]] + [1] * (not strip.step)
-    indices[axis] = Index(tuple(steps), -first * step)
-    return Gather(values, result, tuple(indices), () if strip.step else (length,), epilogue=Epilogue(residual=total))
+def _size(a: Axis) -> int:
+    return a.size if a.stride == 1 else a.out + cdiv(a.taps, a.stride) - 1
 
 
-def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
-    landing = [
-        [strip for strip in strips(a, problem.padding_mode) if strip.lands.start in kept]
-        for a, kept in zip(problem.axes, box[1:])
-    ]
-    rows = [
-        sorted([kept, *(strip.positions for strip in ends)], key=lambda r: r.start)
-        for kept, ends in zip(box[1:], landing)
-    ]
-    dtype, order = accumulator(problem.dtype), layout(problem.x)
-    padded = temporary("border", (*problem.x.shape[:2], *(sum(map(len, row)) for row in rows)), dtype, order)
-    solved, zeros = [], problem._replace(padding_mode="zeros")
-    for picks in itertools.product(*map(_merged, rows)):
-        place = within(padded, [box[0], *(range(offset, offset + len(run)) for offset, run in picks)])
-        part = cut(zeros, [box[0], *(run for _, run in picks)])
-        solved.append(planner.beside(padded).best(writing(part, place, Epilogue())))
+def fold(problem: Conv) -> Folded | None:
+    """The data gradient folds only where the windows tile the input."""
+    axes, (groups, k, c, *_), x, w = problem.axes, problem.w.shape, problem.x, problem.w
+    if max(problem.stride) == 1 or any(a.stride > 1 and (a.dilation > 1 or a.taps < a.stride) for a in axes):
+        return None
+    tiles = all(a.stride == 1 or (a.before, a.taps, a.size) == (0, a.stride, a.out * a.stride) for a in axes)
+    if problem.padding_mode != "zeros" or (problem.role == "data" and not tiles):
+        return None
+    phases = math.prod(problem.stride)
+    padded = next(n for n in itertools.count(c) if n * phases % 8 == 0)
+    inner = (0, 1, 2, 3) if abs(x.strides[1]) > abs(x.strides[4]) else (1, 2, 3, 0)  # keeps the input's runs
 
-    last = max(i for i, ends in enumerate(landing) if ends)
-    for i, (kept, ends, row) in enumerate(zip(box[1:], landing, rows)):
-        offsets = dict(zip(row, itertools.accumulate(map(len, row), initial=0)))
-        total = padded.narrow(2 + i, offsets[kept], len(kept))
-        for strip in ends:
-            final = i == last and strip is ends[-1]
-            result = within(problem.x, box) if final else temporary("folded", total.shape, dtype, order)
-            values = padded.narrow(2 + i, offsets[strip.positions], len(strip.positions))
-            room = planner.unforced.beside(*{v.buffer: v for v in (padded, total, result)}.values())
-            solved.append(room.best(_added(strip, values, 2 + i, kept.start, total, result)))
-            total = result
-        padded = total
-    return solved
+    def dense(
+        name: str, outer: tuple[int, ...], spatial: list[int], dtype: str, order: tuple[int, ...]
+    ) -> tuple[View, View]:
+        """A view (*outer, *spatial, channel, three phases), and the same with those last four as one axis."""
+        view = temporary(name, (*outer, *spatial, padded, *problem.stride), dtype, (*order, *(5 + i for i in inner)))
+        return view, view.restrided((*view.shape[:5], padded * phases), (*view.strides[:5], 1))
 
+    image, x_flat = dense("folded", (problem.batch, groups), [_size(a) for a in axes], x.dtype, (0, 2, 3, 4, 1))
+    dtype = accumulator(w.dtype) if problem.role == "weight" else w.dtype
+    filter, w_flat = dense("folded filter", (groups, k), [cdiv(a.taps, a.stride) for a in axes], dtype, (0, 1, 2, 3, 4))
+    channels = x_flat.permute(0, 1, 5, 2, 3, 4).merge(1, 3)
+    assert channels is not None
+    before = tuple(a.before * (a.stride == 1) for a in axes)
+    result = problem._replace(x=channels, w=w_flat.permute(0, 1, 5, 2, 3, 4), stride=(1, 1, 1), before=before)
+    if problem.role == "weight":
+        result = result._replace(epilogue=Epilogue())
 
-def _in_slabs(problem: Conv, planner: Planner) -> Schedule:
-    inner = [range(problem.batch), *(_untouched(a, problem.padding_mode) for a in problem.axes)]
-    solved = [planner.best(problem._replace(padding_mode="zeros"))] if all(inner) else []
-    for box in shell(extents(problem), inner):
-        solved += _slab(problem, box, planner)
-    return chain(*solved, main=solved[0], why=f"{problem.padding_mode} padding is folded back in slabs")
+    def spread(source: View, into: View, starts: list[int]) -> Gather:
+        spatial = (_index(9, {2 + i: s, 6 + i: 1}, start) for i, (s, start) in enumerate(zip(problem.stride, starts)))
+        return Gather(source, into, (*(_index(9, {axis: 1}) for axis in (0, 1, 5)), *spatial))
 
+    def split(view: View) -> View:
+        for i, s in enumerate(problem.stride):
+            view = view.split(3 + 2 * i, view.shape[3 + 2 * i] // s, s)
+        return view.permute(0, 1, 3, 5, 7, 2, 4, 6, 8)
 
-def data_gradient(problem: Conv, planner: Planner) -> Schedule:
-    assert problem.epilogue == Epilogue(), "transposed convolution has no padding modes"
-    whole_images = (shape for shape in halvings(problem) if shape[1:] == problem.x.shape[2:])
-    return fitted(problem, planner, _in_slabs, whole_images)
+    folding = spread(x.split(1, groups, c), image, [b - a.before for a, b in zip(axes, before)])
+    packing, sparse = spread(w, filter, [0, 0, 0]), any(a.taps % a.stride for a in axes)
+    if problem.role == "forward":
+        return Folded((packing, folding), result, (), sparse)
+    if problem.role == "data":
+        if problem.epilogue.views or problem.epilogue.activation:
+            return None
+        return Folded((packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False)
+    taps = (_index(9, {3 + i: 1, 6 + i: -1}, divisor=s) for i, s in enumerate(problem.stride))
+    indices = (*(_index(9, {axis: 1}) for axis in (0, 1)), *taps, *(_index(9, {axis: 1}) for axis in (2, 6, 7, 8)))
+    unfolding = Gather(filter, w, indices, problem.stride, epilogue=problem.epilogue)
+    if not sparse:
+        unfolding = Gather.copy(filter.narrow(5, 0, c), split(w), problem.epilogue.map(split))
+    return Folded((folding,), result, (unfolding,), False)

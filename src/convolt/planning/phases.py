@@ -56,11 +56,16 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     if problem.role != "data" or problem.padding_mode != "zeros":
         return
     parts = [as_forward(problem, picks) for picks in itertools.product(*map(phases, problem.axes))]
+    planner = planner.without("relayout")  # a copy made once serves all the phases
     if len(parts) == 1 and parts[0].y.size == problem.x.size:
         for inner in planner.variants(parts[0]):
             yield chain(inner, main=inner, why="a forward pass with the filter flipped")
         return
-    solved = [planner.best(part) for part in parts]
+    solved: list[Schedule] = []
+    for part in parts:
+        solved.append(planner.best(part))
+        if min(schedule.cost for schedule in solved) * len(parts) > 2 * planner.ceiling:
+            return
     if sum(part.y.size for part in parts) < problem.x.size:  # no tap reaches the other positions
         solved.insert(0, planner.unforced.best(Gather(None, problem.x, epilogue=problem.epilogue)))
     yield chain(*solved, main=solved[-1], why=f"one dense convolution for each of {len(parts)} stride phases")

@@ -1,5 +1,6 @@
 """What an algorithm provides, and the search for the cheapest schedule."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,8 @@ from ..problem import Problem, View, round_up
 from .memory import GRAIN, Step, lay_out
 
 Tile = TypeVar("Tile")
+WORTH_CUTTING = 0.85  # of the time of what does fit
+_TURNS = {"instead": 0, "always": 1, "asked": 1, "cramped": 2}
 
 
 class Device(Protocol):
@@ -68,13 +71,17 @@ class NoFit(Exception):
 
 @dataclass(frozen=True)
 class Planner(Generic[D]):
-    """`limit` is the workspace still free. `forced` is the algorithm asked for. `exhaustive` lists every tile."""
+    """`limit` is the workspace still free. `forced` is the algorithm asked for. `exhaustive` lists every tile.
+
+    A rewrite is told the `ceiling`, the cost of the best schedule so far, so that it can give up early.
+    """
 
     device: D
     algorithms: Sequence[Algorithm]
     limit: int
     forced: str | None = None
     exhaustive: bool = False
+    ceiling: float = math.inf
 
     def candidates(self, problem: Problem) -> list[Schedule]:
         """Every schedule within the limit, cheapest first; raises `NoFit` if there is none."""
@@ -82,24 +89,28 @@ class Planner(Generic[D]):
         if any(a.name == self.forced for a in serving):
             serving = [a for a in serving if a.wraps or a.name == self.forced]
         found: list[Schedule] = []
-        cramped = False
-        for stage in ("instead",), ("always", "asked"), ("cramped",):
-            for algorithm in serving:
-                if algorithm.when not in stage or (algorithm.when == "asked" and algorithm.name != self.forced):
-                    continue
-                try:
-                    for schedule in algorithm.propose(problem, self if algorithm.wraps else self.unforced):
-                        if schedule.workspace > self.limit:
-                            cramped = True
-                        elif algorithm.wraps and schedule.algorithm:
-                            found.append(schedule)
-                        else:
-                            found.append(replace(schedule, algorithm=algorithm.name))
-                except NoFit as failure:
-                    if algorithm.when == "instead":
-                        raise
-                    cramped |= failure.cramped
-            if (found and "instead" in stage) or (not cramped and "always" in stage):
+        cramped, missed = False, math.inf  # the cost of the cheapest schedule that is over the limit
+        for algorithm in sorted(serving, key=lambda a: (_TURNS[a.when], a.wraps)):
+            ceiling = min((schedule.cost for schedule in found), default=math.inf)
+            if algorithm.when == "asked" and algorithm.name != self.forced:
+                continue
+            if algorithm.when == "cramped" and not (cramped and (not found or missed < WORTH_CUTTING * ceiling)):
+                continue
+            helper = (
+                replace(self, ceiling=math.inf if self.exhaustive else ceiling) if algorithm.wraps else self.unforced
+            )
+            try:
+                for schedule in algorithm.propose(problem, helper):
+                    if schedule.workspace > self.limit:
+                        cramped, missed = True, min(missed, schedule.cost)
+                    else:
+                        named = algorithm.wraps and schedule.algorithm
+                        found.append(schedule if named else replace(schedule, algorithm=algorithm.name))
+            except NoFit as failure:
+                if algorithm.when == "instead":
+                    raise
+                cramped |= failure.cramped
+            if found and algorithm.when == "instead":
                 break
         if not found:
             raise NoFit(cramped)

@@ -4,16 +4,19 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 import threading
 import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import triton
+import triton.language as tl
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.compiler.code_generator import ASTFunction
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -32,7 +35,7 @@ TYPES = {
 }
 # Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
-_compiling = threading.Lock()  # Triton's cache setting is process-wide
+_compiling = threading.Lock()  # Triton's code generator is not safe on several threads
 
 
 class Binary(NamedTuple):
@@ -100,14 +103,36 @@ def _toolchain() -> bytes:
     return triton.__version__.encode() + (Path(__file__).parent / "threads.py").read_bytes()
 
 
+def _settled(value: Any) -> Any:
+    """Triton 3.6 leaves the types of nested tuple arguments without their constants, which then turn to None in loops."""
+    if isinstance(value, tl.tuple):
+        value.type = tl.tuple_type([_settled(item).type for item in value.values], value.type.fields)
+    return value
+
+
+_unsettled = ASTFunction.deserialize
+
+
 def _build(launch: Launch, sm: int) -> Binary:
+    """Triton's own stages, run here so that its cache stays out of it and a block may have, say, 12 warps."""
     source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, *_specialised(launch))
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
-    with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        built = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)
-        assert not built.metadata.global_scratch_size, "kernels take their scratch memory from the plan"
-        return Binary(built.name, built.metadata.shared, built.asm["ptx"], built.asm["cubin"])
+    target, warps = GPUTarget("cuda", sm, 32), triton.next_power_of_2(launch.warps)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"num_warps": warps, "num_stages": launch.stages, "maxnreg": launch.registers})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    with patch.object(ASTFunction, "deserialize", lambda *arguments: _settled(_unsettled(*arguments))):
+        code = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    facts, assemble = {"target": target, **vars(options)}, stages.pop("cubin")
+    for stage in stages.values():
+        code = stage(code, facts)
+    assert not facts["global_scratch_size"], "kernels take their scratch memory from the plan"
+    ptx = code.replace(f".reqntid {32 * warps}", f".reqntid {32 * launch.warps}")
+    return Binary(facts["name"], facts["shared"], ptx, assemble(ptx, facts))
 
 
 def _read(path: Path) -> Binary | None:
@@ -135,6 +160,7 @@ def compiled(launch: Launch, sm: int) -> Binary:
     path = cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
     binary = _read(path)
     if binary is None:
-        binary = _build(launch, sm)
+        with _compiling:
+            binary = _build(launch, sm)
         _write(path, binary)
     return binary

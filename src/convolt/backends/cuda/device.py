@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...errors import ArgumentError
+from ...problem import Problem
 
 KIB = 1024
 
@@ -24,6 +25,10 @@ class Gpu(NamedTuple):
     @property
     def flops(self) -> float:
         return self.sm_flops * self.multiprocessors
+
+    def floor(self, problem: Problem) -> float:
+        """Microseconds that no kernel beats."""
+        return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
 
 
 # T4, A100, A10, Orin, L40S, H100, B200, B300, RTX 5090, GB10. Blackwell rates are those of the portable kernels.

@@ -1,5 +1,6 @@
 """The CUDA driver, through cuda-bindings: devices, contexts, modules and tensor maps."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -84,9 +85,14 @@ def encode(tensor: TensorMap, address: int) -> Any:
         cu.CUtensorMapFloatOOBfill(0),
     )
     if windows is None:
-        return checked(cu.cuTensorMapEncodeTiled(*where, [cu.cuuint32_t(n) for n in tensor.box[::-1]], *how))
-    corners = list(windows.lower[::-1]), list(windows.upper[::-1])
-    return checked(cu.cuTensorMapEncodeIm2col(*where, *corners, tensor.box[0], windows.pixels, *how))
+        encoded = checked(cu.cuTensorMapEncodeTiled(*where, [cu.cuuint32_t(n) for n in tensor.box[::-1]], *how))
+    else:
+        corners = list(windows.lower[::-1]), list(windows.upper[::-1])
+        encoded = checked(cu.cuTensorMapEncodeIm2col(*where, *corners, tensor.box[0], windows.pixels, *how))
+    if view.reach[1] * view.itemsize < 2**17 and checked(cu.cuDriverGetVersion()) <= 13010:
+        # These drivers set a bit for small tensors that makes copies fault near the end of an allocation.
+        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value &= ~(1 << 21)
+    return encoded
 
 
 def seconds(run: Callable[[], Any], gpu: Gpu, stream: int) -> float:

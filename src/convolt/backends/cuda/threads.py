@@ -76,15 +76,6 @@ def effect(text: str, *args: Value, _semantic: Any = None) -> None:
 
 
 @builtin
-def settle(*arguments: Value, _semantic: Any = None) -> None:
-    """Make the types of nested tuple arguments hold their constants, which Triton 3.6 otherwise loses in loops."""
-    for argument in arguments:
-        if isinstance(argument, tl.tuple):
-            settle(*argument.values, _semantic=_semantic)
-            argument.type = tl.tuple_type([value.type for value in argument], argument.type.fields)
-
-
-@builtin
 def named(kind: Any, *values: Value, _semantic: Any = None) -> Value:
     """A named tuple whose constants stay constants; assigning it to a variable would undo that."""
     return tl.tuple(values, tl.tuple_type([value.type for value in values], known(kind)._fields))
@@ -341,7 +332,9 @@ def wgmma(sums: Value, a: Value, b: Value, keep: Value, K: Any, _semantic: Any =
         text += f"{{{', '.join(f'${i}' for i in range(count))}}}, a, b, {p}, 1, 1{majors}; }}"
         shifts = left.descriptor, right.descriptor + right.across(2 * start) // 16
         lows = [_semantic.add(at, _semantic.to_tensor(shift % 2**32), False) for at, shift in zip((a, b), shifts)]
-        values[start : start + size] = _tied(_semantic, text, values[start : start + size], [*lows, _semantic.to_tensor(keep)])
+        values[start : start + size] = _tied(
+            _semantic, text, values[start : start + size], [*lows, _semantic.to_tensor(keep)]
+        )
     return tl.tuple(values)
 
 

@@ -1,0 +1,45 @@
+"""Kernels for sm_90, on TMA and wgmma. They read channels-last activations, and copy others first."""
+
+from collections.abc import Iterator
+
+from ....planning import Algorithm, Planner, Schedule, chain
+from ....planning.folding import fold
+from ....problem import Conv
+from ..device import Gpu
+from . import halo, halo_weight, windows, windows_weight
+from .gemm import GEMM
+from .precision import pieces_for, serves
+
+FEW_CHANNELS = 32
+
+
+def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if serves(problem, planner.device):
+        yield from (windows_weight if problem.role == "weight" else windows).schedules(problem, planner)
+
+
+def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if serves(problem, planner.device):
+        if problem.role == "weight":
+            yield from halo_weight.schedules(problem, planner)
+        elif pieces_for(problem) == 1:
+            yield from halo.schedules(problem, planner)
+
+
+def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    """Strided layers of few channels, and patch layers. Only the halo kernel can take a filter with zero taps."""
+    folded = fold(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
+    if folded is None or (folded.sparse and pieces_for(problem) > 1):
+        return
+    inner = planner.beside(folded.problem.x, folded.problem.w).without("relayout")
+    before, after = ([planner.best(part) for part in parts] for parts in (folded.before, folded.after))
+    for main in halo.schedules(folded.problem, inner, problem) if folded.sparse else inner.variants(folded.problem):
+        yield chain(*before, main, *after, main=main, why="stride phases become channels")
+
+
+ALGORITHMS = (
+    GEMM,
+    Algorithm("pipeline", Conv, _pipeline),
+    Algorithm("halo", Conv, _halo),
+    Algorithm("folded", Conv, _folded),
+)

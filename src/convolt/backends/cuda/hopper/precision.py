@@ -1,0 +1,76 @@
+"""Operands as the tensor cores take them: aligned for TMA, and float32 cut into bfloat16 pieces.
+
+Three pieces hold all 24 bits, and their six largest products give float32 accuracy. TF32 serves "fast" where the
+summed axis is contiguous; elsewhere two pieces do, which is more exact. An infinity's lower pieces are NaN,
+so every sum that it enters is flagged and recomputed.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from ....planning import Planner, Schedule
+from ....problem import Conv, Gather, Gemm, View, temporary
+from ..device import Gpu
+from ..launch import Launch
+from ..portable.gathers import Sum
+from ..portable.nests import nest_of
+from ..portable.tiles import follow, load, locate, outline
+from ..portable.tiling import Access, Order, Output
+from .operands import mappable
+
+MOST_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits
+
+
+def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
+    """What all the Hopper kernels ask for."""
+    if isinstance(problem, Gemm):
+        rows = problem.batch * max(problem.m, problem.n, problem.k)
+    elif problem.padding_mode == "zeros":
+        rows = max(problem.x.size // problem.x.shape[1], problem.pixels)
+    else:
+        return False
+    return gpu.sm == 90 and "float64" not in (problem.dtype, problem.result.dtype) and rows < MOST_POSITIONS
+
+
+def pieces_for(problem: Conv | Gemm, transposed: bool = False) -> int:
+    if problem.dtype != "float32":
+        return 1
+    return 3 if problem.precision == "full" else 2 if transposed else 1
+
+
+@triton.jit
+def split(a: Access, output: Output, walks: tl.tuple, order: Order, TILE: tl.constexpr, PIECES: tl.constexpr) -> None:
+    """A copy in which each piece takes what the ones before it left over."""
+    rows, columns = outline(walks, tl.program_id(0), order, TILE)
+    at = (0, rows, columns)
+    follow(True)
+    rest = load(a, at, (0, -2, -1))
+    for i in tl.static_range(PIECES):
+        piece = rest.to(tl.bfloat16)
+        rest -= piece.to(tl.float32)
+        if i == 2:  # bits below bfloat16's least subnormal would be lost
+            piece = tl.where(rest == 0, piece, float("nan"))
+        pointers, mask = locate(output.result, at, (0, -2, -1), 6, i * output.pitch)
+        tl.store(pointers, piece, mask)
+
+
+def prepared(
+    view: View, order: Sequence[int], pieces: int, planner: Planner[Gpu], in_place: bool = True
+) -> tuple[list[View], tuple[Schedule, ...]]:
+    """The operand's pieces, contiguous along the last axis in `order`, and the steps that make them."""
+    if pieces == 1:
+        if in_place and mappable(view.permute(*order)):
+            return [view], ()
+        copy = temporary(f"{view.buffer.name} aligned", view.shape, view.dtype, order, 16 // view.itemsize)
+        return [copy], (planner.unforced.best(Gather.copy(view, copy)),)
+    rank = len(view.shape)
+    stacked = temporary(f"{view.buffer.name} pieces", (*view.shape, pieces), "bfloat16", (rank, *order), 8)
+    views = [stacked.select(rank, i) for i in range(pieces)]
+    tiled = Sum(nest_of(Gather.copy(view, views[0])), planner.device)
+    tile = min(tiled.tiles(), key=tiled.cost)
+    arguments = tiled.arguments(tile, tiled.tiling, stacked) | {"PIECES": pieces}
+    launch = Launch(split, (tiled.blocks(tile),), {name: arguments[name] for name in split.arg_names}, waits=True)
+    cost = tiled.cost(tile) + (pieces - 1) * views[0].nbytes / planner.device.bandwidth
+    return views, (Schedule((launch,), cost),)

@@ -1,0 +1,277 @@
+"""Forward pass and data gradient on the pipeline.
+
+A tile's rows are consecutive output positions. Each stage is one tap of a block of channels: TMA gathers it from
+the channels-last input, and reads the filter where it lies. Taps that fall wholly in the padding are skipped.
+A strided data gradient is one launch. Wide layers give each tile one phase and only that phase's taps; thin ones
+put all phases side by side as columns, and read the input once for them all.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from ....planning import Planner, Schedule
+from ....planning.correlation import Correlation, correlation
+from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary
+from .. import threads as t
+from ..device import Gpu
+from ..launch import Const, TensorMap
+from ..portable.tiles import divide
+from ..portable.tiling import divisor
+from . import costs, im2col
+from .clients import Client, Design, matrix_map, matrix_side, shapes
+from .columns import Spots, divisors, land, phased_spots, position, spots
+from .drain import Drain, choose_drain
+from .im2col import Grid, corner
+from .operands import STEP, by_rows, mappable, row_width
+from .pipeline import Loader, Pipe, Spot, load_matrix, next_stage
+from .precision import pieces_for, prepared
+from .ring import Ring
+
+WORTH_SKIPPING = 0.92  # the share of products that must be left at most
+
+
+class Taps(NamedTuple):
+    """Along one axis, for phase r, tap j is the filter's (first + r + j * step) * pitch.
+
+    Where tiles have a phase each, `phases` divides by their number and the filter has `length` taps.
+    """
+
+    count: int
+    first: int
+    step: int
+    pitch: int
+    phases: Any
+    length: int
+
+
+class Padding(NamedTuple):
+    """What it takes to tell which taps of the outermost axis meet the input."""
+
+    size: int
+    dilation: Any
+
+
+class Work(NamedTuple):
+    grid: Grid
+    taps: tuple[Taps, ...]
+    padding: Padding | None
+    channels: int
+    blocks: int
+    places: tuple[Any, ...]
+    spots: Spots
+
+
+class Tile(NamedTuple):
+    """It takes taps `low` to `high` - 1 along each axis; `filter` is the filter's tap for j = 0 on all of them."""
+
+    steps: Any
+    whole: Any
+    group: Any
+    row: Any
+    column: Any
+    phase: Any
+    low: Any
+    high: Any
+    filter: Any
+
+
+@gluon.jit
+def _meeting(work: Work, spot: Spot, low: tl.tensor, high: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Narrow the outermost taps to those that some row of the cluster needs, but keep one."""
+    first, last = corner(work.grid, spot.cluster_row), corner(work.grid, spot.cluster_row + ROWS - 1)
+    if first[0] == last[0]:
+        early, _ = divide(tl.maximum(work.padding.dilation.size - 1 - last[1], 0), work.padding.dilation)
+        late, _ = divide(tl.maximum(work.padding.size - 1 - first[1], 0), work.padding.dilation)
+        low = tl.minimum(tl.maximum(low, early), high - 1)
+        high = tl.maximum(tl.minimum(high, late + 1), low + 1)
+    return low, high
+
+
+@gluon.jit
+def find(work: Work, spot: Spot, P: tl.constexpr) -> Tile:
+    group, phase, phases, count, filter = spot.batch, 0, 1, 1, 0
+    lows, highs = (), ()
+    for i in tl.static_range(len(work.grid.strides) - 1, -1, -1):
+        low, high, first = 0, work.taps[i].count, work.taps[i].first
+        if work.taps[i].phases is not None:
+            stride = work.taps[i].phases
+            r = stride - 1 - group % stride  # the phases with most taps tend to be the last, and should start first
+            group, phase, phases, first = group // stride, phase + r * phases, phases * stride, first + r
+            low = tl.maximum(first - work.taps[i].length + stride, 0) // stride
+            high = tl.minimum(high, first // stride + 1)
+        if i == 0 and work.padding is not None:
+            low, high = _meeting(work, spot, low, high, P.cluster * P.rows)
+        lows, highs = (low,) + lows, (high,) + highs
+        count, filter = count * (high - low), filter + first * work.taps[i].pitch
+    steps = count * work.blocks
+    return Tile(steps, steps - count, group, spot.row, spot.column, phase, lows, highs, filter)
+
+
+@gluon.jit
+def load(
+    work: Work,
+    tile: Tile,
+    first: tl.tensor,
+    last: tl.tensor,
+    maps: tl.tuple,
+    ring: Ring,
+    loader: Loader,
+    P: tl.constexpr,
+) -> Ring:
+    RANK: tl.constexpr = len(work.grid.strides)
+    at, block, taps = corner(work.grid, tile.row), first, ()
+    for i in tl.static_range(RANK - 1, -1, -1):
+        count = tile.high[i] - tile.low[i]
+        taps = (tile.low[i] + block % count,) + taps
+        block //= count
+    channel = block * P.elements
+    for _ in range(first, last):
+        stage, barrier, ring = next_stage(ring, loader, P)
+        offsets, tap = (), tile.filter
+        for i in tl.static_range(RANK):
+            offsets = offsets + (taps[i] * work.grid.dilations[i],)
+            tap += taps[i] * (work.taps[i].step * work.taps[i].pitch)
+        for i in tl.static_range(tl.constexpr(P.pieces)):
+            a = stage + i * P.piece_bytes
+            t.tma_load(maps[2 * i], at + (tile.group * work.channels + channel,), a, barrier, offsets)
+            b, outer = a + P.a.nbytes, (tile.group, tap)
+            load_matrix(maps[2 * i + 1], outer, tile.column, channel, b, barrier, loader.rank, P, 1)
+        carry, following = 1, ()
+        for i in tl.static_range(RANK - 1, -1, -1):
+            wraps = taps[i] + carry == tile.high[i]
+            following = (tl.where(wraps, tile.low[i], taps[i] + carry),) + following
+            carry = wraps.to(tl.int32)
+        taps, channel = following, channel + carry * P.elements
+    return ring
+
+
+@gluon.jit
+def place(work: Work, tile: Tile, row: tl.tensor, column: tl.tensor, within: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    column += tile.column
+    if work.spots.pitch is not None:
+        column += tile.phase * work.spots.pitch
+    return land(work.spots, tile.group, position(tile.row + row, work.places), column, within)
+
+
+def _flattened(form: Correlation) -> tuple[View, Epilogue, bool]:
+    """The result with as many of its position axes merged into w as can be, and whether 64 rows are then a box."""
+    for start in 1, 2:
+        if form.phases == 1 and all(view.merge(start, 5) for view in (form.result, *form.epilogue.views)):
+
+            def cut(view: Any, start: int = start) -> View:
+                return view.merge(start, 5).insert(start, *[1] * (4 - start))
+
+            return cut(form.result), form.epilogue.map(cut), start == 1 or cut(form.result).shape[4] % 64 == 0
+    return form.result, form.epilogue, False
+
+
+class Correlating(Client):
+    """With `abreast`, the phases are columns of one packed filter."""
+
+    functions = find, load, place
+
+    def __init__(self, problem: Conv, form: Correlation, abreast: bool, planner: Planner[Gpu]) -> None:
+        self.problem, self.form, self.abreast = problem, form, abreast
+        self.pieces = pieces_for(problem)
+        self.result, self.epilogue, self.boxes = _flattened(form)
+        self.sources, self.before = prepared(form.source.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
+        self.filters, self.transposed = self._filters(planner)
+        self.groups, _, self.columns, self.c = self.filters[0].shape
+        overhangs = self.groups > 1 and self.c * self.sources[0].itemsize % STEP != 0
+        self.promotes, self.suspect = self.pieces == 3, self.pieces > 1 or overhangs or (abreast and form.sparse)
+        self.rows = problem.batch * math.prod(window.positions for window in form.windows)
+        self.why = "TMA gathers each tap of a tile's windows for wgmma"
+        if form.phases > 1:
+            self.why += f"; {form.phases} stride phases " + ("side by side" if abreast else "in one launch")
+
+    def _filters(self, planner: Planner[Gpu]) -> tuple[list[View], bool]:
+        """Views (groups, taps, columns, c), and whether the columns are their contiguous axis."""
+        form, w = self.form, self.form.w
+        if self.abreast:
+            (groups, k, c, *_), windows = w.shape, form.windows
+            shape = (groups, *(x.taps for x in windows), *(x.phases for x in windows), k, c)
+            packed = temporary("filter", shape, w.dtype, pitch=16 // w.itemsize)
+            own = [Index(tuple(int(axis == i) for axis in range(9))) for i in (0, 7, 8)]
+            self.before += (planner.best(Gather(w, packed, (*own, *form.tap_indices(9, (1, 2, 3), (4, 5, 6))))),)
+            w = packed.merge(4, 8) or packed
+        else:
+            w = w.permute(0, 3, 4, 5, 1, 2)
+        flat = w.merge(1, 4)
+        transposed = bool(flat and w.itemsize == 2 and not mappable(flat) and mappable(flat.swap(2, 3)))
+        order = (0, 1, 2, 3, 5, 4) if transposed else (0, 4, 1, 2, 3, 5)
+        views, copies = prepared(w, order, self.pieces, planner, in_place=flat is not None)
+        self.before += copies
+        return [view.merge(1, 4) or view for view in views], transposed
+
+    def _share(self, rows: int) -> float:
+        """The part of the outermost axis's taps that tiles of this many rows cannot skip."""
+        w, *inner = im2col.used(self.form.windows)
+        extra = rows / math.prod(x.positions for x in inner)
+        if 2 * extra > w.positions:
+            return 1.0
+        firsts = (w.before - j * w.dilation for j in range(w.taps))
+        missed = sum(
+            max(f / w.stride - extra, 0) + max(w.positions - (f + w.size) / w.stride - extra, 0) for f in firsts
+        )
+        share = max(1 - missed / (w.taps * w.positions), 1 / w.taps)
+        return share if share < WORTH_SKIPPING else 1.0
+
+    def designs(self) -> Iterator[Design]:
+        form, dtype, nbytes = self.form, self.sources[0].dtype, self.c * self.sources[0].itemsize
+        width = min(row_width(nbytes), 64 if self.pieces == 3 else 128)
+        blocks = cdiv(nbytes, width)
+        tail = cdiv(nbytes - (blocks - 1) * width, STEP)
+        phases = 1 if self.abreast else form.phases
+        present = 1 if self.abreast else math.prod(form.w.shape[3:]) / (form.taps * phases)
+        for consumers, tiles, columns, cluster in shapes(self.rows, self.columns, self.promotes):
+            rows = 64 * consumers * tiles
+            b, b_bytes, b_clocks = matrix_side(dtype, columns, width, self.transposed)
+            loading = costs.copying(rows, width) + b_clocks / cluster
+            counts = self.groups * phases, cdiv(self.rows, rows), cdiv(self.columns, columns)
+            sides = by_rows(dtype, rows, width), b, rows * width + b_bytes, loading
+            steps = form.taps * blocks, tail, form.taps
+            for share in {self._share(rows * cluster), 1.0}:
+                yield Design(
+                    consumers, tiles, columns, cluster, *sides, *counts, *steps, share * present, detail=share < 1
+                )
+
+    def arguments(self, design: Design, pipe: Pipe) -> tuple[tuple[TensorMap, ...], Work]:
+        form, windows = self.form, im2col.used(self.form.windows)
+        maps = []
+        for source, filter in zip(self.sources, self.filters):
+            maps.append(im2col.window_map(source, form.windows, pipe.a.width, pipe.rows))
+            maps.append(matrix_map(filter, pipe.b, pipe.columns, pipe.cluster))
+        lengths = [w.taps for w in windows] if self.abreast else form.w.shape[-len(windows) :]
+        taps = []
+        for i, (w, length) in enumerate(zip(windows, lengths)):
+            walk = (0, 1) if self.abreast else (w.first_tap, w.tap_step)
+            phases = Const(w.phases) if w.phases > 1 and not self.abreast else None
+            taps.append(Taps(w.taps, *walk, math.prod(lengths[i + 1 :]), phases, length))
+        padding = Padding(windows[0].size, divisor(windows[0].dilation)) if design.detail else None
+        if form.phases == 1:
+            places, landing = divisors(self.result.shape[2:5]), spots(self.result, 0)
+        else:
+            k = self.result.shape[5]
+            places = divisors(tuple(w.positions for w in form.windows))
+            landing = phased_spots(self.result, form.windows, k if self.abreast else round_up(k, pipe.columns), 1)
+        blocks = design.steps // form.taps
+        return tuple(maps), Work(im2col.grid(form.windows), tuple(taps), padding, self.c, blocks, places, landing)
+
+    def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
+        return choose_drain(result, epilogue, design.columns, 64 if self.form.windows[2].phases == 1 else 1, self.boxes)
+
+
+def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    for abreast in False, True:
+        form = correlation(problem, shifts=abreast)
+        if form is None or not im2col.reachable(form.windows):
+            continue
+        groups, k, c, *taps = form.w.shape
+        if groups > 1 and c % 8 or any(w.trivial and w.phases > 1 for w in form.windows):
+            continue
+        if (1 < form.phases <= 256 and k < 256) if abreast else all(n >= w.phases for n, w in zip(taps, form.windows)):
+            yield from Correlating(problem, form, abreast, planner).schedules(planner)

@@ -1,0 +1,100 @@
+"""A forward pass or a data gradient as one correlation, whose columns hold all the stride phases."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..problem import Axis, Conv, Epilogue, Index, View, cdiv
+
+
+class Window(NamedTuple):
+    """Along one axis, position p with tap j reads the source at p * stride + j * dilation - before.
+
+    For phase r it multiplies by the filter's tap first_tap + r + j * tap_step, or by zero if there is none,
+    and adds to the result at p * phases + r - shift.
+    """
+
+    size: int
+    positions: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    phases: int = 1
+    shift: int = 0
+    first_tap: int = 0
+    tap_step: int = 1
+
+    @property
+    def trivial(self) -> bool:
+        return self.size == self.positions == self.taps == 1 and self.before == 0
+
+
+def _backwards(axis: Axis, shift: int) -> Window:
+    s, k = axis.stride, axis.taps
+    if s == 1:
+        return Window(axis.out, axis.size, k, 1, axis.dilation, axis.span - 1 - axis.before, 1, 0, k - 1, -1)
+    before = (k - 1 + shift - axis.before) // s
+    first = axis.before - shift + before * s
+    return Window(axis.out, cdiv(axis.size + shift, s), (first + s - 1) // s + 1, 1, 1, before, s, shift, first, -s)
+
+
+class Correlation(NamedTuple):
+    """`source` is (batch, groups * c, ...), `w` (groups, k, c, taps...) and `result` (groups, batch, d, h, w, k)."""
+
+    source: View
+    w: View
+    result: View
+    epilogue: Epilogue
+    windows: tuple[Window, ...]
+
+    @property
+    def phases(self) -> int:
+        return math.prod(window.phases for window in self.windows)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether some phase lacks some tap."""
+        return self.phases * self.taps != math.prod(self.w.shape[3:])
+
+    def tap_indices(self, rank: int, taps: Sequence[int], phases: Sequence[int], flipped: int = -1) -> list[Index]:
+        """The filter's three tap coordinates in a `Gather` of `rank` loop axes, given which count taps and phases.
+
+        The taps of the `flipped` axis are counted downwards.
+        """
+        indices = []
+        for i, (window, j, r) in enumerate(zip(self.windows, taps, phases)):
+            step = -window.tap_step if i == flipped else window.tap_step
+            start = window.first_tap + (i == flipped) * (window.taps - 1) * window.tap_step
+            indices.append(Index(tuple(step if axis == j else int(axis == r) for axis in range(rank)), start))
+        return indices
+
+
+def correlation(problem: Conv, shifts: bool = True) -> Correlation | None:
+    """With `shifts`, the phases are aligned so that the fewest products are zero.
+
+    A data gradient with no stride is left to `phases`, which makes a forward pass of it.
+    """
+
+    def spread(view: View) -> View:
+        return view.split(1, problem.groups, view.shape[1] // problem.groups).permute(1, 0, 3, 4, 5, 2)
+
+    result, epilogue = spread(problem.result), problem.epilogue.map(spread)
+    if problem.role == "forward":
+        w, windows = problem.w, tuple(Window(*axis) for axis in problem.axes)
+        if min(w.strides[3:]) < 0:  # a flipped view: walk the filter itself backwards
+            for i, window in enumerate(windows):
+                w = w.narrow(3 + i, window.taps - 1, window.taps, -1)
+            windows = tuple(window._replace(first_tap=window.taps - 1, tap_step=-1) for window in windows)
+        return Correlation(problem.x, w, result, epilogue, windows)
+    if max(problem.stride) == 1 or any(
+        axis.stride > 1 and axis.dilation > 1 and axis.taps > 1 for axis in problem.axes
+    ):
+        return None
+    choices = ([_backwards(axis, shift) for shift in (0, axis.before % axis.stride * shifts)] for axis in problem.axes)
+    windows = tuple(min(pair, key=lambda window: window.positions * window.taps) for pair in choices)
+    return Correlation(problem.y, problem.w.swap(1, 2), result, epilogue, windows)

@@ -1,0 +1,65 @@
+"""Copies of a convolution's activations in the other layout, where a faster kernel pays for them."""
+
+from collections.abc import Iterator
+
+from ..problem import Conv, Gather, Together, View, temporary
+from .planner import Algorithm, Planner, Schedule, chain
+
+USUAL_OVER_FLOOR = 1.35  # what a good kernel takes
+LAST, FIRST = (0, 2, 3, 4, 1), (0, 1, 2, 3, 4)
+
+
+def arranged(view: View, order: tuple[int, ...]) -> View:
+    """The view itself if the last axis in `order` is contiguous, and aligned for channels; else a temporary that is."""
+    if order == FIRST:
+        return view if view.strides[4] == 1 else temporary(f"{view.buffer.name} first", view.shape, view.dtype)
+    if view.shape[1] == 1 or view.vector(1) * view.itemsize == 16:
+        return view
+    return temporary(f"{view.buffer.name} last", view.shape, view.dtype, order, 16 // view.itemsize)
+
+
+def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterator[Schedule]:
+    copying = sum(2 * view.nbytes for view in changes.values()) / planner.device.bandwidth
+    if copying + USUAL_OVER_FLOOR * planner.device.floor(problem) > planner.ceiling:
+        return
+    inner, before, after = planner.beside(*changes.values()).without("relayout"), [], []
+    for name, view in changes.items():
+        if name == problem.written:
+            after.append(planner.unforced.best(Gather.copy(view, problem.result)))
+        else:
+            before.append(planner.unforced.best(Gather.copy(getattr(problem, name), view)))
+    why = " and ".join(view.buffer.name for view in changes.values()).replace(" last", " channels-last")
+    for main in inner.variants(problem._replace(**changes)):  # type: ignore[arg-type]
+        yield chain(*before, main, *after, main=main, why="through copies: " + why.replace(" first", " channels-first"))
+
+
+def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+    for order in (LAST, FIRST) if problem.c == 1 < problem.groups else (LAST,):
+        copies = {name: arranged(getattr(problem, name), order) for name in "xy"}
+        changes = {name: view for name, view in copies.items() if view is not getattr(problem, name)}
+        operands = {name: view for name, view in changes.items() if name != problem.written}
+        if operands:
+            yield from _staged(problem, operands, planner)
+        if changes != operands:
+            yield from _staged(problem, changes, planner)
+
+
+def propose_shared(problem: Together, planner: Planner) -> Iterator[Schedule]:
+    """One channels-last copy of the incoming gradient serves all the gradients."""
+    passes = [part for part in problem.parts if isinstance(part, Conv)]
+    if len(passes) < 2:
+        return
+    name = "y" if passes[0].role == "data" else "x"
+    shared = getattr(passes[0], name)
+    copy = arranged(shared, LAST)
+    if copy is not shared:
+        parts = (
+            part._replace(**{name: copy}) if isinstance(part, Conv) else part._replace(source=copy.swap(0, 1))
+            for part in problem.parts
+        )
+        main = planner.beside(copy).without("relayout_once").best(Together(tuple(reversed(list(parts)))))
+        yield chain(planner.unforced.best(Gather.copy(shared, copy)), main, main=main, why="one shared copy of dy")
+
+
+RELAYOUT = Algorithm("relayout", Conv, propose, wraps=True)
+RELAYOUT_ONCE = Algorithm("relayout_once", Together, propose_shared, wraps=True)
