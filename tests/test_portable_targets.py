@@ -57,7 +57,7 @@ def built(launches, sm):
         (90, None, product("bfloat16", m=1), ["ld.global.v4"]),
         (90, "gather", relayout(8, 64, 56, 56), ["ld.global.v4", "st.global.v4"]),
         (100, "implicit_gemm", layer(dtype="float16", padding_mode="reflect"), ["tcgen05.mma"]),
-        (100, None, product("float64"), ["ld.global.v2", "f64"]),
+        (100, None, product("float64"), ["add.f64"]),
         (120, "flat", layer(dtype="float64", c=3, k=16), ["f64"]),
         (120, "gemm", product("float8_e5m2"), ["mma.sync"]),
         (120, "direct", layer("data", c=1, k=64, groups=64, stride=2), ["ld.global.v4"]),
