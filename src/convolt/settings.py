@@ -7,8 +7,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from platformdirs import user_cache_path
-
 from .errors import ArgumentError, ArgumentTypeError
 from .problem.arguments import choice, integer
 
@@ -76,4 +74,5 @@ def options(**changes: Any) -> AbstractContextManager[None]:
 
 def cache_folder() -> Path:
     """The per-user folder of compiled kernels; CONVOLT_CACHE overrides it."""
-    return Path(os.environ.get("CONVOLT_CACHE") or user_cache_path("convolt"))
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("CONVOLT_CACHE") or caches / "convolt")
