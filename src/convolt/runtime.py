@@ -89,6 +89,10 @@ class Program:
 
     @cached_property
     def runner(self) -> Runner:
+        if hasattr(self.backend, "unverified") and self.backend.unverified(self.device):
+            from .verification import first_use
+
+            return first_use.runner(self)
         return self.load(self.schedule.steps)
 
     def run(self, library: Library, like: Any, addresses: list[int]) -> Any:

@@ -1,12 +1,12 @@
+from contextlib import contextmanager
+
 import numpy as np
 
 from convolt import reference, settings
 from convolt.arrays import numpy as host
 from convolt.plans import request
-from convolt.problem import Spec, View
-
-GUARD = 512  # bytes on each side of every array
-POISON = 0xFF  # a NaN in every floating-point type
+from convolt.problem import Spec
+from convolt.verification import guarded
 
 
 def random(shape, dtype="float32", layout="first", seed=0):
@@ -27,34 +27,18 @@ def random(shape, dtype="float32", layout="first", seed=0):
     return array
 
 
-def _guarded(spec):
-    """A poisoned block, the offset of the first element, and the array of `spec` inside the block."""
-    view = View.of("", spec)
-    low, high = (end * view.itemsize for end in view.reach) if view.size else (0, 0)
-    start = GUARD + -(low // 16) * 16 + spec.align % 16
-    block, _ = host.scratch(start + high + view.itemsize + GUARD, None)
-    block[:] = POISON
-    return block, start, np.ndarray(spec.shape, spec.dtype, block, start, [s * view.itemsize for s in spec.strides])
+@contextmanager
+def _blaming(program):
+    try:
+        yield
+    except guarded.WrongResult as error:
+        raise AssertionError(f"{error}: {describe(program)}") from None
 
 
 def run(site, program, arrays):
     """The program's results. Nothing but they and the stated workspace may change."""
-    arrays = [array for array in arrays if array is not None]
-    specs = [spec for spec in program.specs if spec] + [
-        *program.results,
-        Spec((program.workspace_bytes // 2,), "float16"),
-    ]
-    blocks, starts, inside = zip(*map(_guarded, specs))
-    for place, array in zip(inside, arrays):
-        place[...] = array
-    before = [block.copy() for block in blocks]
-    site.execute(program, blocks, starts)
-    results = [place.copy() for place in inside[len(arrays) : -1]]
-    for place in inside[len(arrays) :]:
-        place.view(f"i{place.itemsize}")[...] = -1
-    for name, block, old in zip([b.name for b in program.buffers] + ["workspace"], blocks, before):
-        assert np.array_equal(block, old), f"wrote to or beside {name}: {describe(program)}"
-    return results
+    with _blaming(program):
+        return guarded.run(program, arrays, site.execute)
 
 
 def describe(program):
@@ -78,15 +62,8 @@ def operands(function, *args, **arguments):
 
 
 def compare(program, results, expected, tolerances):
-    for got, want, tolerance in zip(results, expected, tolerances, strict=True):
-        assert got.shape == want.shape
-        misfit = reference.misfit(got, want, tolerance)
-        if misfit.size and misfit.max() > 1:
-            at = np.unravel_index(misfit.argmax(), misfit.shape)
-            raise AssertionError(
-                f"{np.count_nonzero(misfit > 1)} of {misfit.size} elements are wrong; at {tuple(map(int, at))} "
-                f"got {got[at]}, expected {want[at]}: {describe(program)}"
-            )
+    with _blaming(program):
+        guarded.compare(results, expected, tolerances)
 
 
 def check_chosen(site, choose, function, *args, **arguments):

@@ -127,7 +127,10 @@ class _CausalConv3d(nn.Module):
         return self.conv(x) if residual is None else self.conv(x) + residual
 
     def reset(self) -> None:
-        self.history = None
+        if self.streaming and self.history:
+            self.history.reset()
+        else:
+            self.history = None
 
 
 class _NormSilu(nn.Module):

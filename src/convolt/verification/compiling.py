@@ -30,6 +30,13 @@ for kind in triton.JITFunction, GluonJITFunction:  # a launch sent to another pr
     ForkingPickler.register(kind, attrgetter("__qualname__"))
 
 
+def _in_background() -> None:
+    """Yield to the process that measures, and keep the compiler's dumps out of its report."""
+    os.nice(5)
+    for descriptor in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def _build(launch: Launch, sm: int) -> Built:
     try:
         return Built(compiled(launch, sm).shared)
@@ -47,7 +54,7 @@ class Compiler:
 
     @staticmethod
     def _pool(processes: int) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), os.nice, (5,))
+        return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _in_background)
 
     def submit(self, launches: Iterable[Any], sm: int) -> list[str]:
         """Start on these launches' kernels. Returns a key to `result` for each launch."""

@@ -1,6 +1,9 @@
 """The CUDA back end: Triton and Gluon kernels, launched through the driver."""
 
+import os
 from collections.abc import Sequence
+
+import triton
 
 from . import driver
 from .algorithms import ALGORITHMS
@@ -11,13 +14,20 @@ from .hosted import Block as allocate
 from .launch import Launch
 from .runner import Runner as load
 
-__all__ = ["ALGORITHMS", "allocate", "device", "load", "seconds", "source"]
+__all__ = ["ALGORITHMS", "allocate", "device", "load", "seconds", "source", "unverified"]
+VERIFIED = {(90, "3.6")}  # the architectures and Triton versions on which the tests have run
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Gpu:
     if target is not None:
         return described(target)
     return driver.present(int((place or "").partition(":")[2] or 0))
+
+
+def unverified(gpu: Gpu) -> bool:
+    """Whether kernels are checked before their first use. CONVOLT_FIRST_USE_CHECK, 0 or 1, overrides that."""
+    known = (gpu.sm, ".".join(triton.__version__.split(".")[:2])) in VERIFIED
+    return gpu.ordinal is not None and os.environ.get("CONVOLT_FIRST_USE_CHECK", str(int(not known))) != "0"
 
 
 def source(steps: Sequence[Launch], gpu: Gpu) -> str:

@@ -1,0 +1,139 @@
+"""Finds each algorithm and tile that the planner offers, and a problem small enough to check it on."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from ..backends import backend
+from ..errors import ArgumentError, ArgumentTypeError
+from ..planning import Schedule
+from ..problem import ITEMSIZE
+from ..runtime import Program
+from ..settings import Options
+from . import guarded, spot_check
+from .tasks import Task, effort, smaller
+
+EFFORTS = (3e8, 2e9)  # the sizes tried, in the reference's operations
+MOST_EFFORT = 3e9  # beyond this, samples are checked instead of every element
+FEW_MULTIPROCESSORS = 4
+
+
+class Setting(NamedTuple):
+    """A task as it is planned: on which back end and device, and with which algorithm forced, if any."""
+
+    task: Task
+    backend: str
+    device: Any
+    forced: str | None = None
+    exhaustive: bool = True
+
+
+class Check(NamedTuple):
+    """The `index`th schedule of a setting."""
+
+    setting: Setting
+    index: int
+
+    @property
+    def schedule(self) -> Schedule:
+        return planned(self.setting)[1][self.index]
+
+
+@lru_cache(maxsize=16)
+def planned(setting: Setting) -> tuple[Any, list[Schedule]]:
+    """The program and all its schedules; none if the back end or the forced algorithm does not serve the task."""
+    task, name, device, forced, exhaustive = setting
+    options = Options(task.precision, backend=name)
+    try:
+        program = Program(task.call, task.specs, options, "sm_80" if name == "cuda" else None)
+        program.device, program.options = device, options._replace(algorithm=forced)
+        return program, program.candidates(exhaustive)
+    except (ArgumentError, ArgumentTypeError):
+        return None, []
+
+
+def verify(check: Check) -> None:
+    program, schedules = planned(check.setting)
+    program.adopt(schedules[check.index])
+    if effort(check.setting.task) <= MOST_EFFORT:
+        guarded.verify(check.setting.task, program)
+    else:
+        spot_check.verify(program)
+
+
+def reduced(setting: Setting, efforts: Iterable[float] = EFFORTS) -> Iterator[Setting]:
+    """Smaller settings, cheapest first. On a GPU said to be small, a small problem is planned as a large one is."""
+    devices = [setting.device]
+    if setting.backend == "cuda":
+        devices.insert(0, setting.device._replace(multiprocessors=FEW_MULTIPROCESSORS))
+    for task in dict.fromkeys(smaller(setting.task, most) for most in efforts):
+        yield from (setting._replace(task=task, device=device) for device in devices)
+
+
+def kernel_names(schedule: Schedule) -> frozenset[str]:
+    """Of a CUDA schedule; other back ends' steps have no kernel objects."""
+    return frozenset(step.kernel.__name__ for step in schedule.steps if hasattr(step, "kernel"))
+
+
+class Coverage:
+    """Remembers the traits of the schedules so far; a schedule is worth a check if it has a new one.
+
+    `tiles` is "every"; "chosen", for the one that each algorithm picks for each task; or "one" for each kernel.
+    """
+
+    def __init__(self, name: str, device: Any, algorithms: Iterable[str] = (), tiles: str = "every") -> None:
+        self.backend, self.device, self.only, self.tiles = name, device, set(algorithms), tiles
+        self.covered: set[Hashable] = set()
+        self.missed: set[Hashable] = set()
+        offered = [a for a in backend(name).ALGORITHMS if not a.wraps]
+        if unknown := self.only - (names := {a.name for a in offered}):
+            raise ArgumentError(f"--algorithm must be one of {', '.join(sorted(names))}, got {min(unknown)!r}")
+        self.on_request = sorted({a.name for a in offered if a.when == "asked"} & (self.only or names))
+
+    def _traits(self, setting: Setting, schedule: Schedule) -> set[Hashable]:
+        task, algorithm = setting.task, schedule.algorithm
+        traits: set[Hashable] = {algorithm, *((algorithm, name) for name in kernel_names(schedule))}
+        if self.tiles == "one":
+            return traits
+        tiles, arithmetic = dict(schedule.tiles), (ITEMSIZE[task.dtype], task.precision)
+        split, problem = tiles.pop("splits", 1) != 1, planned(setting)[0].problem
+        role = getattr(problem, "role", task.call.name)
+        traits.add((algorithm, task.dtype))
+        if setting.forced:  # its tiles are those of the products and copies that it is made of
+            return traits | {(algorithm, role)}
+        traits.add((algorithm, arithmetic, role, getattr(task.call, "channels_last", None), split))
+        return traits | {(algorithm, arithmetic, role == "weight" and algorithm != "gemm", repr(tiles))}
+
+    def _settings(self, task: Task) -> Iterator[Setting]:
+        yield Setting(task, self.backend, self.device, None, self.tiles == "every")
+        yield from (Setting(task, self.backend, self.device, forced, False) for forced in self.on_request)
+
+    def _offers(self, setting: Setting) -> Iterator[tuple[Check, set[Hashable]]]:
+        for index, schedule in enumerate(planned(setting)[1]):
+            if not self.only or schedule.algorithm in self.only:
+                yield Check(setting, index), self._traits(setting, schedule)
+
+    def to_compile(self, task: Task) -> Iterator[Check]:
+        """The schedules for this task that have a new trait."""
+        for setting in self._settings(task):
+            for check, traits in self._offers(setting):
+                if traits - self.covered:
+                    self.covered |= traits
+                    yield check
+
+    def to_run(self, task: Task) -> Iterator[Check]:
+        """The same on smaller tasks, where they are offered there. What is too large to check waits in `missed`."""
+        for setting in self._settings(task):
+            wanted = {trait for _, traits in self._offers(setting) for trait in traits} - self.covered
+            self.missed |= wanted
+            for small in chain(reduced(setting), [setting]) if wanted else ():
+                if not (program := planned(small)[0]) or not spot_check.serves(program):
+                    continue
+                for check, traits in self._offers(small):
+                    if traits & self.missed:
+                        self.covered |= traits
+                        self.missed -= traits
+                        yield check
+                if not wanted & self.missed:
+                    break

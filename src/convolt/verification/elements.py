@@ -1,0 +1,119 @@
+"""Single elements of a problem's result in float64, by gathering their terms. `xp` is NumPy or torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .. import reference
+from ..problem import Conv, Gather, Gemm, View
+
+Array = Any
+Part = Conv | Gemm | Gather
+Fetch = Callable[[View, Array], Array]
+"""The float64 values of a view's array at these offsets from its first element."""
+
+CHUNK = 2**23  # products gathered at a time
+TYPICAL_SHARE = 2.0**-7  # of the root of the sum of the squared products
+
+
+def unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
+    return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+def picks(shape: Sequence[int], count: int) -> np.ndarray:
+    """Flat indices: the first and the last, then some at corners, on borders and anywhere."""
+    rng = np.random.default_rng(0)
+    on_border, flat = rng.choice([1, 0.4, 0], count), np.zeros(count, np.int64)
+    for size in shape:
+        ends, anywhere = rng.choice([0, size - 1], count), rng.integers(0, size, count)
+        flat = flat * size + np.where(rng.random(count) < on_border, ends, anywhere)
+    flat[:2] = 0, math.prod(shape) - 1
+    return flat
+
+
+def summed(part: Part) -> tuple[int, ...]:
+    """The axes over which one element of the result is summed."""
+    if not isinstance(part, Conv):
+        return (part.k,) if isinstance(part, Gemm) else part.over
+    if part.role == "weight":
+        return part.batch, *part.y.shape[2:]
+    return part.c if part.role == "forward" else part.k, *part.w.shape[3:]
+
+
+def _divided(xp: Any, index: Array, divisor: int) -> Array:
+    return xp.where(index % divisor == 0, index // divisor, -1)
+
+
+def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tuple[View, list[Array]]]:
+    """Where the factors of each term of each element lie. A coordinate out of range stands for zero."""
+    if isinstance(part, Gemm):
+        return [(part.a, [*at[:-1], *term]), (part.b, [*at[:-2], *term, at[-1]])]
+    if isinstance(part, Gather):
+        assert part.source is not None
+        reached = [i.start + sum(step * loop for step, loop in zip(i.steps, at + term)) for i in part.indices]
+        return [(part.source, [_divided(xp, r, i.divisor) for r, i in zip(reached, part.indices)])]
+    if part.role == "weight":
+        (group, k, c, *taps), (n, *outs) = at, term
+    elif part.role == "forward":
+        (n, channel, *outs), (c, *taps) = at, term
+        group, k = channel // part.k, channel % part.k
+    else:
+        (n, channel, *ins), (k, *taps) = at, term
+        group, c = channel // part.c, channel % part.c
+        outs = [_divided(xp, i + a.before - t * a.dilation, a.stride) for a, i, t in zip(part.axes, ins, taps)]
+    ins = [o * a.stride + t * a.dilation - a.before for a, o, t in zip(part.axes, outs, taps)]
+    places = {"x": [n, group * part.c + c, *ins], "w": [group, k, c, *taps], "y": [n, group * part.k + k, *outs]}
+    return [(getattr(part, name), place) for name, place in places.items() if name != part.written]
+
+
+def read(xp: Any, fetch: Fetch, view: View, place: Sequence[Array]) -> Array:
+    offset: Any = view.offset
+    inside: Any = True
+    for index, size, stride in zip(place, view.shape, view.strides):
+        offset, inside = offset + index * stride, (index >= 0) & (index < size) & inside
+    return xp.where(inside, fetch(view, offset * inside), 0)
+
+
+def exact(
+    xp: Any, fetch: Fetch, part: Part, flat: Array, precision: str, terms: Array | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values of these elements of a zero-padded problem, and how far each may stray before it is rounded.
+
+    `terms` lists the only terms that are not zero. The operands must be random with mean zero, because a long sum
+    is also held to a small share of its typical size.
+    """
+    at, axes, count = unravel(flat[:, None], part.result.shape), summed(part), math.prod(summed(part))
+    terms = xp.arange(count, device=flat.device) if terms is None else terms
+    totals = xp.zeros((3, len(flat)), dtype=xp.float64, device=flat.device)
+    for start in range(0, len(terms), step := CHUNK // len(flat)):
+        factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
+        products = math.prod(read(xp, fetch, view, place) for view, place in factors)
+        totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
+    total, size, squares = np.array(totals.tolist())
+    dtype = getattr(part, "dtype", part.result.dtype)
+    tolerance = np.minimum(reference.spread(dtype, len(terms), precision) * size, TYPICAL_SHARE * np.sqrt(squares))
+
+    bias, residual, activation, alpha, beta = part.epilogue
+    scale, *added = (
+        np.array(read(xp, fetch, value, at)[:, 0].tolist()) if isinstance(value, View) else value or 0
+        for value in (alpha, bias, residual)
+    )
+    addends = scale * total, added[0], beta * added[1]
+    tolerance = abs(scale) * tolerance + reference.spread(dtype, 0) * (sum(map(abs, addends)) + bool(activation))
+    steepest = max(1.2, abs(activation.slope)) if activation else 1
+    with np.errstate(over="ignore"):
+        return reference.activate(activation, sum(addends)), steepest * tolerance
+
+
+def fault(got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, flat: Array, shape: Sequence[int]) -> str:
+    """What is wrong with these sampled elements of a result; nothing if they are right."""
+    misfit = reference.misfit(got, expected, tolerance + float(ml_dtypes.finfo(got.dtype).smallest_subnormal))
+    if misfit[worst := misfit.argmax()] <= 1:
+        return ""
+    return (
+        f"{np.count_nonzero(misfit > 1)} of {len(got)} sampled elements are wrong; at "
+        f"{tuple(unravel(int(flat[worst]), shape))} got {float(got[worst]):.7g}, expected {expected[worst]:.7g}"
+    )

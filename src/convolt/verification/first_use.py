@@ -1,0 +1,135 @@
+"""Checks kernels before their first use on a GPU or Triton version that convolt has not been verified on.
+
+Compilers have miscompiled kernels in silence. So the very kernels of a schedule are run once on random data,
+against float64, and the verdict is kept beside them in the cache.
+"""
+
+import contextlib
+import copy
+import hashlib
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ..backends import Runner
+from ..backends.cuda import compiler
+from ..errors import DeviceError
+from ..planning import Schedule
+from ..runtime import Program
+from ..settings import cache_folder
+from . import coverage, spot_check
+from .coverage import Setting
+from .isolation import in_a_line
+from .tasks import Task
+
+MOST_TRIES = 8
+EFFORTS = (3e9, 3e10, 3e11)
+_verdicts: dict[Path, str] = {}
+_vetting = threading.Lock()
+
+
+def _kernels(schedule: Schedule, gpu: Any) -> set[str]:
+    return {compiler.variant(step, gpu.sm) for step in schedule.steps}  # type: ignore[arg-type]
+
+
+def _stand_in(program: Program, schedule: Schedule) -> Program:
+    """A program with this schedule's kernels: of a smaller problem if one gets them all, or else of the same."""
+    gpu, options, kernels = program.device, program.options, _kernels(schedule, program.device)
+    task = Task(program.call, program.specs, options.precision or "full")
+    for small in coverage.reduced(Setting(task, "cuda", gpu, options.algorithm, False), EFFORTS):
+        other, offered = coverage.planned(small)
+        if same := next((s for s in offered if _kernels(s, gpu) == kernels), None):
+            program, schedule = other, same
+            break
+    stand_in = copy.copy(program)
+    stand_in.staged = False
+    stand_in.adopt(schedule)
+    return stand_in
+
+
+def _judged(program: Program, schedule: Schedule) -> str | None:
+    """None if there is no verdict: the problem is too large, or there is no room to check it."""
+    try:
+        for step in schedule.steps:
+            compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
+        stand_in = _stand_in(program, schedule)
+        if not spot_check.serves(stand_in):
+            return None
+        spot_check.verify(stand_in)
+    except Exception as error:
+        return None if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error) else in_a_line(error)
+    return ""
+
+
+def _record(schedule: Schedule, gpu: Any) -> Path:
+    text = repr((compiler.triton.__version__, sorted(_kernels(schedule, gpu)), gpu._replace(ordinal=0)))
+    return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
+
+
+def fault(program: Program, schedule: Schedule) -> str:
+    """Why the schedule's kernels must not be used, or nothing."""
+    path = _record(schedule, program.device)
+    if path not in _verdicts:
+        verdict = ""
+        with contextlib.suppress(OSError, ValueError):
+            verdict = path.read_text()
+        if not verdict.endswith("\n"):  # absent or cut short
+            if (judged := _judged(program, schedule)) is None:
+                return _verdicts.setdefault(path, "")
+            verdict = judged + "\n"
+            with contextlib.suppress(OSError):
+                path.write_text(verdict)
+        _verdicts[path] = verdict.strip()
+    return _verdicts[path]
+
+
+def _alternatives(program: Program) -> Iterator[Schedule]:
+    """Its schedule, then each other algorithm's best. The caller has allocated the workspace already."""
+    yield program.schedule
+    others = [s for s in program.candidates(exhaustive=True) if s.workspace <= program.workspace_bytes]
+    best = {s.algorithm: s for s in reversed(others)}
+    yield from sorted(best.values(), key=lambda schedule: schedule.cost)
+    yield from others
+
+
+def vet(program: Program) -> None:
+    """Leave the program with a schedule that passes its check."""
+    first, target = program.schedule, program.device.target
+    for _, schedule in zip(range(MOST_TRIES), _alternatives(program)):
+        if not fault(program, schedule):
+            break
+    else:
+        raise DeviceError(f"{program.call.name}: no kernel passed its check on {target}: {fault(program, first)}")
+    if schedule is not first:
+        warnings.warn(
+            f"convolt: {first.algorithm} {dict(first.tiles)} failed its check on {target} ({fault(program, first)}); "
+            f"{schedule.algorithm} runs instead. Please report this with the output of `convolt check`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        program.schedule = schedule
+
+
+def _capturing(stream: int) -> bool:
+    """The default stream cannot be captured."""
+    return stream != 0 and cu.cuStreamIsCapturing(stream)[1] == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+
+
+def runner(program: Program) -> Runner:
+    """Vets the program at its first run. A graph that is being captured must not be disturbed, so that waits."""
+    vetted: list[Runner] = []
+
+    def run(addresses: Sequence[int], stream: int) -> None:
+        if not vetted:
+            if _capturing(stream):
+                return program.load(program.schedule.steps)(addresses, stream)
+            with _vetting:
+                vet(program)
+            vetted.append(program.load(program.schedule.steps))
+        vetted[0](addresses, stream)
+
+    return run

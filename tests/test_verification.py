@@ -1,0 +1,148 @@
+"""The checkers must pass what is right and, above all, catch what is wrong."""
+
+import os
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import simulator
+from support.sites import GPU
+
+import convolt
+from convolt import Spec, reference
+from convolt.bench.cases import Case, Layer
+from convolt.plans import request
+from convolt.problem import Activation
+from convolt.runtime import Program
+from convolt.settings import Options
+from convolt.verification import coverage, elements, first_use, guarded, sampling, spot_check, tasks
+from convolt.verification.isolation import Crashed, Failed, Isolated
+
+PLACE = "cuda" if GPU else "cpu"
+GROUPED = Layer("", "", (2, 6, 9, 8), (4, 3, 3, 2), (2, 1), (1, 0), (1, 2), (0, 0), 2, False)
+TRANSPOSED = Layer("", "", (2, 4, 5, 4, 3), (4, 3, 3, 2, 3), (2, 1, 3), (1, 0, 1), (1, 1, 1), (1, 0, 2), 2, True)
+
+
+def task_of(function, *args, **arguments):
+    call, specs = request(function, *args, **arguments)
+    return tasks.Task(call, tuple(specs))
+
+
+def test_single_elements_equal_the_reference():
+    kinds = set()
+    for task in tasks.seeded(45, ["float32", "float16"]):
+        task = tasks.smaller(task, 0)
+        if tasks.effort(task) > 1e8:
+            continue
+        arrays, (expected,), (allowed,) = guarded.oracle(task)
+        dense = [spec and Spec(spec.shape, spec.dtype) for spec in task.specs]
+        part, buffers, _ = task.call.resolve(dense, out=Spec(expected.shape, task.dtype))
+        held = dict(zip(buffers, (a.astype(np.float64).ravel() for a in arrays if a is not None)))
+        flat = elements.picks(expected.shape, 64)
+        values, tolerance = elements.exact(np, lambda v, at, held=held: held[v.buffer][at], part, flat, task.precision)
+        np.testing.assert_allclose(values, expected.ravel()[flat], rtol=1e-9, atol=1e-9, err_msg=str(task))
+        assert (tolerance <= 4 * allowed.ravel()[flat]).all()
+        kinds.add(getattr(part, "role", type(part).__name__))
+    assert kinds == {"forward", "data", "weight", "Gemm", "Gather"}
+
+
+@pytest.mark.parametrize("direction", ["fwd", "dgrad", "wgrad"])
+@pytest.mark.parametrize("layer", [GROUPED, TRANSPOSED], ids=["grouped", "transposed"])
+def test_sampling_finds_one_wrong_element(layer, direction, monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_SAMPLES", 8)
+    case, rng = Case(layer, "float32", direction), np.random.default_rng(0)
+    arrays = [spec and rng.standard_normal(spec.shape, np.float32) for spec in case.specs()]
+    operands = [None if array is None else torch.from_numpy(array).to(PLACE) for array in arrays]
+    right = torch.from_numpy(reference.evaluate(case.call, arrays)[0]).to(PLACE, torch.float32)
+    wrong = right.clone()
+    wrong[1, 2, 1, 1] += 0.01
+    assert sampling.fault(case.call, operands, right, other=wrong) == ""  # the peer's mistake is not ours
+    assert "at (1, 2, 1, 1" in sampling.fault(case.call, operands, wrong, other=right)
+    wrong[1, 2, 1, 1] = torch.nan
+    assert "not finite" in sampling.fault(case.call, operands, wrong)
+
+
+def test_a_spot_check_catches_a_wrong_gradient(monkeypatch):
+    case = Case(GROUPED._replace(input=(3, 6, 60, 50)), "float32", "wgrad")
+    program = Program(case.call._replace(wanted=("input", "weight", "bias")), case.specs(), Options())
+    spot_check.verify(program)
+    run = guarded.run
+    for spoilt in range(3):
+        scaled = lambda *args, j=spoilt: [r * (1.05 if i == j else 1) for i, r in enumerate(run(*args))]  # noqa: E731
+        monkeypatch.setattr(guarded, "run", scaled)
+        with pytest.raises(guarded.WrongResult, match="sampled elements are wrong"):
+            spot_check.verify(program)
+
+
+def test_a_write_past_the_result_is_caught():
+    task = task_of(convolt.gemm, Spec((3, 4)), Spec((4, 5)))
+
+    def overrun(program, blocks, starts):
+        blocks[2][starts[2] + 3 * 5 * 4] = 0
+
+    with pytest.raises(guarded.WrongResult, match="beside output"):
+        guarded.run(Program(task.call, task.specs, Options()), guarded.oracle(task).arrays, overrun)
+
+
+def test_every_offered_tile_gets_a_check():
+    x, w = (Spec(shape, "float16", channels_last=True) for shape in ((64, 64, 56, 56), (128, 64, 3, 3)))
+    task, gpu = task_of(convolt.conv2d, x, w, padding=1), convolt.backends.backend("cuda").described("sm_80")
+    covering = coverage.Coverage("cuda", gpu, ["implicit_gemm"])
+    checks = list(covering.to_run(task))
+
+    def tiles(schedules):
+        return {str({**s.tiles, "splits": 1}) for s in schedules if s.algorithm == "implicit_gemm"}
+
+    offered = tiles(coverage.planned(coverage.Setting(task, "cuda", gpu))[1])
+    assert len(offered) > 1 and offered <= tiles(check.schedule for check in checks)
+    assert not covering.missed and not list(covering.to_run(task))
+
+
+def test_a_crash_or_a_hang_costs_one_call():
+    worker = Isolated()
+    try:
+        first = worker.call(os.getpid)
+        with pytest.raises(Failed, match="ValueError"):
+            worker.call(int, "many")
+        assert worker.call(os.getpid) == first
+        with pytest.raises(Crashed, match="died"):
+            worker.call(os._exit, 1)
+        with pytest.raises(Crashed, match="no answer"):
+            worker.call(time.sleep, 60, timeout=0.1)
+        assert worker.call(abs, -3) == 3
+    finally:
+        worker.close()
+
+
+def test_a_kernel_that_fails_its_first_use_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVOLT_CACHE", str(tmp_path))
+    monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
+    monkeypatch.setattr(first_use, "EFFORTS", ())
+    task = task_of(convolt.gemm, Spec((32, 48), "float16", device="cpu"), Spec((48, 32), "float16"))
+
+    def planned():
+        program = Program(task.call, task.specs, Options(backend="cuda"), None if GPU else "sm_80")
+        if not GPU:
+            program.backend = SimpleNamespace(
+                ALGORITHMS=program.backend.ALGORITHMS, load=simulator.load, unverified=lambda gpu: True
+            )
+        return program
+
+    def run(program, blocks, starts):
+        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
+
+    program = planned()
+    problem = program.problem
+    program.problem = problem._replace(epilogue=problem.epilogue._replace(activation=Activation("relu")))
+    miscompiled, program.problem = replace(program.candidates()[0], algorithm="faulty"), problem
+    program.adopt(miscompiled)
+    arrays, expected, tolerances = guarded.oracle(task)
+    with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
+        guarded.compare(guarded.run(program, arrays, run), expected, tolerances)
+
+    monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
+    monkeypatch.setattr(spot_check, "verify", None)
+    assert "wrong" in first_use.fault(program, miscompiled) and first_use.fault(program, program.schedule) == ""
