@@ -9,8 +9,9 @@ from ....planning import Planner, Schedule
 from ....problem import Conv, View, cdiv, round_up, temporary
 from ..device import Gpu
 from ..epilogue import finishing, strided
-from ..launch import Const, Launch, Written
-from .dealing import Deal, Dealing, Tensor, tensors
+from ..launch import Launch, Written
+from ..portable.tiling import divisor
+from .dealing import Deal, Dealing, Tensor, sharing, tensors
 from .finals import repaired, summed
 from .patches import BLOCK, Band, Shape, patch
 from .planes import depthwise_planes, depthwise_planes_weight
@@ -20,7 +21,7 @@ from .sums import table_bytes
 from .timing import MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
 
 ROWS, COLUMNS, LINE_COLUMNS = (2, 4, 7), (2, 4, 7, 8), (8, 14, 24, 30, 40)
-BANDED_ROWS, BANDED_LINE_COLUMNS = (1, 2, 4, 7), (16, 48, 80)
+BANDED_ROWS, BANDED_LINE_COLUMNS = (1, 2, 4, 7, 14), (16, 48, 80)
 OTHER_REGISTERS = 48  # for addresses and counters
 STAGES = 3
 
@@ -82,7 +83,13 @@ def arithmetic(dealing: Dealing, rules: tuple[Rule, ...]) -> Arithmetic:
     instructions += sum(own_rows * (3 + 2 * len(w.loads)) + outputs * (w.size == 2) / w.halves for w in others)
     instructions += sum(w.planes * (15 + (w.chunks + 1) * (8 + 4 * w.ragged)) for w in dealing.windows)
     instructions += depth.lag * kept * weight + 30 * others[0].ragged
-    registers = held + (depth.lag + 1) * kept + min(values, 16) + len(source.loads) + OTHER_REGISTERS
+    registers = (
+        held
+        + (depth.lag * kept + kept if depth.lag or weight or shape.banded else kept * 3 // 4)
+        + min(values, 16)
+        + len(source.loads)
+        + OTHER_REGISTERS
+    )
     return Arithmetic(instructions, products, cycles, turns, rows, held, registers)
 
 
@@ -96,7 +103,7 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
         return THREADS // deal.lanes * sum(dealing.slot(i, deal) * w.planes for i, w in enumerate(dealing.windows))
 
     deal = min(dealing.deals(), key=lambda d: dealing.blocks(d) * (counts.instructions + copied(d) / 80), default=None)
-    if deal is None:
+    if deal is None or dealing.blocks(deal) * THREADS >= 2**31:
         return None
     stages = STAGES if 3 * dealing.sides(deal, STAGES)[1] < gpu.shared_bytes else 2
     shared = max(dealing.sides(deal, stages)[1], table_bytes(counts.held) * dealing.weight)
@@ -104,7 +111,7 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
         return None
     rows = [counts.rows] + [w.planes * w.rows for w in dealing.windows[1:]]
     banks = WARPS * (counts.turns + sum(n * dealing.conflicts(i, deal) for i, n in enumerate(rows))) + copied(deal) / 96
-    blocks, views = dealing.blocks(deal) * dealing.outer, [tensor.view for tensor in dealing.tensors]
+    blocks, views = dealing.blocks(deal), [tensor.view for tensor in dealing.tensors]
     needed = sum(view.nbytes for view in views) / (blocks * dealing.total)
     taps = math.prod(rule.taps for rule in rules)
     work = Work(
@@ -113,10 +120,10 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
         dealing.reaches[0].lag,
         (counts.instructions * 1.1, banks * 1.1, counts.matrix_cycles * 6.06e6 / gpu.sm_flops),
         needed + 0.25 * max(copied(deal) - needed, 0),  # halos mostly come from the cache
-        500 + counts.held * (10 if dealing.shape.banded else 4) + 400 * dealing.weight,
+        350 + counts.held * (10 if dealing.shape.banded else 4) + 400 * dealing.weight,
         registers,
         shared,
-        dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes),
+        dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes) / dealing.together(deal),
         stages - 1,
     )
     return Tile(dealing, deal, stages, work, *work.chunked(gpu))
@@ -135,12 +142,24 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
     dealing, deal, stages, work, cost, steps = tile
     shape, gpu, chunks = dealing.shape, planner.device, cdiv(dealing.total, steps)
     source, dense, residual = (*dealing.sides(deal, stages)[0], None)[:3]
-    blocks, pieces = dealing.blocks(deal), dealing.pieces(deal)
+    blocks, parts, together = dealing.blocks(deal), dealing.parts(deal), dealing.together(deal)
     split = Split(
-        *(dealing.channels, dealing.down, dealing.along, deal.pack, pieces, deal.count, deal.lanes),
-        *(THREADS // deal.lanes, blocks, chunks, steps, dealing.total, dealing.zeros),
+        channels=dealing.channels,
+        down=divisor(dealing.down),
+        along=divisor(dealing.along),
+        pack=deal.pack,
+        pieces=divisor(dealing.pieces(deal)),
+        count=deal.count,
+        parts=divisor(parts),
+        outer=dealing.outer,
+        lanes=divisor(deal.lanes),
+        runs=THREADS // deal.lanes,
+        blocks=divisor(blocks),
+        steps=steps,
+        total=dealing.total,
+        zeros=dealing.zeros,
     )
-    grid = blocks * chunks * dealing.outer
+    grid = blocks * chunks
     arguments: dict[str, Any] = {"source": source, "split": split, "STAGES": stages, "WAITS": gpu.sm >= 90}
     arguments["P"] = patch(rules, shape, dealing.formats, dealing.weight)
 
@@ -153,9 +172,12 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         )
 
     if dealing.weight:
-        partials = temporary("partials", (dealing.outer * chunks * pieces, dealing.channels, problem.taps), "float32")
-        team = dealing.patches if deal.pack > 1 else deal.lanes
-        main = launched(depthwise_planes_weight, dense=dense, partials=strided(partials, True), team=team)
+        partials = temporary("partials", (chunks * parts // together, dealing.channels, problem.taps), "float32")
+        teams = {
+            "team": divisor(dealing.patches if deal.pack > 1 else deal.lanes * together),
+            "together": divisor(together),
+        }
+        main = launched(depthwise_planes_weight, dense=dense, partials=strided(partials, True), **teams)
         return summed(problem, main, partials, planner)
     flags = temporary("flags", (grid * WARPS,), "int32") if shape.banded else None
     main = launched(
@@ -163,7 +185,7 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         result=dense,
         residual=residual,
         w=strided(w),
-        multiplier=w.shape[1] if w.shape[1] > 1 else Const(1),
+        multiplier=sharing(w.shape[1]),
         how=finishing(problem.epilogue._replace(residual=None), problem.dtype),
         flags=flags and Written(flags),
     )

@@ -10,6 +10,7 @@ from ....problem import Conv, cdiv, round_up, temporary
 from ..device import Gpu
 from ..epilogue import finishing, strided
 from ..launch import Launch, Wide, Written
+from ..portable.tiling import divisor
 from .finals import summed
 from .pixels import Image, Spread, depthwise_pixels, depthwise_pixels_weight
 from .stencil import Stencil, reach
@@ -116,7 +117,16 @@ class Sliding:
                 (stages - 1) / images,
             )
             cost, steps = work.chunked(gpu)
-            spread = Spread(vectors, slabs, lanes, blocks, problem.batch, images, down, along, steps, total)
+            spread = Spread(
+                vectors,
+                *map(divisor, (slabs, lanes, blocks)),
+                problem.batch,
+                images,
+                divisor(down),
+                divisor(along),
+                steps,
+                total,
+            )
             if blocks * THREADS < 2**31 and images * (steps + depth.lag) < 2**31:
                 options.append(Tile(stack, stages, spread, work, cost))
         return min(options, key=lambda tile: tile.cost, default=None)
@@ -130,12 +140,12 @@ class Sliding:
 
     def schedule(self, tile: Tile, planner: Planner[Gpu]) -> Schedule:
         problem, (stack, stages, spread, work, cost), waits = self.problem, tile, self.gpu.sm >= 90
-        parts, dtypes = spread.blocks * cdiv(spread.total, spread.steps), tuple(view.dtype for view in self.views)
+        parts, dtypes = spread.blocks.size * cdiv(spread.total, spread.steps), tuple(view.dtype for view in self.views)
         arguments: dict[str, Any] = {"source": self.image(0, stack), "spread": spread, "WAITS": waits}
         arguments["P"] = slide(self.rules, stack, problem.role, problem.k, dtypes, stages)
 
         def launched(kernel: Any, **more: Any) -> Schedule:
-            grid = (parts * spread.slabs,)
+            grid = (parts * spread.slabs.size,)
             launch = Launch(kernel, grid, arguments | more, WARPS, 1, work.registers, work.shared, waits=waits)
             described = stack._asdict() | {"images": spread.images, "steps": spread.steps, "stages": stages}
             return Schedule(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ....problem import Conv, View, cdiv, round_up
 from ..launch import Const, Wide, Written
+from ..portable.tiling import Divisor, divisor, power_of_two
 from .patches import Format, Shape, Window, windows
 from .runs import ZEROS, Side
 from .stencil import Reach, Rule, Stencil
@@ -13,11 +14,20 @@ from .timing import THREADS, wavefronts
 
 
 class Tensor(NamedTuple):
-    """A view as (outer, channel, depth, height, width). The depth may be two axes, with `plane_stride` the inner."""
+    """A view as (outer, channel, depth, height, width). The depth may be two axes, with `plane_stride` the inner.
+
+    If it is `batched`, the depth is really the batch.
+    """
 
     view: View
     share: int = 1
     plane_stride: int | None = None
+    batched: bool = False
+
+    def abreast(self, count: int) -> "Tensor":
+        """With this many images in each step, along the outer axis."""
+        images = self.view.select(0, 0).split(1, self.view.shape[2] // count, count)
+        return self._replace(view=images.permute(2, 0, 1, 3, 4))
 
     @property
     def pitch(self) -> int:
@@ -48,17 +58,21 @@ def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] 
     source, dense, rules = Stencil.of(problem)
     views = [source, dense, *filter(None, [problem.role != "weight" and problem.epilogue.residual])]
     k, w, summed = problem.k, problem.w.select(2, 0), problem.role == "data" and problem.k > 1
-    if problem.axes[0][:3] == (1, 1, 1) and problem.before[0] == 0:
+    if batched := problem.axes[0][:3] == (1, 1, 1) and problem.before[0] == 0:
         views, rules = [view.swap(0, 2) for view in views], (Rule(1, 1, 1, 0), *rules[1:])
     elif summed:
         return None
-    found = [Tensor(views[0], k), *map(Tensor, views[1:])]
+    found = [Tensor(views[0], k, None, batched), *map(Tensor, views[1:])]
     if summed:
         first = views[0].narrow(1, 0, problem.groups, k)
-        found[0] = Tensor(first, plane_stride=views[0].strides[1])
+        found[0] = Tensor(first, 1, views[0].strides[1], batched)
         w, rules = w.swap(1, 2), (Rule(k, k, 1, 0), *rules[1:])
     gapless = problem.role == "weight" or found[1].pitch == dense.shape[4]
     return (rules, w, tuple(found)) if gapless and all(tensor.flat for tensor in found) else None
+
+
+def sharing(count: int) -> Divisor:
+    return divisor(count) if count > 1 else Divisor(Const(1))
 
 
 class Deal(NamedTuple):
@@ -79,6 +93,9 @@ class Dealing:
         self.outer, self.channels, *sizes = parts[1].view.shape
         self.total, self.down, self.along = (cdiv(size, reach.outs) for size, reach in zip(sizes, self.reaches))
         self.patches = self.down * self.along
+        if shape.banded and parts[0].batched:  # small planes fill a warp with several images
+            self.outer = math.gcd(self.total, max(8 // power_of_two(self.patches), 1))
+            self.tensors, self.total = tuple(tensor.abreast(self.outer) for tensor in parts), self.total // self.outer
         self.lines = all(tensor.view.shape[3] == 1 for tensor in parts)
 
     def deals(self) -> Iterator[Deal]:
@@ -93,13 +110,20 @@ class Dealing:
                 yield Deal(room // self.patches, room // self.patches * self.patches, THREADS)
         for most in sorted({room // runs // unit * unit for runs in (1, 2, 3, 4, 8)} - {0}):
             count = round_up(cdiv(self.patches, cdiv(self.patches, most)), unit)
-            yield Deal(1, count, round_up(count * 4, 32) if shape.banded else count)
+            yield Deal(1, count, min(round_up(count, 8), power_of_two(count)) * 4 if shape.banded else count)
 
     def pieces(self, deal: Deal) -> int:
         return cdiv(deal.pack * self.patches, deal.count)
 
+    def together(self, deal: Deal) -> int:
+        """The runs that must be of one channel."""
+        return cdiv(32, deal.lanes) if self.shape.banded else 1
+
+    def parts(self, deal: Deal) -> int:
+        return round_up(self.outer * self.pieces(deal), self.together(deal))
+
     def blocks(self, deal: Deal) -> int:
-        return cdiv(cdiv(self.channels, deal.pack) * self.pieces(deal), THREADS // deal.lanes)
+        return cdiv(cdiv(self.channels, deal.pack) * self.parts(deal), THREADS // deal.lanes)
 
     def slot(self, i: int, deal: Deal) -> int:
         """Bytes that hold any run of tensor `i`, wherever it starts."""
@@ -131,7 +155,7 @@ class Dealing:
                 )
                 whole = view.restrided((*view.shape, window.planes), (*view.strides, tensor.plane_stride))
             leads = (self.reaches[0].lead, self.reaches[1].lead) if i == 0 else (0, 0)
-            share, buffer = tensor.share if tensor.share > 1 else Const(1), slot * (THREADS // deal.lanes)
+            share, buffer = sharing(tensor.share), slot * (THREADS // deal.lanes)
             pointer = Written(view) if written else whole
             steps = map(Wide, (outer, channel, *strides))
             found.append(

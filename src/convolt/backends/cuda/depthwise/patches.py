@@ -131,6 +131,7 @@ class Patch(Table):
         self.taps, self.stride, self.dilation, self.before, self.transposed = rules[2]
         self.across = shape.columns // shape.threads
         self.outputs = depth.outs * shape.rows * self.across
+        self.copies: tuple[int, ...] = ()
         if not shape.banded:
             self.first, self.per_row, across = 0, self.taps, self.across
             at = {column - width.lead: n for n, column in enumerate(source.held)}
@@ -138,7 +139,7 @@ class Patch(Table):
         else:
             self.first, blocks, _ = band = Band.of(rules[2])
             self.per_row, across = (cdiv(blocks, 2) * 4, self.across // 2) if weight else (blocks, self.across)
-            inner = _matrix_products(band, shape.columns, source.held, weight)
+            inner, self.copies = _apart(_matrix_products(band, shape.columns, source.held, weight), len(source.held))
         self.rows = tuple(self._rows(reaches, inner, across, weight))
 
     def _rows(self, reaches: tuple[Reach, ...], inner: list[Any], across: int, weight: bool) -> list[Row]:
@@ -169,6 +170,24 @@ def _matrix_products(band: Band, columns: int, held: tuple[int, ...], weight: bo
             else:
                 terms.append((2 * half, tuple(i for pair in at for i in pair), tuple(both)))
     return terms
+
+
+def _apart(terms: list[Any], count: int) -> tuple[list[Any], tuple[int, ...]]:
+    """A matrix operand is a group of adjacent registers, so a value that two of them hold must be copied.
+
+    Returns the terms over the `count` loaded registers and the copies that follow them, and what each is a copy of.
+    """
+    copies: list[int] = []
+    latest: dict[int, int] = {}
+
+    def unused(value: int) -> int:
+        if value in latest:
+            copies.append(latest[value])
+        latest[value] = count + len(copies) - 1 if value in latest else value
+        return latest[value]
+
+    operands = {operand: tuple(map(unused, operand)) for operand in dict.fromkeys(i for _, i, _ in terms)}
+    return [(s, operands[i], j) for s, i, j in terms], tuple(copies)
 
 
 @lru_cache(256)

@@ -13,7 +13,9 @@ from triton.experimental import gluon
 
 from .. import threads as t
 from ..epilogue import Finish, Strided, address, combine
-from .runs import divided, following
+from ..portable.tiles import divide
+from ..portable.tiling import Divisor
+from .runs import following
 from .sums import PITCH, THREADS, tabled, team_sum
 
 
@@ -26,13 +28,13 @@ class Spread(NamedTuple):
     """
 
     vectors: int
-    slabs: int
-    lanes: int
-    blocks: int
+    slabs: Divisor
+    lanes: Divisor
+    blocks: Divisor
     batch: int
     images: int
-    down: int
-    along: int
+    down: Divisor
+    along: Divisor
     steps: int
     total: int
 
@@ -67,12 +69,12 @@ class Slider(NamedTuple):
 
 @gluon.jit
 def slider(spread: Spread) -> Slider:
-    rest, slab = divided(tl.program_id(0), spread.slabs)
-    chunk, block = divided(rest, spread.blocks)
-    rest, lane = divided(block * THREADS + t.thread_id(), spread.lanes)
-    rest, column = divided(rest, spread.along)
-    group, row = divided(rest, spread.down)
-    vector, image, start = slab * spread.lanes + lane, group * spread.images, chunk * spread.steps
+    rest, slab = divide(tl.program_id(0), spread.slabs)
+    chunk, block = divide(rest, spread.blocks)
+    rest, lane = divide(block * THREADS + t.thread_id(), spread.lanes)
+    rest, column = divide(rest, spread.along)
+    group, row = divide(rest, spread.down)
+    vector, image, start = slab * spread.lanes.size + lane, group * spread.images, chunk * spread.steps
     images = tl.where(vector < spread.vectors, tl.minimum(spread.images, spread.batch - image), 0)
     return Slider(vector, image, images, row, column, start, tl.minimum(start + spread.steps, spread.total))
 
@@ -256,12 +258,16 @@ def depthwise_pixels_weight(
         step, stage, spare = _after(me, 0, step, P)[1], following(stage, P.stages), stage
     t.copies_wait(0)
 
-    member, lane = divided(t.thread_id(), spread.lanes)
-    table, team = tabled(shared, sums) + lane * 4, THREADS // spread.lanes
+    member, lane = divide(t.thread_id(), spread.lanes)
+    table, team = tabled(shared, sums) + lane * 4, THREADS // spread.lanes.size
     for first in range(0, P.taps * P.vector, team):
         register = tl.minimum(first + member, P.taps * P.vector - 1)
-        total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes)
-        at = (tl.program_id(0) // spread.slabs, me.vector * P.vector + register % P.vector, register // P.vector)
+        total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes.size)
+        at = (
+            divide(tl.program_id(0), spread.slabs)[0],
+            me.vector * P.vector + register % P.vector,
+            register // P.vector,
+        )
         t.store(
             address(partials, at),
             (total,),

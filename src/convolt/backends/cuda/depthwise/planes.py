@@ -16,7 +16,9 @@ from triton.experimental import gluon
 
 from .. import threads as t
 from ..epilogue import Finish, Strided, address, combine
-from .runs import Run, Side, Split, Worker, clear, divided, fetch, flush, following, opened, origin, read, worker, write
+from ..portable.tiles import divide
+from ..portable.tiling import Divisor
+from .runs import Run, Side, Split, Worker, clear, fetch, flush, following, opened, origin, read, worker, write
 from .sums import PITCH, THREADS, entry, tabled, team_sum
 
 
@@ -30,19 +32,18 @@ def _band_tap(block: tl.tensor, element: tl.tensor, P: tl.constexpr) -> Any:
 
 
 @gluon.jit
-def _filter(w: Strided, channel: tl.tensor, multiplier: tl.tensor, P: tl.constexpr) -> Any:
-    group, member = divided(channel, multiplier)
-    held = ()
+def _filter(w: Strided, channel: tl.tensor, multiplier: Divisor, P: tl.constexpr) -> Any:
+    group, member = divide(channel, multiplier)
+    held, taps = (), ()
+    for i in tl.static_range(2 * P.per_row * P.banded):
+        taps += (_band_tap(i // 2, i % 2, P),)
     for row in tl.static_range(P.filter_rows):
         start = address(w, (group, member, row // P.taps_high, row % P.taps_high, 0))
         for i in tl.static_range(P.per_row):
             if P.banded:
-                word = 0
-                for element in tl.static_range(2):
-                    tap, exists = _band_tap(i, element, P)
-                    value = tl.load(start + tap * w.strides[4], exists, 0)
-                    word |= value.to(tl.uint16, bitcast=True).to(tl.int32) << 16 * element
-                held += (word,)
+                low = tl.load(start + taps[2 * i][0] * w.strides[4], taps[2 * i][1], 0)
+                high = tl.load(start + taps[2 * i + 1][0] * w.strides[4], taps[2 * i + 1][1], 0)
+                held += (t.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, low, high),)
             else:
                 held += (tl.load(start + i * w.strides[4]).to(tl.float32),)
     return held
@@ -68,6 +69,8 @@ def _multiply(
             values = t.widened(values, P.source.kind, P.source.halves)
         elif TURN:
             values = t.transposed(values)
+        for j in tl.static_range(len(P.copies)):  # times a 1 that the assembler cannot see, or it would undo them
+            values += (values[P.copies[j]] * tl.minimum(side.width, 1),)
         sums = t.products(sums, values, other, P.rows[i].terms, P.operand)
     return sums
 
@@ -77,21 +80,19 @@ def _prefetch(
     sides: tl.tuple,
     runs: tl.tuple,
     me: Worker,
-    split: Split,
     step: tl.tensor,
     stage: tl.tensor,
     LATE: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
     """The source's planes of a step, and the planes of a second tensor, if there is one, `LATE` steps behind."""
-    fetch(sides[0], runs[0], me, split.lanes, step, stage, step < me.stop + P.lag, P.source)
+    fetch(sides[0], runs[0], me, step, stage, step < me.stop + P.lag, P.source)
     if len(runs) > 1:
         wanted = (step - LATE >= me.start) & (step - LATE < me.stop)
         fetch(
             sides[1],
             runs[1],
             me,
-            split.lanes,
             step - LATE,
             stage,
             wanted,
@@ -106,7 +107,7 @@ def depthwise_planes(
     result: Side,
     residual: Side,
     w: Strided,
-    multiplier: tl.tensor,
+    multiplier: Divisor,
     how: Finish,
     flags: tl.tensor,
     split: Split,
@@ -122,7 +123,7 @@ def depthwise_planes(
     if WAITS:
         t.grid_wait()
     for early in tl.static_range(STAGES - 1):
-        _prefetch(sides, runs, me, split, me.start + early, early, P.lag, P)
+        _prefetch(sides, runs, me, me.start + early, early, P.lag, P)
     taps = _filter(w, me.own.channel, multiplier, P)
     bias = None if how.bias is None else tl.load(address(how.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32)
 
@@ -130,14 +131,14 @@ def depthwise_planes(
     for step in range(me.start, me.stop + P.lag):
         t.copies_wait(STAGES - 2)
         t.sync(0, THREADS)
-        _prefetch(sides, runs, me, split, step + (STAGES - 1), spare, P.lag, P)
+        _prefetch(sides, runs, me, step + (STAGES - 1), spare, P.lag, P)
         done = step - P.lag
         if done > me.start:
-            flush(result, out, me, split.lanes, done - 1, (done - 1) & 1, P.dense)
+            flush(result, out, me, done - 1, (done - 1) & 1, P.dense)
         sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, runs[0], shared, step, stage, False, P)
         carried, finished = t.part(sums, 0, P.lag * P.outputs), t.part(sums, P.lag * P.outputs, P.outputs)
-        if P.banded:
-            witness += t.total(finished)
+        for i in tl.static_range(0, P.outputs * P.banded, 2):  # what spoils one sum of a pair leaves neither finite
+            witness += finished[i] * 0.0
         for i in tl.static_range(P.dense.planes):
             plane = origin(result, out, done, done & 1, done >= me.start, i, P.dense)
             for row in tl.static_range(P.dense.rows):
@@ -155,7 +156,7 @@ def depthwise_planes(
                 write(result, out, plane, values, row, P.dense)
         stage, spare = following(stage, STAGES), stage
     t.sync(0, THREADS)
-    flush(result, out, me, split.lanes, me.stop - 1, (me.stop - 1) & 1, P.dense)
+    flush(result, out, me, me.stop - 1, (me.stop - 1) & 1, P.dense)
     if P.banded:
         seen = t.any_lane(witness != witness).to(tl.int32)
         t.store(flags + tl.program_id(0) * (THREADS // 32) + (t.thread_id() >> 5), (seen,), t.thread_id() & 31 == 0)
@@ -166,7 +167,7 @@ def _tap_sum(table: tl.tensor, team: tl.tensor, tap: tl.tensor, P: tl.constexpr)
     """One tap's sum over a team of threads. In a banded patch it lies along a diagonal of each warp's matrix."""
     total = 0.0
     if P.banded:
-        row, across = divided(tap, P.taps)
+        row, across = tap // P.taps, tap % P.taps
         for warp in range(0, team, 32):
             for out in tl.static_range(8):
                 source = across * P.dilation + (out * P.stride - P.before - P.first)
@@ -183,27 +184,28 @@ def depthwise_planes_weight(
     source: Side,
     dense: Side,
     partials: Strided,
-    team: tl.tensor,
+    team: Divisor,
+    together: Divisor,
     split: Split,
     P: tl.constexpr,
     STAGES: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    """The `team` threads that share a channel in a run write one partial sum of its filter."""
+    """Each `team` of threads, which share a channel in one run or in several `together`, writes a partial sum."""
     shared, me = t.shared_base(), worker(split, P)
     clear(shared, split)
     sides, runs = (source, dense), (opened(source, me, shared, P.source), opened(dense, me, shared, P.dense))
     if WAITS:
         t.grid_wait()
     for early in tl.static_range(STAGES - 1):
-        _prefetch(sides, runs, me, split, me.start + early, early, 0, P)
+        _prefetch(sides, runs, me, me.start + early, early, 0, P)
 
     sums, stage, spare = t.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
     earlier = t.filled(P.lag * P.outputs // 2, 0) if P.banded else t.filled(P.lag * P.outputs, 0.0)
     for step in range(me.start, me.stop + P.lag):
         t.copies_wait(STAGES - 2)
         t.sync(0, THREADS)
-        _prefetch(sides, runs, me, split, step + (STAGES - 1), spare, 0, P)
+        _prefetch(sides, runs, me, step + (STAGES - 1), spare, 0, P)
         plane, latest = origin(dense, runs[1], step, stage, step < me.stop, 0, P.dense), ()
         for row in tl.static_range(P.dense.rows):
             words = read(dense, runs[1], shared, plane, row, P.dense)
@@ -213,11 +215,11 @@ def depthwise_planes_weight(
         stage, spare = following(stage, STAGES), stage
 
     table = tabled(shared, sums)
-    more, member = divided(me.lane, team)
-    channel, table = me.first.channel + more, table + tl.where(me.copies, t.thread_id() - member, 0) * 4
-    part = tl.program_id(0) // split.blocks * split.pieces + me.piece
-    for first in range(0, P.filter_rows * P.taps, team):
+    _, member = divide(t.thread_id(), team)
+    table += (t.thread_id() - member) * 4
+    part, _ = divide(me.chunk * split.parts.size + me.part, together)
+    for first in range(0, P.filter_rows * P.taps, team.size):
         tap = first + member
-        total = _tap_sum(table, team, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
-        inside = me.copies & (channel <= me.last.channel) & (tap < P.filter_rows * P.taps)
-        t.store(address(partials, (part, channel, tap)), (total,), inside)
+        total = _tap_sum(table, team.size, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
+        inside = tl.where(split.pack > 1, me.live, me.exists) & (tap < P.filter_rows * P.taps)
+        t.store(address(partials, (part, me.own.channel, tap)), (total,), inside)

@@ -12,6 +12,8 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
+from ..portable.tiles import divide
+from ..portable.tiling import Divisor
 
 ZEROS = tl.constexpr(16)  # where the row of zeros lies in shared memory
 
@@ -19,20 +21,22 @@ ZEROS = tl.constexpr(16)  # where the row of zeros lies in shared memory
 class Split(NamedTuple):
     """A kernel argument: how patches are dealt out.
 
-    A line is `pack` channels of `down` x `along` patches, cut into `pieces` runs of `count` patches. A block has
-    `runs` runs of `lanes` threads. `blocks` of them cover the channels, for each of `chunks` chunks of `steps` steps.
+    A line is `pack` channels of `down` x `along` patches, cut into `pieces` runs of `count` patches. It has `parts`
+    runs in all: those for each index of the `outer` axis, and perhaps some empty ones. A block has `runs` runs of
+    `lanes` threads, and `blocks` blocks share each chunk of `steps` of the `total` steps.
     """
 
     channels: int
-    down: int
-    along: int
+    down: Divisor
+    along: Divisor
     pack: int
-    pieces: int
+    pieces: Divisor
     count: int
-    lanes: int
+    parts: Divisor
+    outer: int
+    lanes: Divisor
     runs: int
-    blocks: int
-    chunks: int
+    blocks: Divisor
     steps: int
     total: int
     zeros: int
@@ -50,7 +54,7 @@ class Side(NamedTuple):
     step_stride: int
     plane_stride: int
     pitch: int
-    share: Any
+    share: Divisor
     depth: int
     height: int
     width: int
@@ -68,17 +72,20 @@ class Place(NamedTuple):
 
 
 class Worker(NamedTuple):
-    """One thread. If it has no patch, it is not `live` and has its run's last; it `copies` if it has a run."""
+    """One thread. It `exists` if it has a line, `copies` if its run is not empty, and is `live` if it has a patch."""
 
     own: Place
     first: Place
     last: Place
-    live: Any
+    exists: Any
     copies: Any
+    live: Any
     run: Any
     lane: Any
-    piece: Any
+    lanes: Any
+    part: Any
     outer: Any
+    chunk: Any
     start: Any
     stop: Any
 
@@ -96,33 +103,27 @@ class Run(NamedTuple):
 
 
 @gluon.jit
-def divided(a: tl.tensor, b: tl.tensor) -> Any:
-    """Quotient and remainder of numbers that are not negative."""
-    quotient = (a.to(tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
-    return quotient, a - quotient * b
-
-
-@gluon.jit
 def following(stage: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
     return tl.where(stage == STAGES - 1, 0, stage + 1)
 
 
 @gluon.jit
 def _place(split: Split, channel: tl.tensor, patch: tl.tensor) -> Place:
-    rest, column = divided(patch, split.along)
-    more, row = divided(rest, split.down)
+    rest, column = divide(patch, split.along)
+    more, row = divide(rest, split.down)
     return Place(channel + more, row, column)
 
 
 @gluon.jit
 def worker(split: Split, P: tl.constexpr) -> Worker:
-    rest, block = divided(tl.program_id(0), split.blocks)
-    outer, chunk = divided(rest, split.chunks)
-    run, lane = divided(t.thread_id(), split.lanes)
-    line, piece = divided(block * split.runs + run, split.pieces)
+    chunk, block = divide(tl.program_id(0), split.blocks)
+    run, lane = divide(t.thread_id(), split.lanes)
+    line, part = divide(block * split.runs + run, split.parts)
+    outer, piece = divide(part, split.pieces)
     channel = tl.minimum(line * split.pack, split.channels - 1)
-    patches = tl.minimum(split.pack, split.channels - channel) * split.down * split.along
-    copies = (run < split.runs) & (line * split.pack < split.channels) & (piece * split.count < patches)
+    patches = tl.minimum(split.pack, split.channels - channel) * split.down.size * split.along.size
+    exists = (run < split.runs) & (line * split.pack < split.channels)
+    copies = exists & (outer < split.outer) & (piece * split.count < patches)
     first = tl.where(copies, piece * split.count, 0)
     own, last = first + lane // P.threads, tl.minimum(first + split.count, patches) - 1
     start = chunk * split.steps
@@ -130,12 +131,15 @@ def worker(split: Split, P: tl.constexpr) -> Worker:
         _place(split, channel, tl.minimum(own, last)),
         _place(split, channel, first),
         _place(split, channel, last),
-        copies & (own <= last),
+        exists,
         copies,
+        copies & (own <= last),
         tl.minimum(run, split.runs - 1),
         lane,
-        piece,
+        split.lanes.size,
+        part,
         outer,
+        chunk,
         start,
         tl.minimum(start + split.steps, split.total),
     )
@@ -168,7 +172,7 @@ def opened(side: Side, me: Worker, shared: tl.tensor, W: tl.constexpr) -> Run:
     for i in tl.static_range(len(W.loads)):
         inside = (column + W.loads[i][0]).to(tl.uint32) < side.width.to(tl.uint32)
         masks += (t.instruction("selp.b32 {0}, -1, 0, {1};", tl.int32, inside),)
-    channel, _ = divided(me.first.channel, side.share)
+    channel, _ = divide(me.first.channel, side.share)
     return Run(
         side.pointer.to(tl.int64) + me.outer * side.outer_stride + channel * side.channel_stride + start,
         tl.where(me.copies, (me.last.channel - me.first.channel) * stride + stop - start, 0),
@@ -196,7 +200,6 @@ def fetch(
     side: Side,
     run: Run,
     me: Worker,
-    lanes: tl.tensor,
     step: tl.tensor,
     stage: tl.tensor,
     wanted: tl.tensor,
@@ -210,10 +213,10 @@ def fetch(
             if W.ragged:
                 skip -= copy & 15
             address, copy, left = address + skip, copy + skip, tl.where(me.copies, run.length - skip, 0)
-            for _ in range(0, side.slot, lanes * 32):
+            for _ in range(0, side.slot, me.lanes * 32):
                 for _ in tl.static_range(2):
                     t.copy_in(copy, address, 16, left > 0, tl.minimum(left, 16) if W.ragged else None)
-                    address, copy, left = address + lanes * 16, copy + lanes * 16, left - lanes * 16
+                    address, copy, left = address + me.lanes * 16, copy + me.lanes * 16, left - me.lanes * 16
 
 
 @gluon.jit
@@ -260,9 +263,7 @@ def write(side: Side, run: Run, plane: tl.tuple, values: tl.tuple, ROW: tl.const
 
 
 @gluon.jit
-def flush(
-    side: Side, run: Run, me: Worker, lanes: tl.tensor, step: tl.tensor, stage: tl.tensor, W: tl.constexpr
-) -> None:
+def flush(side: Side, run: Run, me: Worker, step: tl.tensor, stage: tl.tensor, W: tl.constexpr) -> None:
     """Copy a step's planes out: whole 16-byte pieces, then the ends."""
     for plane in tl.static_range(W.planes):
         exists, address, copy = _plane(side, run, step, stage, plane, W)
@@ -272,11 +273,11 @@ def flush(
         to, piece, last = address + skip, copy + skip, (copy + length - 16) & -16
         for _ in tl.static_range(W.chunks):
             t.copy_out(to, tl.minimum(piece, last), 16, piece <= last)
-            to, piece = to + lanes * 16, piece + lanes * 16
+            to, piece = to + me.lanes * 16, piece + me.lanes * 16
         if W.ragged:
             head = tl.minimum(head, length)
             tail = length - ((length - head) & 15)
-            for first in range(0, 32 // W.edge, lanes):
+            for first in range(0, 32 // W.edge, me.lanes):
                 at = (first + me.lane) * W.edge
                 stop = tl.where(at < 16, head, length)
                 at = tl.where(at < 16, at, at - 16 + tail)
