@@ -46,7 +46,7 @@ def within_limit(limit, problem, planner):
     def copying(part, room):
         name = "a" if isinstance(part, Gemm) else "y" if part.role == "data" else "x"
         copy = temporary("copy", getattr(part, name).shape, part.dtype)
-        rest = replace(planner, limit=room.beside(copy).limit).without("chunks")
+        rest = replace(room.beside(copy), algorithms=planner.algorithms).without("chunks")
         main = rest.best(part._replace(**{name: copy}))
         yield chain(rest.best(Gather.copy(getattr(part, name), copy)), main, main=main)
 
@@ -73,12 +73,31 @@ def test_a_gemm_is_cut_along_its_batch_rows_or_sum(shape):
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
-@pytest.mark.parametrize(("limit", "algorithm"), [(0, None), (64 << 20, None), (None, "im2col")])
-def test_a_video_tile_keeps_to_the_limit(target, limit, algorithm):
-    with convolt.options(workspace_limit=limit, algorithm=algorithm):
+@pytest.mark.parametrize("limit", [0, 64 << 20])
+def test_a_video_tile_keeps_to_the_limit(target, limit):
+    with convolt.options(workspace_limit=limit):
         plan = convolt.plan(convolt.conv3d, *VIDEO, padding=1, target=target)
-    assert plan.workspace_bytes <= (VIDEO[0].nbytes // 4 if limit is None else limit)
-    assert len(plan.program.schedule.steps) <= MOST_STEPS
+    assert plan.workspace_bytes <= limit and len(plan.program.schedule.steps) <= MOST_STEPS
+
+
+def test_im2col_never_holds_the_whole_column_matrix():
+    with convolt.options(algorithm="im2col", workspace_limit=2**50):
+        assert convolt.plan(convolt.conv3d, *VIDEO, padding=1).workspace_bytes < VIDEO[0].nbytes // 2
+
+
+def test_chunks_bring_a_faster_kernel_within_the_limit():
+    roomy = convolt.plan(convolt.conv3d, *VIDEO, padding=1, target="sm_90")
+    with convolt.options(workspace_limit=64 << 20):
+        cramped = convolt.plan(convolt.conv3d, *VIDEO, padding=1, target="sm_90")
+    assert cramped.workspace_bytes <= 64 << 20 < roomy.workspace_bytes and cramped.algorithm == roomy.algorithm
+
+
+def test_the_workspace_that_a_plan_states_is_enough_to_get_it_again():
+    def planned(**options):
+        with convolt.options(algorithm="im2col", **options):
+            return convolt.plan(convolt.conv1d, Spec((1, 16, 66)), Spec((8, 16, 3)))
+
+    assert str(planned(workspace_limit=planned().workspace_bytes)) == str(planned())
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])

@@ -71,7 +71,7 @@ def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
             final = i == last and strip is ends[-1]
             result = within(problem.x, box) if final else temporary("folded", total.shape, dtype, order)
             values = padded.narrow(2 + i, offsets[strip.positions], len(strip.positions))
-            room = planner.unforced.beside(*{v.buffer: v for v in (padded, total, result)}.values())
+            room = planner.unforced.beside(padded, total, result)
             solved.append(room.best(_added(strip, values, 2 + i, kept.start, total, result)))
             total = result
         padded = total

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from ..problem import Conv, Epilogue, Gather, Gemm, View, accumulator, temporary
 from ..problem.unfold_call import fold, unfold
 from .matrices import FILTERS, PIXELS, WINDOW, contraction
-from .pieces import MOST_STEPS, Solver, count, fitted, halvings, layout, sample
+from .pieces import Solver, count, fitted, halvings, layout, sample
 from .planner import Algorithm, Planner, Schedule, chain
 
 COLUMN_BYTES = 64 << 20  # larger chunks gain nothing, whatever the limit allows
+MANY_CHUNKS = 64  # past this many, they may be larger, since each takes time to plan
 
 
 def _window_order(problem: Conv) -> tuple[int, ...]:
@@ -78,7 +79,7 @@ def _col2im(problem: Conv, planner: Planner) -> Schedule:
 def _in_chunks(problem: Conv, planner: Planner, solve: Solver) -> Schedule:
     def small(shape: tuple[int, ...]) -> bool:
         dtype = accumulator(problem.dtype) if problem.role == "data" else problem.dtype
-        return _columns(sample(problem, shape), dtype).nbytes <= COLUMN_BYTES or count(problem, shape) > MOST_STEPS / 16
+        return _columns(sample(problem, shape), dtype).nbytes <= COLUMN_BYTES or count(problem, shape) > MANY_CHUNKS
 
     return fitted(problem, planner.without("chunks"), solve, filter(small, halvings(problem)))
 

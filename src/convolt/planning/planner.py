@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from ..problem import Problem, View, round_up
+from ..problem import Buffer, Problem, View, round_up
 from .memory import GRAIN, Step, lay_out
 
 Tile = TypeVar("Tile")
@@ -82,6 +82,7 @@ class Planner(Generic[D]):
     forced: str | None = None
     exhaustive: bool = False
     ceiling: float = math.inf
+    held: frozenset[Buffer] = frozenset()  # temporaries that the limit has been reduced by already
 
     def candidates(self, problem: Problem) -> list[Schedule]:
         """Every schedule within the limit, cheapest first; raises `NoFit` if there is none."""
@@ -101,7 +102,7 @@ class Planner(Generic[D]):
             )
             try:
                 for schedule in algorithm.propose(problem, helper):
-                    if schedule.workspace > self.limit:
+                    if schedule.workspace > self.limit and lay_out(schedule.steps, self.held).nbytes > self.limit:
                         cramped, missed = True, min(missed, schedule.cost)
                     else:
                         named = algorithm.wraps and schedule.algorithm
@@ -109,7 +110,8 @@ class Planner(Generic[D]):
             except NoFit as failure:
                 if algorithm.when == "instead":
                     raise
-                cramped |= failure.cramped
+                if failure.cramped:  # it gave up before it knew its cost
+                    cramped, missed = True, 0
             if found and algorithm.when == "instead":
                 break
         if not found:
@@ -131,10 +133,11 @@ class Planner(Generic[D]):
 
     def beside(self, *temporaries: View) -> "Planner[D]":
         """A planner for the room that these leave; raises `NoFit` if they do not fit themselves."""
-        left = self.limit - sum(round_up(view.buffer.nbytes or 0, GRAIN) for view in temporaries)
+        new = {view.buffer for view in temporaries} - self.held
+        left = self.limit - sum(round_up(buffer.nbytes or 0, GRAIN) for buffer in new)
         if left < 0:
             raise NoFit(cramped=True)
-        return replace(self, limit=left)
+        return replace(self, limit=left, held=self.held | new)
 
     def without(self, *names: str) -> "Planner[D]":
         return replace(self, algorithms=[a for a in self.algorithms if a.name not in names])
