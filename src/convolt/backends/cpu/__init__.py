@@ -13,11 +13,12 @@ from .implicit_gemm import IMPLICIT_GEMM
 from .jit.compiler import assembly
 from .launch import Launch, routines
 from .launch import load_steps as load
+from .thin import THIN
 from .winograd import WINOGRAD
 
 __all__ = ["ALGORITHMS", "device", "load", "seconds", "source"]
 
-ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD)
+ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD, THIN)
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Host:

@@ -21,9 +21,10 @@ BOX_BYTES = 512 << 10  # of a and c together
 MOST_KEPT = 8 << 20  # of b's panels
 
 
-def step_cycles(rows: float, columns: int, unaligned: bool) -> float:
+def step_cycles(rows: float, columns: int, dot: bool, unaligned: bool) -> float:
     """One step of a tile, with two multiply-adds and two loads a cycle and a latency of four."""
-    return max(rows * columns / 2, (rows + columns * (1 + unaligned)) / 2, 4) + (rows + columns) / 32
+    loads = 1.4 * (rows + columns) if dot else (rows + columns * (1 + unaligned)) / 2  # a dot's all come from L2
+    return max(rows * columns / 2, loads, 4) + rows / 32 + columns / 16
 
 
 def best_tile(isa: Isa, rows: int, columns: int, dot: bool = False, unaligned: bool = False) -> tuple[Tile, float]:
@@ -31,7 +32,7 @@ def best_tile(isa: Isa, rows: int, columns: int, dot: bool = False, unaligned: b
 
     def cycles(tile: Tile) -> float:
         down = cdiv(rows, tile.rows)
-        return down * cdiv(columns, tile.columns) * step_cycles(rows / down, tile.columns, unaligned)
+        return down * cdiv(columns, tile.columns) * step_cycles(rows / down, tile.columns, dot, unaligned)
 
     tile = min(tiles(isa), key=cycles)
     return Tile(min(tile.rows, rows), tile.columns, dot), cycles(tile)
@@ -96,6 +97,7 @@ class Fit:
             self._fill(self.columns, (problem.a, problem.c), 1024)
         else:
             pixels, window = (self.depth, self.columns) if self.dot else (self.columns, self.depth)
+            box.grow(pixels if self.dot and not problem.zonings else window, 1024 * (1 if problem.zonings else 8))
             box.grow(window, 1024)
             box.grow(self.rows, 64)
             self._fill(pixels, (problem.b, problem.a if self.dot else problem.c), MOST_ENTRIES * 2)
@@ -121,6 +123,11 @@ class Fit:
     def _usable(self, operand: Operand) -> bool:
         return operand.view.dtype == self.dtype and not operand.padded
 
+    def _interleaved(self, operand: Operand) -> bool:
+        """Whether the members of a batch alternate in memory, so that one member is a few bytes here and there."""
+        strides = [operand.view.strides[_axis(operand, i)] for i in self.batch if self.box.sizes[i] > 1]
+        return any(abs(stride) * operand.view.itemsize <= 2 * LINE for stride in strides) and operand.view.size > 4096
+
     def _staged(self, operand: Operand, extents: Sequence[int], *inner: int, pitch: int = 1) -> Layout:
         return Layout.staged(operand, extents, operand.order(*inner), self.dtype, self.lanes, pitch)
 
@@ -132,7 +139,7 @@ class Fit:
             direct = a.dense_along(inner)
         elif self.paneled:
             inner = _axis(a, self.depth[-1] if channel is None else channel)
-            direct = a.dense_along(inner) or a.view.shape[inner] <= 4
+            direct = (a.dense_along(inner) or a.view.shape[inner] <= 4) and not self._interleaved(a)
             if channel is None or a.view.shape[inner] <= 4:
                 inner = a.order()[-1]
         else:

@@ -13,7 +13,7 @@ from ...planning import Algorithm, Planner, Schedule
 from ...problem import Gather, View, accumulator
 from .boxes import Blocking, Box
 from .host import Host
-from .jit.language import Int, Rows, Variable, loop, maximum, minimum, select, when
+from .jit.language import Int, Rows, Variable, either, loop, maximum, minimum, repeat, select, when
 from .jit.records import Address, Many
 from .launch import BYTES_PER_CYCLE, Launch, useful_threads
 from .moves import Mover, mover
@@ -22,7 +22,7 @@ from .staging import Layout, Operand, Span, Target, sums_in_place
 
 BOX_ELEMENTS = 32 << 10
 SUM_TERMS = 1024  # longer sums are made of subtotals of so many terms, which keeps their rounding error small
-_MODES = "zeros", "reflect", "replicate", "circular"
+_MODES = "zeros", "replicate", "reflect", "circular"  # the last two fold each element to another place
 
 
 class _Coordinate(NamedTuple):
@@ -103,45 +103,48 @@ class Job(NamedTuple):
                 self._runs(box[self.line][1], values, unchecked, read_at.value, write_at.value)
 
     def _runs(self, count: Int, values: Rows, nest: Nest, read_at: Int, write_at: Int) -> None:
-        """Scan the line, and move each run of values whose elements exist and lie evenly apart."""
+        """Move each run of the line's values whose elements exist and lie evenly apart."""
         starts, line = Rows.local(DEEPEST, 2), self.indices[self.line]
-        for c in loop(self.coordinates.count):
-            coordinate = self.coordinates[c]
-            start = Variable(coordinate.start)
-            for i in loop(self.indices.count):
-                start.value += values[i][0] * coordinate.steps[i]
-            starts[c] = start.value, coordinate.steps[self.line]
         for residue in loop(minimum(self.period, count)):
-            first, offset, step, length = (Variable(0) for _ in range(4))
-            for i in loop(count + self.period, residue, self.period):
-                exists, here = self._locate(starts, i)
-                exists, here = exists & (i < count), here + i * line.read_step
-                step.value = select(length.value == 1, here - offset.value, step.value)
-                with when((length.value > 0) & ~(exists & (here == offset.value + length.value * step.value))):
-                    nest.rows[self.line] = length.value, step.value, line.write_step * self.period
-                    self.move(read_at + offset.value, write_at + first.value * line.write_step, nest, self.one)
-                    length.value = 0
-                with when(length.value == 0):
-                    first.value, offset.value = i, here
-                length.value += select(exists, 1, 0)
+            remainders = Variable(0)
+            for c in loop(self.coordinates.count):
+                steps, start, divisor, _, _ = self.coordinates[c]
+                at = Variable(start + residue * steps[self.line])
+                for i in loop(self.indices.count):
+                    at.value += values[i][0] * steps[i]
+                remainders.value |= at.value % divisor
+                starts[c] = at.value // divisor, steps[self.line] * self.period // divisor
+            done, total = Variable(0), select(remainders.value == 0, (count - residue - 1) // self.period + 1, 0)
+            with repeat(lambda: done.value < total):  # noqa: B023 (traced at once)
+                exists, offset, step, length = self._run(starts, done.value, total - done.value)
+                with when(exists):
+                    i = residue + done.value * self.period
+                    nest.rows[self.line] = length, step + line.read_step * self.period, line.write_step * self.period
+                    self.move(read_at + offset + i * line.read_step, write_at + i * line.write_step, nest, self.one)
+                done.value += length
 
-    def _locate(self, starts: Rows, i: Int) -> tuple[Int, Int]:
-        """Whether the line's i-th element exists, and its offset over the axes that are not plain."""
-        missing, offset = Variable(0), Variable(0)
+    def _run(self, starts: Rows, done: Int, most: Int) -> tuple[Int, Int, Int, Int]:
+        """The run from here: whether its elements exist, the offset and step that these axes give it, and its length."""
+        missing, offset, step, length = Variable(0), Variable(0), Variable(0), Variable(most)
         for c in loop(self.coordinates.count):
-            (start, step), (_, _, divisor, size, stride) = starts[c], self.coordinates[c]
-            at = Variable(start + i * step)
-            with when(divisor != 1):
-                missing.value |= at.value % divisor
-                at.value //= divisor
-            with when((at.value < 0) | (at.value >= size)):
-                cycle = maximum(2 * size - 2, 1)
-                reflected = size - 1 - abs(size - 1 - abs(at.value) % cycle)
-                folded = reflected, minimum(maximum(at.value, 0), size - 1), (at.value % size + size) % size
-                missing.value |= select(self.mode == 0, 1, 0)
-                at.value = select(self.mode == 1, folded[0], select(self.mode == 2, *folded[1:]))
-            offset.value += at.value * stride
-        return missing.value == 0, offset.value
+            (start, slope), (*_, size, stride) = starts[c], self.coordinates[c]
+            at = start + done * slope
+            ahead = select(slope > 0, at, size - 1 - at)  # counted from the end by which the line enters
+            edge = select(ahead < 0, 0, size)
+            with when((slope != 0) & (ahead < size)):
+                length.value = minimum(length.value, (edge - ahead - 1) // abs(slope) + 1)
+            for inside in either(at.below(size)):
+                if inside:
+                    offset.value += at * stride
+                    step.value += slope * stride
+                    continue
+                reflected = size - 1 - abs(size - 1 - abs(at) % maximum(2 * size - 2, 1))
+                replicated, wrapped = select(at < 0, 0, size - 1), (at % size + size) % size
+                folded = select(self.mode == _MODES.index("reflect"), reflected, wrapped)
+                offset.value += select(self.mode == _MODES.index("replicate"), replicated, folded) * stride
+                missing.value |= select(self.mode == _MODES.index("zeros"), 1, 0)
+                length.value = select((self.mode >= _MODES.index("reflect")) & (slope != 0), 1, length.value)
+        return missing.value == 0, offset.value, step.value, length.value
 
 
 def _sorted_axes(problem: Gather, sizes: tuple[int, ...]) -> tuple[View | None, list[_Coordinate]]:
@@ -184,7 +187,7 @@ def propose(problem: Gather, planner: Planner[Host]) -> Iterator[Schedule]:
     sizes = sizes if source else view.shape
     kept, summed = result.order(), list(range(len(view.shape), len(sizes)))
     sums = math.prod(sizes) > view.size
-    cycles = 2000 + problem.bytes / BYTES_PER_CYCLE + math.prod(sizes) * (0.5 if coordinates else 0.15)
+    cycles = 2000 + problem.bytes / BYTES_PER_CYCLE + math.prod(sizes) * (0.8 if coordinates else 0.15)
     box = _blocking(source, result, sizes, useful_threads(cycles, host.threads))
 
     wide = "float64" if source and source.dtype == "float64" else accumulator(view.dtype)

@@ -37,7 +37,7 @@ class Isa(NamedTuple):
 
 
 class Host(NamedTuple):
-    """Work is cut up for `threads` threads. Unless the user `asked` for so many, PyTorch's count caps those that run."""
+    """Work is cut up for `threads` threads. Unless the user `asked` for them, PyTorch's count caps those that run."""
 
     isa: Isa
     threads: int

@@ -16,7 +16,7 @@ MOST_PHASES = 16  # on one axis
 
 
 class Phase(NamedTuple):
-    """Output `first_out` + q * period with tap `first_tap` + j * tap_period reads image `start` + q * move + j * reach."""
+    """Output `first_out` + q * period and tap `first_tap` + j * tap_period meet at `start` + q * move + j * reach."""
 
     first_out: int
     outs: int

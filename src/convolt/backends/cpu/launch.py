@@ -16,7 +16,7 @@ from .jit.records import packed, shape_of, unpacked
 
 CYCLES_PER_US = 3000
 BYTES_PER_CYCLE = 12  # from memory, for one thread
-THREAD_WORTH = 20  # microseconds of work that repay waking a thread
+THREAD_WORTH = 20  # microseconds of work that repay using one more thread
 
 
 class Launch(NamedTuple):
@@ -92,7 +92,7 @@ def _prepared(launch: Launch, slots: Slots, host: Host) -> Callable[[Sequence[in
         if count == 1:
             worker(frame.buffer_info()[0])
         else:
-            threads.together(worker, frame.buffer_info()[0], count)
+            threads.together(worker, frame.buffer_info()[0], count, launch.cycles / CYCLES_PER_US)
 
     return run
 

@@ -59,9 +59,10 @@ def microkernel(
     row_table, column_table, lanes = Rows(rows, 2), Rows(columns, 3), wide.count
     for first in loop(row_tiles * tile.rows, step=tile.rows):
         if not tile.dot:
-            for i in range(tile.rows):
-                for j in range(tile.columns):
-                    prefetch(c + row_table[first + i][1] + column_table[j][1], 2)
+            across = [column_table[j][1] for j in range(tile.columns)]
+            for line in (c + row_table[first + i][1] for i in range(tile.rows)):
+                for in_c in across:
+                    prefetch(line + in_c, 2)
         sums = [[Variable(constant(0, wide)) for _ in range(tile.columns)] for _ in range(tile.rows)]
         left = [a + row_table[first + i][0] for i in range(tile.rows)]
         right = [b + column_table[j][0] for j in range(tile.columns)]
@@ -83,6 +84,9 @@ def microkernel(
                 with when(count & lanes - 1 != 0):
                     step(in_a.value, in_b.value, first_lanes(count & lanes - 1, lanes))
             else:
+                with when(count >= 8):  # the next tile's rows, which may lie anywhere
+                    for i in range(tile.rows):
+                        prefetch(a + row_table[first + tile.rows + i][0] + in_a.value, 2)
                 for _ in loop(count):
                     step(in_a.value, in_b.value)
                     in_a.value = opaque(in_a.value + a_step)

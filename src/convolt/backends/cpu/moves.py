@@ -1,7 +1,7 @@
 """Moves a strided box of elements: every packing, cast, layout change and epilogue is one of these.
 
-`_walk` orders and fuses the box's loops, and hands its two best to a plane routine, which works along vectors where both
-sides are contiguous, or turns square blocks in registers where they are contiguous along different axes.
+`_walk` orders and fuses the box's loops, and hands two of them to `_lines`, which works along vectors where both sides
+are contiguous, or to `_turn`, which transposes blocks in registers where they are contiguous along different axes.
 """
 
 from contextlib import nullcontext
@@ -12,9 +12,10 @@ from ...problem import ITEMSIZE
 from .activations import activate
 from .jit.compiler import routine
 from .jit.language import Int, Rows, Value, Variable, either, loop, minimum, select, when
-from .jit.vectors import broadcast, constant, first_lanes, fma, number, read, total, transposed, vector, write
+from .jit.vectors import broadcast, constant, first_lanes, fma, number, prefetch, read, total, transposed, vector, write
 from .nests import Nest
 
+AHEAD = 192  # bytes; a turn follows more streams than the processor's own prefetcher can
 _WITH_SOURCE = ("copy", "add", "multiply")
 
 
@@ -84,23 +85,25 @@ def _turn(
     """The source's `rows` of `columns` become the target's columns."""
     wide = vector(_working(source, target))
     lanes = wide.count
-    for band in loop(columns, step=16 * lanes):
-        for row in loop(rows, step=lanes):
-            height = minimum(rows - row, lanes)
-            for column in loop(minimum(band + 16 * lanes, columns), band, lanes):
-                width = minimum(columns - column, lanes)
-                r = Variable(read_at + row * read_pitch + column * ITEMSIZE[source])
-                w = Variable(write_at + column * write_pitch + row * ITEMSIZE[target])
-                for full in either((height == lanes) & (width == lanes)):
-                    across, down = (None, None) if full else (first_lanes(width, lanes), first_lanes(height, lanes))
-                    block = []
-                    for i in range(lanes):
-                        block.append(read(r.value, source, wide, across))
-                        r.value += read_pitch if full else select(height > i + 1, read_pitch, 0)
-                    for i, turned in enumerate(transposed(block)):
-                        with nullcontext() if full else when(width > i):
-                            _update(operation, target, w.value, turned, factor, down)
-                        w.value += write_pitch
+    down = abs(write_pitch) > abs(read_pitch)  # follow the lines of the larger array, which is the one not in cache
+    for outer in loop(select(down, columns, rows), step=lanes):
+        for inner in loop(select(down, rows, columns), step=lanes):
+            row, column = select(down, inner, outer), select(down, outer, inner)
+            height, width = minimum(rows - row, lanes), minimum(columns - column, lanes)
+            r = Variable(read_at + row * read_pitch + column * ITEMSIZE[source])
+            w = Variable(write_at + column * write_pitch + row * ITEMSIZE[target])
+            for full in either((height == lanes) & (width == lanes)):
+                masks = (None, None) if full else (first_lanes(width, lanes), first_lanes(height, lanes))
+                block = []
+                for i in range(lanes):
+                    prefetch(r.value + AHEAD, 2)
+                    block.append(read(r.value, source, wide, masks[0]))
+                    r.value += read_pitch if full else select(height > i + 1, read_pitch, 0)
+                for i, turned in enumerate(transposed(block)):
+                    with nullcontext() if full else when(width > i):
+                        prefetch(w.value + AHEAD, 2)
+                        _update(operation, target, w.value, turned, factor, masks[1])
+                    w.value += write_pitch
 
 
 @routine
@@ -132,7 +135,7 @@ def _walk(
                 for r, w in nest.offsets():
                     turn(read_at + r, write_at + w, columns, write_pitch, rows, read_pitch, factor)
             else:
-                line = nest.pop(select(along.value < 0, nest.long_loop(), along.value))
+                line = nest.pop(select(along.value < 0, nest.best_loop(), along.value))
                 plane = nest.pop()
                 for r, w in nest.offsets():
                     lines(read_at + r, write_at + w, *plane, *line, factor)

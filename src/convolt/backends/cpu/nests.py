@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .jit.language import Int, Rows, Variable, either, loop, repeat, select, store, when
+from .jit.language import Int, Rows, Variable, either, loop, maximum, repeat, select, store, when
 
 DEEPEST = 72  # more axes than an array can have
 
@@ -57,12 +57,13 @@ class Nest:
                 self.rows[i] = self.rows[i + 1]
         return [variable.value for variable in taken]
 
-    def long_loop(self) -> Int:
-        """Where the innermost loop of eight or more is, or else the longest."""
-        best = Variable(0)
+    def best_loop(self) -> Int:
+        """Where the loop is that should run innermost: of those that are long, the one with the shortest strides."""
+        best, merit = Variable(0), Variable(-1)
         for i in loop(self.depth.value):
-            count = self.rows[i][0]
-            best.value = select((count >= 8) | (count >= self.rows[best.value][0]), i, best.value)
+            count, first, second = self.rows[i]
+            own = select(count >= 8, 2**62 - abs(first) - abs(second), count)
+            best.value, merit.value = select(own >= merit.value, i, best.value), maximum(own, merit.value)
         return best.value
 
     def offsets(self) -> Iterator[tuple[Int, Int]]:

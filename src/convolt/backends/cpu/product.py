@@ -60,7 +60,7 @@ def _product(
         across, run = [[Variable(0) for _ in range(3)] for _ in range(2)]
         for dot in either(lanes == 1):
             lines = columns.pop() + _contiguous(depth, size) if dot else _contiguous(columns, size)
-            lines += [] if dot else depth.pop(depth.long_loop())
+            lines += [] if dot else depth.pop(depth.best_loop())
             for variable, value in zip(across + run, lines):
                 variable.value = value
         row_count = _tabulate(rows, row_table, 1, rows.pop())

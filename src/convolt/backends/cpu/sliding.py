@@ -37,7 +37,7 @@ def slide(
                         for r, out in enumerate(outs):
                             pair = (tap, out) if weight else (out, tap)
                             meetings.setdefault(r * move + t * reach, []).append(pair)
-                    at, where, before = x + lane + in_x + first * x_step, opaque(first + row * 0), 0
+                    at, where, before = x + lane + in_x + first * x_step, first, 0
                     for offset in sorted(meetings):
                         at, before = opaque(at + x_step * (offset - before)), offset
                         with when((where + offset).below(size)):

@@ -97,7 +97,7 @@ def _cycles(view: View, window: Sequence[int], order: Sequence[int], lanes: int)
     if dense == inner:
         each = 2.5 / min(window[inner], lanes)
     elif dense is None:
-        each = 1.5
+        each = 2.5
     else:
         each = min(1.5, 3.5 * lanes / min(window[inner], lanes) / min(window[dense], lanes))
     return 150 + each * math.prod(window)

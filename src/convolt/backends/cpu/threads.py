@@ -15,6 +15,7 @@ from .host import cores
 
 Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls release the GIL
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_POOL_WORTH = 100  # microseconds of work that repay waking one of our own threads
 _kept = threading.local()
 
 
@@ -51,14 +52,14 @@ def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "convolt")
 
 
-def together(worker: Any, frame: int, count: int) -> None:
-    """Call `worker(frame)` on up to `count` threads, this one among them, and wait for them all."""
+def together(worker: Any, frame: int, count: int, microseconds: float) -> None:
+    """Call `worker(frame)` on up to `count` threads, this one among them, for so much work; wait for them all."""
     if "torch" in sys.modules and (parallel := _openmp(os.getpid())):
         parallel(worker, ctypes.c_void_p(frame), count, 0)
         return
     helpers: list[Future[None]] = []
     try:
-        for _ in range(count - 1):
+        for _ in range(min(count, int(microseconds / _POOL_WORTH)) - 1):
             helpers.append(_pool(os.getpid()).submit(worker, frame))
     except RuntimeError:  # no thread can start, as at exit: this one takes every task
         pass

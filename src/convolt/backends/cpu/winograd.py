@@ -32,7 +32,6 @@ MOST_POINTS = 216  # rounding error grows with them
 MOST_SCRATCH = 48 << 20
 MOST_KEPT = 12 << 20
 CACHE = 768 << 10
-KNOB = {}
 
 
 class Tiling(NamedTuple):
@@ -120,10 +119,12 @@ class _Fit:
         for i in (*TILES, *SHORTS):
             box.grains[i] = box.sizes[i]
         box.extents = list(map(min, box.grains, box.sizes))
-        box.grow([FILTER], KNOB.get("k", 256))
-        box.grow(WINDOW, KNOB.get("c", 128))
-        tiles = max(room // (box.volume(WINDOW) + box.extents[FILTER]), KNOB.get("t", 48))
-        box.grow(PIXELS, min(tiles, 256))
+        box.grow([FILTER], 128 if self.weight else 256)
+        box.grow(WINDOW, min(max(2 * room // self.panel, 64), 256))
+        # Tiles share each trip of the filter's points from memory, or of its gradient's sums.
+        pitch = box.volume(WINDOW) + box.extents[FILTER]
+        fewest = 24 if not self.weight and box.volume([FILTER, *WINDOW]) <= 4 * room else 64
+        box.grow(PIXELS, min(max(room // pitch, fewest), 256, max(4 * room // pitch, 16)))
         threads = cdiv(useful_threads(self.multiplying, self.host.threads), self.parts)
         many = math.prod(box.sizes[i] for i in self.rows) > box.sizes[FILTER] // 2
         box.share([GROUP, *self.rows, FILTER] if many else self.kept, threads)
@@ -140,8 +141,14 @@ class _Fit:
         a = rows * depth * channels / sizes[CHANNEL] * box.boxes([FILTER])
         b, c = depth * filters, rows * filters
         held = 4 * self.points * (box.volume(self.rows) * (box.volume(self.depth) + box.extents[FILTER]))
-        trip = 2 if held + (self.all_panels if self.keeps else self.panel_bytes) < 1.5 * CACHE else 4
-        each = 2 + 1.5 * sum(t.minimal.points > 1 for t in self.tilings)
+        trip = (
+            2
+            if held + (self.all_panels if self.keeps else self.panel_bytes) < 1.5 * CACHE
+            else 5
+            if held < 3 * CACHE
+            else 8
+        )
+        each = 1 + 1.5 * sum(t.minimal.points > 1 for t in self.tilings)
         made = a + c * self.parts + b * (1 if self.keeps else box.boxes(self.rows))
         passing = a + b * box.boxes(self.rows) + c * box.boxes(self.depth)
         moved = sum(operand.view.nbytes for operand in self.conv[2:5]) / BYTES_PER_CYCLE  # type: ignore[union-attr]
@@ -194,7 +201,10 @@ class _Fit:
             box.boxes(self.rows),
         )
         reads = a.operand.view, b.operand.view, *self.conv.epilogue.views
-        launch = Launch.of(job, job.work.count, scratch, self.cycles, reads, result.view, "Winograd")
+        visits, panels = box.boxes(self.kept + self.depth), cdiv(box.extents[FILTER], self.panel)
+        staging = layouts[0].cycles + layouts[1].cycles * panels / (box.boxes(self.rows) if self.keeps else 1)
+        cycles = self.cycles + visits * staging + job.work.count * layouts[2].cycles
+        launch = Launch.of(job, job.work.count, scratch, cycles, reads, result.view, "Winograd")
         outs, taps = ("x".join(map(str, side)) for side in zip(*(t.minimal for t in self.tilings)))
         saving = math.prod(s.outs * s.taps / t.products for s, t in zip(self.conv.sweeps, self.tilings))
         tiles = {

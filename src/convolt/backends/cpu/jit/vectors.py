@@ -74,7 +74,7 @@ def _resized(v: Value, kind: ir.VectorType) -> Value:
 
 
 def _small_float(dtype: str) -> tuple[int, int, int, int]:
-    """Its bits, those of its fraction, what turns its exponent into float32's, and its first code that is not finite."""
+    """Its bits, those of its fraction, what turns its exponent into float32's, and its first non-finite code."""
     facts = ml_dtypes.finfo(dtype)
     beyond = int(facts.max.view(f"u{ITEMSIZE[dtype]}")) + 1
     return facts.bits, facts.nmant, (126 + facts.minexp) << 23, beyond
