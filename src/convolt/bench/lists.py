@@ -68,7 +68,8 @@ def _layer(family: str, name: str, fields: dict[str, Any]) -> Layer:
     layer = Layer(
         family, name, input, weight, call.stride, padding, call.dilation, call.output_padding, groups, transposed
     )
-    if layer.output != output:
+    uneven = not isinstance(call.padding, str) and any(before != after for before, after in call.padding)
+    if uneven or layer.output != output or call.padding == "causal":
         raise ArgumentError(f"padding {fields['padding']!r} differs between the two sides, which PyTorch cannot run")
     return layer
 

@@ -138,10 +138,10 @@ class _NormSilu(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.full((width, 1, 1, 1), width**0.5))
+        self.gain = nn.Parameter(torch.full((width,), width**0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.normalize(x, dim=1) * self.gain)
+        return F.silu(F.normalize(x, dim=1) * self.gain.view(-1, 1, 1, 1))
 
 
 class _VideoBlock(nn.Module):

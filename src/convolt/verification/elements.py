@@ -94,7 +94,8 @@ def exact(
         totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
-    tolerance = np.minimum(reference.spread(dtype, len(terms), precision) * size, TYPICAL_SHARE * np.sqrt(squares))
+    share = max(TYPICAL_SHARE, len(terms) * 2.0**-31)  # tensor cores truncate, so the error of a vast sum adds up
+    tolerance = np.minimum(reference.spread(dtype, len(terms), precision) * size, share * np.sqrt(squares))
 
     bias, residual, activation, alpha, beta = part.epilogue
     scale, *added = (

@@ -1,0 +1,42 @@
+"""The Python examples of the README and of docs/ run, each page's in one namespace, and the links lead somewhere."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import convolt
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(), {"__name__": "example"}
+    try:
+        for block in BLOCK.finditer(text):
+            lines_before = "\n" * text.count("\n", 0, block.start(1))
+            exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+    except (convolt.DeviceError, convolt.MissingExtraError) as error:
+        if "webgpu" not in str(error).lower():
+            raise
+        pytest.skip(str(error))
+    finally:
+        if "convolt.torch" in sys.modules:
+            convolt.torch.disable()
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[#)]", BLOCK.sub("", page.read_text()))
+    ]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in convolt.__all__ if not re.search(rf"\b{name}\b", text)] == []
