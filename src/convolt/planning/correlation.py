@@ -1,7 +1,7 @@
 """A forward pass or a data gradient as one correlation, whose columns hold all the stride phases."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..problem import Axis, Conv, Epilogue, Index, View, cdiv
@@ -40,13 +40,18 @@ def _backwards(axis: Axis, shift: int) -> Window:
 
 
 class Correlation(NamedTuple):
-    """`source` is (batch, groups * c, ...), `w` (groups, k, c, taps...) and `result` (groups, batch, d, h, w, k)."""
+    """`source` is (batch, groups * c, ...), `w` (groups, k, c, taps...) and `result` (groups, batch, d, h, w, k).
+
+    Columns count (phases, k); or if they are `interleaved`, as suits a channels-first result, the phase along w is
+    innermost, so that pairs of columns are aligned neighbours.
+    """
 
     source: View
     w: View
     result: View
     epilogue: Epilogue
     windows: tuple[Window, ...]
+    interleaved: bool = False
 
     @property
     def phases(self) -> int:
@@ -98,3 +103,15 @@ def correlation(problem: Conv, shifts: bool = True) -> Correlation | None:
     choices = ([_backwards(axis, shift) for shift in (0, axis.before % axis.stride * shifts)] for axis in problem.axes)
     windows = tuple(min(pair, key=lambda window: window.positions * window.taps) for pair in choices)
     return Correlation(problem.y, problem.w.swap(1, 2), result, epilogue, windows)
+
+
+def side_by_side(problem: Conv) -> Iterator[Correlation]:
+    """The forms for a kernel whose tiles hold all phases."""
+    form = correlation(problem)
+    if form is None:
+        return
+    yield form
+    result, last = form.result, form.windows[2]
+    if last.phases in (2, 4, 8) and result.vector(4) % 2 == result.shape[4] % 2 == 0 and result.vector(4):
+        last = _backwards(problem.axes[2], 0) if last.shift % 2 else last
+        yield form._replace(windows=(*form.windows[:2], last), interleaved=True)

@@ -1,4 +1,4 @@
-"""Copies of a convolution's activations in the other layout, where a faster kernel pays for them."""
+"""Copies of a convolution's arrays in the other layout, where a faster kernel pays for them."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from ..problem import Conv, Gather, Together, View, temporary
 from .planner import Algorithm, Planner, Schedule, chain
 
 USUAL_OVER_FLOOR = 1.35  # what a good kernel takes
+FEW_CHANNELS = 32  # below this a weight gradient is too small for its layout to matter
 LAST, FIRST = (0, 2, 3, 4, 1), (0, 1, 2, 3, 4)
 
 
@@ -34,6 +35,9 @@ def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterat
 
 
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+    w = problem.w
+    if problem.role == "weight" and w.strides[2] != 1 and problem.c >= FEW_CHANNELS:
+        yield from _staged(problem, {"w": temporary("gradient last", w.shape, w.dtype, (0, 1, 3, 4, 5, 2))}, planner)
     for order in (LAST, FIRST) if problem.c == 1 < problem.groups else (LAST,):
         copies = {name: arranged(getattr(problem, name), order) for name in "xy"}
         changes = {name: view for name, view in copies.items() if view is not getattr(problem, name)}

@@ -12,20 +12,22 @@ from ..device import Gpu
 from ..launch import Launch, TensorMap
 from ..portable.repair import repair
 from ..portable.tiling import divisor, integer
-from . import costs
 from . import ring as rings
+from .costs import Copies, Piping
 from .drain import Drain, bulk_map, target
-from .operands import Operand, by_rows, by_slabs, row_width
+from .operands import Operand, by_rows, by_slabs, row_width, straddles
 from .pipeline import Order, Pipe, Splits, pipeline
 
-SPARE_REGISTERS = 32  # that a consumer needs beside its sums
+SPARE_REGISTERS = 24  # that a consumer needs beside its sums
+HASTEN = False
+STAGGER = 448  # elements
 BAND = 2048  # columns
 SHAPES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 4))  # consumers, and 64-row tiles for each
 
 
 class Design(NamedTuple):
-    """One way to tile a client's product. A tile takes `steps` stages, `tails` of them `tail` deep, and each stage's
-    copies take `loading` clocks. `share` is the part of all stages that is not skipped."""
+    """One way to tile a client's product. A tile takes `steps` stages, `tails` of them `tail` deep, and each stage
+    these `copies`. `share` is the part of all stages that is not skipped."""
 
     consumers: int
     tiles: int
@@ -34,7 +36,7 @@ class Design(NamedTuple):
     a: Operand
     b: Operand
     arriving: int
-    loading: float
+    copies: tuple[Copies, ...]
     batch: int
     row_tiles: int
     column_tiles: int
@@ -46,10 +48,21 @@ class Design(NamedTuple):
     detail: Any = None
 
 
+class Choice(NamedTuple):
+    cost: float
+    counts: Piping
+    design: Design
+    drain: Drain
+    splits: int
+    stages: int
+    buffers: int
+    resident: int
+
+
 def shapes(rows: int, columns: int, promotes: bool, grain: int = 8) -> Iterator[tuple[int, int, int, int]]:
     """(consumers, tiles, columns, cluster) for a product of this size, whose tiles' widths are multiples of `grain`."""
     even = {round_up(cdiv(columns, cdiv(columns, cap)), grain) for cap in (256, 192, 160, 128, 96, 64, 32)}
-    widths = sorted(even | ({128, 144, 160, 192, 256} if columns > 1024 else set()))
+    widths = sorted(even | (set(range(128, 257, 16)) if columns > 1024 else set()))
     for consumers, tiles in SHAPES:
         height = 64 * consumers * tiles
         if height >= rows + 64 * max(tiles - 1, 1):
@@ -62,13 +75,18 @@ def shapes(rows: int, columns: int, promotes: bool, grain: int = 8) -> Iterator[
                     yield consumers, tiles, width, 2
 
 
-def matrix_side(dtype: str, extent: int, width: int, transposed: bool) -> tuple[Operand, int, float]:
-    """An operand that `load_matrix` fills with `width` summed bytes: its layout, its bytes and its copies' clocks."""
+def matrix_side(view: View, extent: int, width: int, transposed: bool, blocks: int = 1) -> tuple[Operand, int, Copies]:
+    """An operand that `load_matrix` fills with `width` summed bytes: its layout, its bytes and one block's copies."""
     if not transposed:
-        return by_rows(dtype, extent, width), extent * width, costs.copying(extent, width)
+        return (
+            by_rows(view.dtype, extent, width),
+            extent * width,
+            Copies(extent / blocks, width, straddles(view, -2, width)),
+        )
     across = row_width(2 * extent) if extent != 96 else 64
     rows = cdiv(2 * extent, across) * width // 2
-    return by_slabs(dtype, extent, across, width // 2), rows * across, costs.copying(rows, across)
+    copies = Copies(rows / blocks, across, straddles(view, -1, across))
+    return by_slabs(view.dtype, extent, across, width // 2), rows * across, copies
 
 
 def matrix_map(view: View, operand: Operand, extent: int, blocks: int = 1) -> TensorMap:
@@ -92,6 +110,7 @@ class Client(ABC):
     problem: Conv | Gemm
     result: View
     epilogue: Epilogue
+    order: tuple[int, ...] = (0, 1, 2, 3, 4, 5)  # of the coordinates, in which partial sums are stored best
     before: tuple[Schedule, ...] = ()
     after: tuple[Schedule, ...] = ()
     pieces: int = 1
@@ -109,18 +128,28 @@ class Client(ABC):
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain: ...
 
     def schedules(self, planner: Planner[Gpu]) -> Iterator[Schedule]:
-        gpu, rated = planner.device, []
+        gpu, choices = planner.device, []
         room = planner.limit - sum(b.nbytes or 0 for part in self.before for b in part.steps[-1].writes)
-        drains: dict[int, Drain] = {}
+        partial = self._partials(1).select(6, 0)
+        drains: dict[tuple[int, bool], Drain] = {}
         for design in self.designs():
-            if design.columns not in drains:
-                drains[design.columns] = self.drain(design, self.result, self.epilogue)
             for splits in self._splits(design, gpu, room):
-                drain = drains[design.columns] if splits == 1 else Drain(False, False, 2)
-                if fitted := self._fit(design, drain, gpu):
-                    rated.append((self._cost(design, drain, splits, *fitted, gpu), design, splits, fitted))
-        for cost, design, splits, fitted in planner.shortlist(rated, lambda entry: entry[0]):
-            yield self._schedule(cost, design, splits, *fitted, planner)
+                if (key := (design.columns, splits > 1)) not in drains:
+                    drains[key] = self.drain(
+                        design, *((partial, Epilogue()) if key[1] else (self.result, self.epilogue))
+                    )
+                if fitted := self._fit(design, drains[key], gpu):
+                    counts = self._counts(design, drains[key], splits, fitted[0], fitted[2], gpu)
+                    choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
+        for choice in planner.shortlist(choices, lambda choice: choice.cost):
+            yield self._schedule(choice, planner)
+
+    def _partials(self, splits: int) -> View:
+        """Room for the parts of a split sum, a little apart so that they do not contend for the same cache sets."""
+        one = temporary("partials", self.result.shape, "float32", self.order)
+        pitch = round_up(one.size, 64) + STAGGER
+        room = temporary("partials", (splits * pitch,), "float32")
+        return room.restrided((*one.shape, splits), (*one.strides, pitch))
 
     def _splits(self, design: Design, gpu: Gpu, room: int) -> set[int]:
         """Counts that fill one wave, or the fewest waves that leave little idle."""
@@ -129,7 +158,8 @@ class Client(ABC):
         most = min(design.steps // 4, room // (4 * self.result.size + 1024))
         if design.share < 1 or most < 2 or items > 2 * blocks:
             return {1}
-        wanted = (min(waves * blocks // items, most) for waves in ((1, 2, 3) if items > 16 else (1,)))
+        wanted = tuple(min(waves * blocks // items, most) for waves in ((1, 2, 3) if items > 16 else (1,)))
+        wanted += (wanted[0] // 2,) * (design.consumers == 1)
         return {1} | {cdiv(design.steps, cdiv(design.steps, count)) for count in wanted if count > 1}
 
     def _fit(self, design: Design, drain: Drain, gpu: Gpu) -> tuple[int, int, int] | None:
@@ -146,43 +176,46 @@ class Client(ABC):
                 return stages, buffers, resident
         return None
 
-    def _cost(self, d: Design, drain: Drain, splits: int, stages: int, buffers: int, resident: int, gpu: Gpu) -> float:
+    def _counts(self, d: Design, drain: Drain, splits: int, stages: int, resident: int, gpu: Gpu) -> Piping:
         tiles, products = d.consumers * d.tiles, self.pieces * (self.pieces + 1) // 2
         depth = len(d.a.steps) - (len(d.a.steps) - d.tail) * d.tails / d.steps
-        issued = tiles * depth * products
-        shared = issued * (16 + d.columns / 4) + self.pieces * d.arriving / 128
-        items = d.batch * round_up(d.row_tiles, d.cluster) * d.column_tiles * splits
-        overlapping = resident > 1 and items > gpu.multiprocessors
-        latency = 900 / (stages - 1) / (2 if overlapping else 1)
-        step = costs.softly(max(issued * d.columns / 2, shared), self.pieces * d.loading, latency)
-        if self.promotes and d.consumers == 1 and not overlapping:
-            step += 100 + d.tiles * d.columns
-        storing = 300 + tiles * (drain.clocks(d.columns) if splits == 1 else 10 * d.columns)
-        running = cdiv(d.steps, splits) * d.share * step
-        tile = costs.softly(running, storing) + 150 if overlapping else running + storing
-        waves = cdiv(items, gpu.multiprocessors)
-        if d.share < 1 and waves > 1:  # tiles differ in length, and the short ones come last
-            waves = items / gpu.multiprocessors + 0.5
-        total = costs.kernel_time(waves * tile, self.problem.bytes, gpu)
-        return total + (2 + 4 * self.result.size * splits / gpu.bandwidth if splits > 1 else 0)
+        items = d.batch * round_up(d.row_tiles, d.cluster) * d.column_tiles
+        # Where tiles differ in length, the short ones come last and even out the waves.
+        waves = (
+            max(items / gpu.multiprocessors + 0.5, 1 / d.share)
+            if d.share < 1
+            else cdiv(items * splits, gpu.multiprocessors)
+        )
+        return Piping(
+            *(waves, cdiv(d.steps, splits) * d.share, tiles * depth * products, d.columns, d.consumers),
+            *(self.pieces * d.arriving, d.copies * self.pieces, stages, d.cluster, self.promotes),
+            resident > 1 and items * splits > gpu.multiprocessors,
+            drain.clocks * min(tiles * d.columns, 1.5 * self.result.size / items / 64),
+            self.problem.bytes,
+            4 * self.result.size * splits * (splits > 1),
+        )
 
-    def _schedule(
-        self, cost: float, design: Design, splits: int, stages: int, buffers: int, resident: int, planner: Planner[Gpu]
-    ) -> Schedule:
+    def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:
+        cost, _, design, drain, splits, stages, buffers, resident = choice
         gpu, result, epilogue, after = planner.device, self.result, self.epilogue, []
-        whole, parts = result, None
+        whole, parts, drain = result, None, replace(drain, buffers=buffers)
         items = design.batch * cdiv(design.row_tiles, design.cluster) * design.column_tiles
         if splits > 1:
-            order = sorted(range(6), key=lambda axis: -abs(result.strides[axis]))
-            whole = temporary("partials", (*result.shape, splits), "float32", (6, *order))
-            adding = planner.best(Gather.copy(whole, result, epilogue))
-            after.append(replace(adding, cost=0))
+            whole = self._partials(splits)
+            after.append(replace(planner.best(Gather.copy(whole, result, epilogue)), cost=0))
             result, epilogue = whole.select(6, 0), Epilogue()
-            parts = Splits(divisor(items), cdiv(design.steps, splits), integer(result.size, whole.size))
-        drain = replace(self.drain(design, result, epilogue), buffers=buffers)
+            parts = Splits(divisor(items), cdiv(design.steps, splits), integer(whole.strides[6], whole.reach[1]))
         pipe = Pipe(
             *(design.a, design.b, design.consumers, design.tiles, design.columns, stages, design.tail),
-            *(design.arriving, drain, design.cluster, self.pieces, self.promotes, design.producers),
+            *(
+                design.arriving,
+                drain,
+                design.cluster,
+                self.pieces,
+                self.promotes,
+                design.producers,
+                splits == 1 or HASTEN,
+            ),
         )
         blocks = min(items * splits, gpu.multiprocessors * resident // design.cluster) * design.cluster
         flags = temporary("flags", (blocks * design.consumers * 4,), "int32") if self.suspect else None

@@ -1,12 +1,11 @@
 """Where a tile's rows and columns land in a result of coordinates (group, batch, d, h, w, channel)."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 
-from ....planning.correlation import Window
+from ....planning.correlation import Correlation
 from ....problem import View
 from ..launch import Const
 from ..portable.tiles import divide
@@ -17,7 +16,8 @@ class Spots(NamedTuple):
     """A kernel argument. `sizes` are those of the last five coordinates, or None where a row cannot pass one.
 
     With a `pitch`, columns count (group, phase, `pitch` channels): a row's position p stands for the `phases`
-    positions from p * phases - shift on. Without, they count channels.
+    positions from p * phases - shift on. If they are `interleaved`, the phase along w comes last, after the
+    channel. Without a `pitch`, they count channels.
     """
 
     sizes: tuple[Any, ...]
@@ -25,6 +25,7 @@ class Spots(NamedTuple):
     pitch: Const | None = None
     phases: tuple[Const, ...] | None = None
     shifts: tuple[Const, ...] | None = None
+    interleaved: Const | None = None
 
 
 def spots(result: View, *checked: int) -> Spots:
@@ -32,10 +33,10 @@ def spots(result: View, *checked: int) -> Spots:
     return Spots((*(n if i in checked else None for i, n in enumerate(result.shape[1:5])), result.shape[5]))
 
 
-def phased_spots(result: View, windows: Sequence[Window], pitch: int, groups: int) -> Spots:
+def phased_spots(result: View, form: Correlation, pitch: int, groups: int) -> Spots:
     """For columns that span phases, or up to `groups` groups."""
-    phases, shifts = tuple(Const(w.phases) for w in windows), tuple(Const(w.shift) for w in windows)
-    return Spots(result.shape[1:], groups, Const(pitch), phases, shifts)
+    phases, shifts = tuple(Const(w.phases) for w in form.windows), tuple(Const(w.shift) for w in form.windows)
+    return Spots(result.shape[1:], groups, Const(pitch), phases, shifts, Const(form.interleaved))
 
 
 def divisors(sizes: tuple[int, ...]) -> tuple[Divisor | None, ...]:
@@ -68,12 +69,16 @@ def land(spots: Spots, group: tl.tensor, at: tl.tuple, column: tl.tensor, within
         k = column + within
         exists = k < spots.sizes[4]
     else:
-        if spots.pitch % 8 == 0:
+        if spots.interleaved:
+            rest, w = _split(within, spots.phases[2])
+            rest, k = _split(rest + _split(column, spots.phases[2])[0], spots.pitch)
+        elif spots.pitch % 8 == 0:
             rest, k = _split(column, spots.pitch)
+            rest, w = _split(rest, spots.phases[2])
             k += within
         else:
             rest, k = _split(column + within, spots.pitch)
-        rest, w = _split(rest, spots.phases[2])
+            rest, w = _split(rest, spots.phases[2])
         rest, h = _split(rest, spots.phases[1])
         rest, d = _split(rest, spots.phases[0])
         exists = (k < spots.sizes[4]) & (rest < spots.groups)

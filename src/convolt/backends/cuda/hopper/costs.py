@@ -1,29 +1,115 @@
-"""Rates of an H100's multiprocessor, from which the Hopper kernels' times are estimated."""
+"""The Hopper kernels' times, from counts of what they do. The rates are fitted to timings on an H100."""
+
+from typing import NamedTuple
 
 from ..device import Gpu
-from ..launch import LAUNCH_COST
-
-CLOCKS = 1620  # in a microsecond, under load
-START = LAUNCH_COST + 1.5  # microseconds until the first stage is full
-ROW_CLOCKS = 2.1  # the least that TMA takes for one row
-CACHE_BYTES = 42  # that the second-level cache delivers in a clock
 
 
-def copying(rows: float, width: int) -> float:
-    """Clocks to bring rows of `width` bytes into shared memory."""
-    return rows * max(ROW_CLOCKS, width / CACHE_BYTES)
+class Rates(NamedTuple):
+    """In clocks, unless said otherwise."""
+
+    clock: float = 1650  # in a microsecond, under load
+    start: float = 4.5  # microseconds until the first stage is full
+    memory: float = 0.95  # of the bandwidth
+    softness: float = 6  # the power by which overlapping activities add up
+    row: float = 2.1  # the least that TMA takes for one row
+    cache: float = 50  # bytes that the second-level cache delivers in a clock
+    straddling: float = 1.4  # how much dearer rows are that cross lines or the tensor's edge
+    shared: float = 1.0  # over the time of moving 128 bytes a clock through shared memory
+    latency: float = 900  # of a stage's copies
+    stage: float = 20  # a consumer's own time for each stage
+    cluster: float = 1.02  # what keeping two blocks in step costs
+    tile: float = 300  # between one tile's last product and the next one's first
+    storing: float = 1.0  # over `Drain.clocks`
+    summing: float = 2.0  # microseconds for the kernel that adds partial sums
+    partials: float = 0.45  # and more for each megabyte of them
+    plane: float = 350  # the halo kernel's time for each plane, beside its products and stores
+    moving: float = 2.0  # and for each column of its sums
+    refetch: float = 1500  # from handing a stage back to having it full again
+    filter: float = 40  # bytes in a clock while all multiprocessors load their filters
+    narrow: float = 8  # bytes that memory wastes on each row that is only part of a pixel
+    overlap: float = 0.5  # the share of rows that two segments both load and memory serves twice
 
 
-def multiplying(columns: int) -> float:
-    """Clocks for one wgmma: narrow ones wait for shared memory, which gives 128 bytes a clock."""
-    return max(columns / 2, 16 + columns / 4)
+H100 = Rates()
 
 
-def softly(*times: float) -> float:
+class Copies(NamedTuple):
+    """What TMA brings to a stage: `rows` of `width` bytes, which may be `straddling`."""
+
+    rows: float
+    width: int
+    straddling: bool = False
+
+    def clocks(self, r: Rates) -> float:
+        return self.rows * max(r.row, self.width / r.cache) * (r.straddling if self.straddling else 1)
+
+
+def _softly(r: Rates, *times: float) -> float:
     """Activities that overlap: the longest, and a little more where others come close."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return sum(time**r.softness for time in times) ** (1 / r.softness)
 
 
-def kernel_time(clocks: float, nbytes: float, gpu: Gpu) -> float:
-    """For the busiest multiprocessor's clocks and the bytes that must pass through memory."""
-    return START + softly(clocks / CLOCKS, nbytes / gpu.bandwidth)
+def _multiplying(r: Rates, count: float, columns: int, nbytes: float) -> float:
+    """wgmmas take the tensor cores' time or, with the stage's own bytes, that of shared memory."""
+    return _softly(r._replace(softness=16), count * columns / 2, r.shared * (count * (16 + columns / 4) + nbytes / 128))
+
+
+def _total(r: Rates, clocks: float, nbytes: float, gpu: Gpu) -> float:
+    return r.start + _softly(r, clocks / r.clock, nbytes / gpu.bandwidth / r.memory)
+
+
+class Piping(NamedTuple):
+    """The busiest multiprocessor runs `waves` tiles of `steps` stages, two at once if `overlapping`."""
+
+    waves: float
+    steps: float
+    products: float
+    columns: int
+    consumers: int
+    stage_bytes: int
+    copies: tuple[Copies, ...]
+    stages: int
+    cluster: int
+    promotes: bool
+    overlapping: bool
+    storing: float
+    nbytes: float
+    partial_bytes: int
+
+    def time(self, gpu: Gpu, r: Rates = H100) -> float:
+        multiplying = _multiplying(r, self.products, self.columns, self.stage_bytes)
+        if self.consumers == 1 and not self.overlapping:
+            multiplying += r.stage + self.promotes * (100 + self.columns)
+        waiting = r.latency / (self.stages - 1) / (1 + self.overlapping)
+        step = _softly(r, multiplying, sum(copies.clocks(r) for copies in self.copies), waiting)
+        running, storing = self.steps * step * r.cluster ** (self.cluster - 1), r.tile + r.storing * self.storing
+        tile = _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
+        adding = r.summing + r.partials * self.partial_bytes / 1e6 if self.partial_bytes else 0
+        return _total(r, self.waves * tile, self.nbytes, gpu) + adding
+
+
+class Marching(NamedTuple):
+    """The busiest warpgroup of the halo kernel takes `planes` planes."""
+
+    planes: float
+    products: int
+    columns: int
+    sums: int
+    consumers: int
+    copies: Copies
+    stages: int
+    storing: float
+    filter_bytes: int
+    nbytes: float
+    sliced_rows: float
+    reloaded_bytes: float
+
+    def time(self, gpu: Gpu, r: Rates = H100) -> float:
+        multiplying = _multiplying(r, self.products, self.columns, self.copies.rows * self.copies.width)
+        storing = r.storing * self.storing
+        alone = multiplying + r.plane + r.moving * self.sums + storing
+        together = (self.consumers * clocks for clocks in (multiplying, self.copies.clocks(r), storing))
+        plane = _softly(r, *together, alone, r.refetch / (self.stages - 1))
+        moved = self.nbytes + r.narrow * self.sliced_rows + r.overlap * self.reloaded_bytes
+        return _total(r, self.planes * plane + self.filter_bytes / r.filter, moved, gpu)

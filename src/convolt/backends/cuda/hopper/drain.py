@@ -6,7 +6,8 @@ configuration, and `K.drain` its `Drain`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -14,9 +15,11 @@ from triton.experimental import gluon
 
 from ....problem import Epilogue, View
 from .. import threads as t
-from ..epilogue import Finish, Strided, address, finish, finishing, strided
+from ..epilogue import Finish, Strided, address, combine, finishing, strided
 from ..launch import TensorMap, Written
 from .operands import mappable
+
+CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave the cache
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Drain:
     bulk: bool = False
     buffers: int = 1
     plain: bool = True  # there is no epilogue
+    bias_repeats: bool = False  # along the rows
+    clocks: float = field(default=0, repr=False)  # for which each column of 64 rows occupies the path to memory
 
     @property
     def buffer_bytes(self) -> int:
@@ -50,12 +55,6 @@ class Drain:
     def lanes(self, width: int) -> int:
         """How many threads read one staged row."""
         return 64 // self.vector if self.across else 1 << (width // 8 - 1).bit_length()
-
-    def clocks(self, columns: int) -> float:
-        """The time for which 64 rows keep a multiprocessor's path to memory busy."""
-        if self.bulk:
-            return 1.2 * columns
-        return columns * (max(3, 8 / self.vector) if self.staged else 10 / self.vector)
 
 
 class Target(NamedTuple):
@@ -89,19 +88,34 @@ def target(result: View, epilogue: Epilogue, flags: View | None, whole: View | N
     return Target(written, finishing(epilogue, "float32"), flags and Written(flags))
 
 
-def choose_drain(result: View, epilogue: Epilogue, columns: int, run: int, boxes: bool = False) -> Drain:
+def choose_drain(
+    result: View, epilogue: Epilogue, columns: int, run: int, boxes: bool = False, interleaved: bool = False
+) -> Drain:
     """`result` ends in (..., w, k). Aligned runs of `run` rows are neighbours along w.
 
-    With `boxes`, it is (g, n, 1, 1, w, k), and no 64 rows span two values of n.
+    With `boxes`, it is (g, n, 1, 1, w, k), and no 64 rows span two values of n. With `interleaved`, neighbouring
+    columns are neighbours along w instead. Stores that cover only part of a 32-byte sector are very slow.
     """
-    plain, (w, k) = epilogue == Epilogue(), result.shape[-2:]
-    chunk = min(64, max(16, 1 << (columns - 1).bit_length()))
+    (w, k), bias = result.shape[-2:], epilogue.bias
+    repeats = bias is not None and not any(s and n > 1 for n, s in zip(bias.shape[1:5], bias.strides[1:5]))
+    make = partial(Drain, plain=epilogue == Epilogue(), bias_repeats=repeats)
+    chunk, cached = min(64, max(16, 1 << (columns - 1).bit_length())), result.nbytes < CACHED
     along, across = math.gcd(result.vector(-1), k), math.gcd(result.vector(-2), w, run)
+    if interleaved:
+        return make(False, False, 2, clocks=6 if result.vector(-2) * result.itemsize == 16 else 20)
     if result.itemsize == 2 and result.vector(-1) and along == 8:
-        return Drain(True, False, 8, chunk, boxes and chunk == 64 and mappable(result), plain=plain)
-    if result.itemsize == 2 and result.strides[-2] == 1 and w > 1 and run > 1:
-        return Drain(True, True, across, chunk, boxes and chunk == 64 and mappable(result.swap(-1, -2)), plain=plain)
-    return Drain(False, False, 2 if result.vector(-1) and along % 2 == 0 else 1, plain=plain)
+        bulk, ragged = boxes and chunk == 64 and mappable(result), columns < k and (columns % 16 or k % 16)
+        return make(True, False, 8, chunk, bulk, clocks=1.2 if bulk else 3 + bool(ragged) * 300 / columns)
+    if result.strides[-2] == 1 and w > 1 and run > 1:
+        if result.itemsize == 4:
+            return make(False, True, 1, clocks=6 if across == 4 or cached else 20)
+        bulk = boxes and chunk == 64 and mappable(result.swap(-1, -2))
+        clocks = 1.2 if bulk else 70 if run < 16 else 24 / across if across > 2 or cached else 64
+        return make(True, True, across, chunk, bulk, clocks=clocks)
+    if not result.vector(-1):
+        return make(False, False, 1, clocks=64 if result.strides[-2] == 1 else 140)
+    vector = 2 - along % 2
+    return make(False, False, vector, clocks=6 if result.itemsize * vector == 8 else 48 / vector)
 
 
 def bulk_map(result: View, drain: Drain) -> tuple[TensorMap, ...]:
@@ -133,11 +147,34 @@ def _finished(
     """A thread holds, of each 8 columns, two in one row and the same two 8 rows down."""
     row = where.row + 16 * crew.warp + (crew.lane >> 2)
     values = ()
-    for i in tl.static_range(len(sums)):
-        within = 2 * (crew.lane & 3) + i % 2
-        index, exists = PLACE(where.work, where.tile, row + i % 4 // 2 * 8, START + i // 4 * 8, within, K)
-        values = values + (finish(sums[i], out.how, index, exists),)
+    for i in tl.static_range(0, len(sums), 4):
+        spots = ()
+        for j in tl.static_range(4):
+            spots = spots + (
+                PLACE(where.work, where.tile, row + j // 2 * 8, START + 2 * i, 2 * (crew.lane & 3) + j % 2, K),
+            )
+        biases = ()
+        for j in tl.static_range(4):
+            if K.drain.bias_repeats and j >= 2:
+                biases = biases + (biases[j - 2],)
+            elif out.how.bias is not None:
+                wanted = spots[j][1] | spots[j ^ 2][1] if K.drain.bias_repeats else spots[j][1]
+                biases = biases + (tl.load(address(out.how.bias, spots[j][0]), wanted, 0),)
+        for j in tl.static_range(4):
+            bias = None if out.how.bias is None else biases[j]
+            residual = (
+                None if out.how.residual is None else tl.load(address(out.how.residual, spots[j][0]), spots[j][1], 0)
+            )
+            values = values + (combine(sums[i + j], out.how, bias, residual),)
     return values
+
+
+@gluon.jit
+def prefetch_bias(out: Target, where: Where, crew: Crew, K: tl.constexpr, PLACE: tl.constexpr) -> None:
+    """At a tile's start, so that the epilogue finds it in the first-level cache."""
+    if K.drain.bias_repeats:
+        index, exists = PLACE(where.work, where.tile, where.row, 8 * crew.lane, 0, K)
+        t.effect("@{1} prefetch.global.L1 [{0}];", address(out.how.bias, index), exists)
 
 
 @gluon.jit

@@ -106,11 +106,11 @@ class Matrices(Client):
         tail = cdiv(nbytes - (steps - 1) * width, STEP) if steps < 8 else width // STEP
         for consumers, tiles, columns, cluster in shapes(problem.m, problem.n, self.promotes):
             rows = 64 * consumers * tiles
-            a, a_bytes, a_clocks = matrix_side(left.dtype, rows, width, left_transposed)
-            b, b_bytes, b_clocks = matrix_side(right.dtype, columns, width, right_transposed)
+            a, a_bytes, a_copies = matrix_side(left, rows, width, left_transposed)
+            b, b_bytes, b_copies = matrix_side(right, columns, width, right_transposed, cluster)
             counts = problem.batch, cdiv(problem.m, rows), cdiv(problem.n, columns)
-            loading = a_clocks + b_clocks / cluster
-            yield Design(consumers, tiles, columns, cluster, a, b, a_bytes + b_bytes, loading, *counts, steps, tail, 1)
+            copies = a_copies, b_copies
+            yield Design(consumers, tiles, columns, cluster, a, b, a_bytes + b_bytes, copies, *counts, steps, tail, 1)
 
     def arguments(self, design: Design, pipe: Pipe) -> tuple[tuple[TensorMap, ...], Work]:
         (lefts, _), (rights, _) = self.sides

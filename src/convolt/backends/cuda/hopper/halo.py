@@ -10,18 +10,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ....planning import Planner, Schedule, chain
-from ....planning.correlation import Correlation, Window, correlation
+from ....planning.correlation import Correlation, Window, side_by_side
 from ....problem import Conv, Gather, Index, View, cdiv, round_up, temporary
 from ..device import Gpu
 from ..launch import Launch, TensorMap
 from ..portable.repair import repair
 from ..portable.tiling import divisor
-from . import costs
 from . import ring as rings
 from .columns import phased_spots, spots
+from .costs import Copies, Marching
 from .drain import choose_drain, target
 from .halo_kernel import Halo, March, halo
-from .operands import STEP, row_width
+from .operands import STEP, row_widths
 from .precision import prepared
 
 SPARE_REGISTERS = 44
@@ -37,25 +37,28 @@ class Merged(NamedTuple):
     columns: int
 
 
-def merged(form: Correlation) -> Merged | None:
+def merges(form: Correlation) -> Iterator[Merged]:
+    """The fewest groups that fill a wgmma's depth, and more if only those write whole sectors."""
     groups, k, c, *_ = form.w.shape
     itemsize = form.source.itemsize
     for count in range(1, min(groups, 16) + 1):
         if count == groups or (count * c * itemsize % 16 == 0 and count * c * itemsize >= STEP):
             pitch = next(p for p in itertools.count(k) if count * form.phases * p % 8 == 0)
-            return Merged(count, count * c, pitch, count * form.phases * pitch)
-    return None
+            yield Merged(count, count * c, pitch, count * form.phases * pitch)
+            if count * c * itemsize % STEP == 0 or count * c >= 40:
+                return
 
 
 class Choice(NamedTuple):
     cost: float
+    counts: Marching
     kernel: Halo
     slices: int
     workers: int
     length: int
 
 
-class Marching:
+class Slicer:
     def __init__(self, problem: Conv, form: Correlation, merge: Merged, gpu: Gpu) -> None:
         self.problem, self.form, self.merge, self.gpu = problem, form, merge, gpu
         batch = Window(problem.batch, problem.batch, 1, 1, 1, 0)
@@ -74,7 +77,7 @@ class Marching:
             if self.count == 1 or merge.columns % columns == 0:
                 yield 1, columns
         if nbytes % STEP == 0:
-            yield from ((n, merge.columns) for n in (2, 3, 4) if n <= self.count and n * nbytes <= 128 and fewest == 1)
+            yield from ((n, merge.columns) for n in (2, 4) if n <= self.count and n * nbytes <= 128 and fewest == 1)
 
     def kernels(self) -> Iterator[Halo]:
         source, merge = self.form.source, self.merge
@@ -90,8 +93,8 @@ class Marching:
             for (blocks, columns), height in itertools.product(self._slicings(along.taps), heights):
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + depth * STEP
                 run = 64 // height if self.windows[3].phases == 1 else 1
-                drain = choose_drain(self.result, self.epilogue, blocks * columns, run)
-                widths = {row_width(nbytes), 64} if nbytes % 128 == 64 else {row_width(nbytes)}
+                drain = choose_drain(self.result, self.epilogue, blocks * columns, run, False, self.form.interleaved)
+                widths = row_widths(nbytes)
                 for (consumers, tiles), width in itertools.product(((3, 1), (3, 2), (2, 1), (2, 2)), widths):
                     if tiles * blocks * along.taps * columns // 2 + SPARE_REGISTERS <= rings.ROLES[consumers].consumer:
                         shape = consumers, height, tiles, blocks, merge.channels, depth, columns, width
@@ -115,30 +118,29 @@ class Marching:
         def planes(length: int) -> float:
             return cdiv(patches * cdiv(along.positions, length), crews) * (length + warming + 0.5)
 
-        counts = {max(rounds * crews // patches, 1) for rounds in range(1, 9)} | {1, 2, 3}
-        length = min({cdiv(along.positions, count) for count in counts}, key=planes)
-        columns, taps = h.tiles * h.blocks * h.columns, h.taps[1] * h.taps[2]
-        multiplying = issued * taps * costs.multiplying(h.wide)
-        shared = issued * taps * (16 + h.wide / 4) + stage / 128 + 2 * columns
-        loading = costs.copying(h.chunks * h.box[0] * h.box[1], h.width)
-        storing = h.drain.clocks(columns) * (2.5 if h.drain.across and h.height > 1 else 1)
-        alone = multiplying + 350 + 2 * columns * h.taps[0] + storing
-        plane = costs.softly(*(h.consumers * x for x in (max(multiplying, shared), loading, storing)), alone)
-        plane = max(plane, 1500 / (stages - 1))
-        clocks = planes(length) * plane * cdiv(slices, self.gpu.multiprocessors) + h.blocks * h.block_bytes / 40
-        # Rows shorter than a line leave memory's bursts half used, unless they are a pixel's whole row.
-        narrow = 1 + 8 / (h.chunks * h.width) if self.count > h.blocks else 1
-        moved = (
-            self.problem.bytes * narrow + self.form.source.nbytes * warming / length * (length < along.positions) / 2
+        segments = {max(rounds * crews // patches, 1) for rounds in range(1, 9)} | {1, 2, 3}
+        length = min({cdiv(along.positions, count) for count in segments}, key=planes)
+        columns, source = h.tiles * h.blocks * h.columns, self.form.source
+        counts = Marching(
+            planes(length) * cdiv(slices, self.gpu.multiprocessors),
+            *(issued * h.taps[1] * h.taps[2], h.wide, columns * h.taps[0], h.consumers),
+            Copies(h.chunks * h.box[0] * h.box[1], h.width, source.shape[1] * h.itemsize % h.width != 0),
+            stages,
+            h.drain.clocks * columns * min(1, self.form.phases * self.problem.result.shape[1] / (h.blocks * h.columns)),
+            h.blocks * h.block_bytes,
+            self.problem.bytes,
+            self.problem.bytes / (h.chunks * h.width) * (self.count > h.blocks),
+            source.nbytes * warming / length * (length < along.positions),
         )
-        return Choice(costs.kernel_time(clocks, moved, self.gpu), replace(h, stages=stages), slices, workers, length)
+        return Choice(counts.time(self.gpu), counts, replace(h, stages=stages), slices, workers, length)
 
     def _packing(self, h: Halo) -> tuple[Gather, View]:
         """The filter as wgmma reads it, (taps in the plane x 16-byte runs of channels, taps along the march,
         columns / 8, 8 columns x one run), and the gather that makes it."""
         form, merge, run = self.form, self.merge, 16 // h.itemsize
         columns = (self.count, merge.groups, *(w.phases for w in form.windows), merge.pitch)
-        packed = temporary("filter", (*h.taps[1:], 2 * h.depth, h.taps[0], *columns, run), h.dtype)
+        order = (*range(8), 9, 8, 10) if form.interleaved else None
+        packed = temporary("filter", (*h.taps[1:], 2 * h.depth, h.taps[0], *columns, run), h.dtype, order)
 
         def index(steps: dict[int, int]) -> Index:
             return Index(tuple(steps.get(axis, 0) for axis in range(11)))
@@ -164,7 +166,7 @@ class Marching:
         if self.simple:
             landing = spots(self.result, h.axes[2], 3)
         else:
-            landing = phased_spots(self.result, form.windows, merge.pitch, self.problem.groups)
+            landing = phased_spots(self.result, form, merge.pitch, self.problem.groups)
         march = March(
             *(divisor(choice.slices), divisor(cdiv(merge.columns, h.columns)), choice.workers),
             *(outer * down * across * segments, divisor(across), divisor(down), divisor(segments)),
@@ -196,13 +198,11 @@ def _ungrouped(view: View) -> View:
 
 def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None) -> Iterator[Schedule]:
     """`suspect` is the problem to check NaNs against, if this one is a rewrite of it that added zero taps."""
-    form = correlation(problem)
-    if form is None or any(w.stride > 1 for w in form.windows):
-        return
-    merge = merged(form)
-    if merge is None or form.phases > 256 or merge.channels * form.taps > 8192 or merge.columns > 1024:
-        return
-    marching = Marching(problem, form, merge, planner.device)
-    choices = filter(None, map(marching.choice, marching.kernels()))
-    for choice in planner.shortlist(choices, lambda choice: choice.cost):
-        yield marching.schedule(choice, suspect, planner)
+    for form in side_by_side(problem):
+        if form.phases > 256 or any(w.stride > 1 for w in form.windows):
+            return
+        for merge in merges(form):
+            if merge.channels * form.taps <= 8192 and merge.columns <= 1024:
+                slicer = Slicer(problem, form, merge, planner.device)
+                for choice in planner.shortlist(filter(None, map(slicer.choice, slicer.kernels())), lambda c: c.cost):
+                    yield slicer.schedule(choice, suspect, planner)

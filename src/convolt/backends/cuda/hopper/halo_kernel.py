@@ -268,7 +268,7 @@ def halo(maps: tl.tuple, march: March, out: Target, H: tl.constexpr) -> None:
     if warp == 0:
         t.barrier_init(loaded, 1)
         init_ring(base + 32, H.consumers * H.stages, 4)
-    begin(maps, warp, 1, H.roles.warps)
+    begin(maps, warp, 1, H.roles.warps, True)
     worker, slice = divide(tl.program_id(0), march.slices)
     consumer = tl.where(warp < 4 * H.consumers, warp >> 2, warp - 4 * H.consumers)
     ring = open_ring(

@@ -21,11 +21,11 @@ from ..launch import Const, TensorMap
 from ..portable.repair import repair
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
-from . import costs
 from . import ring as rings
 from .clients import SPARE_REGISTERS, Client, Design
+from .costs import Copies
 from .drain import Drain
-from .operands import Operand
+from .operands import Operand, straddles
 from .pipeline import Loader, Pipe, Spot, next_stage
 from .precision import pieces_for, prepared
 from .ring import Ring
@@ -51,7 +51,8 @@ class Patch:
 
 
 class Work(NamedTuple):
-    """A batch index counts (merged group, k slab, c slab, third tap) and a step (outer, third, down, across)."""
+    """A batch index counts (merged group, k slab, c slab, third tap) and a step (outer, down, across, third), so
+    that tiles of neighbouring third taps read the same x at nearly the same time."""
 
     tiles: tuple[Any, ...]
     patches: tuple[Any, ...]
@@ -99,9 +100,9 @@ def load(
     c, k = tile.group * work.c + tile.c, tile.group * work.k + tile.k
     deeper, further = tile.third_tap * work.third[1] - work.third[2], tile.first_tap * work.along[0] - work.along[1]
     for step in range(first, last):
-        rest, left = divide(step, work.patches[2])
-        rest, top = divide(rest, work.patches[1])
-        outer, third = divide(rest, work.patches[0])
+        rest, third = divide(step, work.patches[0])
+        rest, left = divide(rest, work.patches[2])
+        outer, top = divide(rest, work.patches[1])
         top, left = top * work.patch.height, left * work.patch.width
         stage, barrier, ring = next_stage(ring, loader, P)
         for i in tl.static_range(tl.constexpr(P.pieces)):
@@ -124,11 +125,12 @@ def place(work: Work, tile: Tile, row: tl.tensor, column: tl.tensor, within: tl.
 
 class Stacking(Client):
     functions = find, load, place
+    order = 0, 5, 1, 2, 3, 4
     why = "shifted views of one patch of x and one of dy serve a whole plane of taps"
 
     def __init__(self, problem: Conv, order: tuple[int, ...], planner: Planner[Gpu]) -> None:
         self.problem = self.conv = problem
-        self.order = order
+        self.axes = order
         axes = (Axis(problem.batch, problem.batch, 1, 1, 1, 0), *problem.axes)
         self.outer, self.third, self.down, self.along = (axes[i] for i in (*order, 3))
         self.result, self.epilogue = problem.w.insert(3, 1).permute(0, 3 + order[1], 3 + order[2], 6, 2, 1), Epilogue()
@@ -172,7 +174,7 @@ class Stacking(Client):
             columns, stacked = down.taps * k, 64 // c
             units = cdiv(along.taps, stacked)
             sums = tiles * columns // (1 if self.promotes else 2)
-            if columns > 256 or sums + SPARE_REGISTERS > rings.ROLES[consumers].consumer:
+            if columns > 256 or sums + SPARE_REGISTERS + 8 > rings.ROLES[consumers].consumer:
                 continue
             if consumers * tiles > units or round_up(units, consumers * tiles) > 1.2 * units:
                 continue
@@ -180,15 +182,18 @@ class Stacking(Client):
             slabs = cdiv(merged * problem.c, c) * cdiv(merged * problem.k, k)
             counts = cdiv(problem.groups, merged) * slabs * self.third.taps, cdiv(units, consumers * tiles), 1
             for height, width in self._patches(c, k, span):
-                patch = Patch(self.order, height, width, width + span, height + down.span - 1, c, k, merged)
+                patch = Patch(self.axes, height, width, width + span, height + down.span - 1, c, k, merged)
                 overhang = (consumers * tiles * stacked - 1) * along.dilation - span
                 a = _operand(dtype, patch, c, patch.span, height, along.dilation, overhang)
                 b = _operand(dtype, patch, k, width, patch.tall, down.dilation * width, 0)
                 arriving = 2 * (height * patch.span * c + patch.tall * width * k)
-                loading = costs.copying(height * patch.span, 2 * c) + costs.copying(patch.tall * width, 2 * k)
+                copies = (
+                    Copies(height * patch.span, 2 * c, straddles(self.x[0], 3, 2 * c)),
+                    Copies(patch.tall * width, 2 * k, straddles(self.y[0], 3, 2 * k)),
+                )
                 steps = self.outer.out * self.third.out * cdiv(down.size, height) * cdiv(along.out, width)
                 yield Design(
-                    consumers, tiles, columns, 1, a, b, arriving, loading, *counts, steps, len(a.steps), detail=patch
+                    consumers, tiles, columns, 1, a, b, arriving, copies, *counts, steps, len(a.steps), detail=patch
                 )
 
     def arguments(self, design: Design, pipe: Pipe) -> tuple[tuple[TensorMap, ...], Work]:
@@ -210,7 +215,9 @@ class Stacking(Client):
         )
 
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
-        return Drain(staged=False, across=False, vector=1)
+        return Drain(
+            False, False, 1, clocks=24 / result.itemsize if abs(result.strides[4]) == 1 or self.conv.c == 1 else 140
+        )
 
 
 def _operand(dtype: str, patch: Patch, channels: int, pitch: int, rows: int, shift: int, overhang: int) -> Operand:

@@ -69,3 +69,13 @@ def mappable(view: View) -> bool:
     """Whether TMA can address the view: a contiguous last axis, and rows at multiples of 16 bytes."""
     outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1]) if n > 1]
     return view.vector(-1) * view.itemsize == 16 and all(0 < s * view.itemsize < 2**40 for s in outer)
+
+
+def straddles(view: View, axis: int, width: int) -> bool:
+    """Whether rows of `width` bytes, which follow each other along `axis`, start off their own alignment."""
+    return view.strides[axis] * view.itemsize % width != 0
+
+
+def row_widths(nbytes: int) -> set[int]:
+    """The widths worth trying for a sum this long."""
+    return {row_width(nbytes)} | ({64} if 0 < nbytes % 128 <= 64 < nbytes < 512 else set())

@@ -19,7 +19,7 @@ from .. import threads as t
 from ..epilogue import Strided
 from ..portable.tiles import divide
 from . import ring as rings
-from .drain import Crew, Drain, Target, Where, drain, flag_suspects
+from .drain import Crew, Drain, Target, Where, drain, flag_suspects, prefetch_bias
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
 
@@ -45,6 +45,7 @@ class Pipe:
     pieces: int = 1
     promotes: bool = False
     producers: int = 1
+    hastens: bool = True
 
     @property
     def rows(self) -> int:
@@ -213,7 +214,7 @@ def pipeline(
     base, warp, lane = t.shared_base(), t.warp_id(), t.thread_id() & 31
     if warp == 0:
         init_ring(base + 16, P.stages, 4 * P.consumers * P.cluster)
-    begin(maps, warp, P.cluster, P.roles.warps)
+    begin(maps, warp, P.cluster, P.roles.warps, P.hastens)
     ring = open_ring(base + 16, base + P.staging - P.stages * P.stage_bytes)
     rank, first, stride = tl.program_id(0) % P.cluster, tl.program_id(0) // P.cluster, tl.num_programs(0) // P.cluster
     if warp < 4 * P.consumers:
@@ -223,6 +224,7 @@ def pipeline(
         sums, scratch, witness = t.filled(COUNT, 0.0), t.filled(COUNT if P.promotes else 1, 0.0), 0.0
         for item in range(first, order.count, stride):
             tile, split, start, stop = _find(work, order, item, rank, P, FIND)
+            prefetch_bias(out, t.named(Where, work, tile, warp * 0), crew, P, PLACE)
             state = t.filled(COUNT, 0.0) if P.promotes else sums, scratch, ring, base * 0
             if P.tail < P.depth:
                 state = _multiply(state, tl.minimum(tile.whole, stop) - start, crew, P.depth, P)

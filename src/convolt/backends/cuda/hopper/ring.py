@@ -48,8 +48,11 @@ def init_ring(barriers: tl.tensor, STAGES: tl.constexpr, READERS: tl.constexpr) 
 
 
 @gluon.jit
-def begin(maps: tl.tuple, warp: tl.tensor, CLUSTER: tl.constexpr, WARPS: tl.constexpr) -> None:
-    """After the barriers are set up: show them to all, then wait for the kernel before."""
+def begin(maps: tl.tuple, warp: tl.tensor, CLUSTER: tl.constexpr, WARPS: tl.constexpr, HASTENS: tl.constexpr) -> None:
+    """After the barriers are set up: show them to all, then wait for the kernel before.
+
+    With `HASTENS` the next kernel may start early; one of many blocks would crowd onto the idle multiprocessors.
+    """
     if warp == 1:
         for i in tl.static_range(len(maps)):
             t.effect("prefetch.tensormap [{0}];", maps[i])
@@ -58,7 +61,10 @@ def begin(maps: tl.tuple, warp: tl.tensor, CLUSTER: tl.constexpr, WARPS: tl.cons
         t.effect("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
     else:
         t.sync(0, 32 * WARPS)
-    t.grid_wait()
+    if HASTENS:
+        t.grid_wait()
+    else:
+        t.effect("griddepcontrol.wait;")
 
 
 @gluon.jit

@@ -14,19 +14,20 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ....planning import Planner, Schedule
-from ....planning.correlation import Correlation, correlation
+from ....planning.correlation import Correlation, correlation, side_by_side
 from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary
 from .. import threads as t
 from ..device import Gpu
 from ..launch import Const, TensorMap
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
-from . import costs, im2col
+from . import im2col
 from .clients import Client, Design, matrix_map, matrix_side, shapes
 from .columns import Spots, divisors, land, phased_spots, position, spots
+from .costs import Copies
 from .drain import Drain, choose_drain
 from .im2col import Grid, corner
-from .operands import STEP, by_rows, mappable, row_width
+from .operands import STEP, by_rows, mappable, row_width, row_widths, straddles
 from .pipeline import Loader, Pipe, Spot, load_matrix, next_stage
 from .precision import pieces_for, prepared
 from .ring import Ring
@@ -184,6 +185,7 @@ class Correlating(Client):
         overhangs = self.groups > 1 and self.c * self.sources[0].itemsize % STEP != 0
         self.promotes, self.suspect = self.pieces == 3, self.pieces > 1 or overhangs or (abreast and form.sparse)
         self.rows = problem.batch * math.prod(window.positions for window in form.windows)
+        self.order = (0, 1, 5, 2, 3, 4) if form.interleaved else self.order
         self.why = "TMA gathers each tap of a tile's windows for wgmma"
         if form.phases > 1:
             self.why += f"; {form.phases} stride phases " + ("side by side" if abreast else "in one launch")
@@ -194,10 +196,11 @@ class Correlating(Client):
         if self.abreast:
             (groups, k, c, *_), windows = w.shape, form.windows
             shape = (groups, *(x.taps for x in windows), *(x.phases for x in windows), k, c)
-            packed = temporary("filter", shape, w.dtype, pitch=16 // w.itemsize)
+            order = (0, 1, 2, 3, 4, 5, 7, 6, 8) if form.interleaved else tuple(range(9))
+            packed = temporary("filter", shape, w.dtype, order, pitch=16 // w.itemsize)
             own = [Index(tuple(int(axis == i) for axis in range(9))) for i in (0, 7, 8)]
             self.before += (planner.best(Gather(w, packed, (*own, *form.tap_indices(9, (1, 2, 3), (4, 5, 6))))),)
-            w = packed.merge(4, 8) or packed
+            w = packed.permute(*order).merge(4, 8) or packed
         else:
             w = w.permute(0, 3, 4, 5, 1, 2)
         flat = w.merge(1, 4)
@@ -221,23 +224,28 @@ class Correlating(Client):
         return share if share < WORTH_SKIPPING else 1.0
 
     def designs(self) -> Iterator[Design]:
-        form, dtype, nbytes = self.form, self.sources[0].dtype, self.c * self.sources[0].itemsize
-        width = min(row_width(nbytes), 64 if self.pieces == 3 else 128)
-        blocks = cdiv(nbytes, width)
-        tail = cdiv(nbytes - (blocks - 1) * width, STEP)
+        form, source, nbytes = self.form, self.sources[0], self.c * self.sources[0].itemsize
         phases = 1 if self.abreast else form.phases
         present = 1 if self.abreast else math.prod(form.w.shape[3:]) / (form.taps * phases)
-        for consumers, tiles, columns, cluster in shapes(self.rows, self.columns, self.promotes):
-            rows = 64 * consumers * tiles
-            b, b_bytes, b_clocks = matrix_side(dtype, columns, width, self.transposed)
-            loading = costs.copying(rows, width) + b_clocks / cluster
-            counts = self.groups * phases, cdiv(self.rows, rows), cdiv(self.columns, columns)
-            sides = by_rows(dtype, rows, width), b, rows * width + b_bytes, loading
-            steps = form.taps * blocks, tail, form.taps
-            for share in {self._share(rows * cluster), 1.0}:
-                yield Design(
-                    consumers, tiles, columns, cluster, *sides, *counts, *steps, share * present, detail=share < 1
+        for width in {min(row_width(nbytes), 64)} if self.pieces == 3 else row_widths(nbytes):
+            blocks = cdiv(nbytes, width)
+            steps = form.taps * blocks, cdiv(nbytes - (blocks - 1) * width, STEP), form.taps
+            for consumers, tiles, columns, cluster in shapes(self.rows, self.columns, self.promotes):
+                rows = 64 * consumers * tiles
+                b, b_bytes, b_copies = matrix_side(self.filters[0], columns, width, self.transposed, cluster)
+                copies = Copies(rows, width, straddles(source, 3, width)), b_copies
+                counts = self.groups * phases, cdiv(self.rows, rows), cdiv(self.columns, columns)
+                design = (
+                    consumers,
+                    tiles,
+                    columns,
+                    cluster,
+                    by_rows(source.dtype, rows, width),
+                    b,
+                    rows * width + b_bytes,
                 )
+                for share in {self._share(rows * cluster), 1.0}:
+                    yield Design(*design, copies, *counts, *steps, share * present, detail=share < 1)
 
     def arguments(self, design: Design, pipe: Pipe) -> tuple[tuple[TensorMap, ...], Work]:
         form, windows = self.form, im2col.used(self.form.windows)
@@ -257,21 +265,24 @@ class Correlating(Client):
         else:
             k = self.result.shape[5]
             places = divisors(tuple(w.positions for w in form.windows))
-            landing = phased_spots(self.result, form.windows, k if self.abreast else round_up(k, pipe.columns), 1)
+            landing = phased_spots(self.result, form, k if self.abreast else round_up(k, pipe.columns), 1)
         blocks = design.steps // form.taps
         return tuple(maps), Work(im2col.grid(form.windows), tuple(taps), padding, self.c, blocks, places, landing)
 
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
-        return choose_drain(result, epilogue, design.columns, 64 if self.form.windows[2].phases == 1 else 1, self.boxes)
+        run = 64 if self.form.windows[2].phases == 1 else 1
+        return choose_drain(result, epilogue, design.columns, run, self.boxes, self.form.interleaved)
 
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    for abreast in False, True:
-        form = correlation(problem, shifts=abreast)
-        if form is None or not im2col.reachable(form.windows):
-            continue
-        groups, k, c, *taps = form.w.shape
-        if groups > 1 and c % 8 or any(w.trivial and w.phases > 1 for w in form.windows):
-            continue
-        if (1 < form.phases <= 256 and k < 256) if abreast else all(n >= w.phases for n, w in zip(taps, form.windows)):
+    apart = correlation(problem, shifts=False)
+    if apart is None or any(w.trivial and w.phases > 1 for w in apart.windows):
+        return
+    groups, k, c, *taps = apart.w.shape
+    forms = [(apart, False)] if all(n >= w.phases for n, w in zip(taps, apart.windows)) else []
+    forms += (
+        (form, True) for form in side_by_side(problem) if 1 < form.phases <= 256 and (k < 256 or form.interleaved)
+    )
+    for form, abreast in forms:
+        if im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
             yield from Correlating(problem, form, abreast, planner).schedules(planner)

@@ -18,12 +18,13 @@ from ..device import Gpu
 from ..launch import TensorMap
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
-from . import costs, im2col
+from . import im2col
 from .clients import Client, Design, matrix_map, matrix_side, shapes
 from .columns import Spots, divisors, land, position, spots
+from .costs import Copies
 from .drain import Drain, choose_drain
 from .im2col import Grid, corner
-from .operands import WIDTHS, by_slabs, row_width
+from .operands import WIDTHS, by_slabs, row_width, straddles
 from .pipeline import Loader, Pipe, Spot, load_matrix, next_stage
 from .precision import pieces_for, prepared
 from .ring import Ring
@@ -96,6 +97,7 @@ def place(work: Work, tile: Tile, row: tl.tensor, column: tl.tensor, within: tl.
 
 class Summing(Client):
     functions = find, load, place
+    order = 0, 1, 2, 5, 3, 4
     why = "TMA gathers several taps' windows, which share each copy of dy"
 
     def __init__(self, problem: Conv, result: View, planner: Planner[Gpu]) -> None:
@@ -122,9 +124,9 @@ class Summing(Client):
                 slabs = 2 * rows // width
                 if slabs > 12:
                     continue
-                b, b_bytes, b_clocks = matrix_side(dtype, columns, 2 * depth, transposed=True)
-                loading = costs.copying(slabs * depth, width) + b_clocks / cluster
-                sides = by_slabs(dtype, rows, width, depth), b, 2 * rows * depth + b_bytes, loading
+                b, b_bytes, b_copies = matrix_side(self.gradients[0], columns, 2 * depth, True, cluster)
+                copies = Copies(slabs * depth, width, straddles(self.sources[0], 3, width)), b_copies
+                sides = by_slabs(dtype, rows, width, depth), b, 2 * rows * depth + b_bytes, copies
                 counts = problem.groups, cdiv(problem.taps * pitch, rows), cdiv(problem.k, columns)
                 producers = next(n for n in (4, 3, 2, 1) if slabs % n == 0)
                 yield Design(

@@ -56,7 +56,7 @@ def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic |
         if gpu.sm // 10 in (10, 11):  # Triton 3.6 crashes on a float64 dot there
             return None
         tensor = gpu.sm in (80, 90)
-        return Arithmetic("plain", dtype, gpu.sm_flops / 20 if tensor else fma / 24, 32, 1, 0, 16)
+        return Arithmetic("plain", dtype, gpu.sm_flops / 9 if tensor else fma / 24, 32, 1, 0, 16)
     if gpu.sm < 80 or (dtype == "float32" and precision == "full" and terms < SHORT):
         return Arithmetic("plain", "float32", fma, 64, 4 // ITEMSIZE[dtype], 0, 16)
     if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
@@ -179,7 +179,7 @@ class Contraction:
             if self._literal(load, tile):
                 issued += 0.8 * load.work(extents)
             else:
-                issued += 1.2 * load.work(extents) + load.indexing(extents, threads)
+                issued += (1.2 if load.width == 8 else 1.9) * load.work(extents) + load.indexing(extents, threads)
             fetched += side * tile.depth * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
         rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
