@@ -49,7 +49,8 @@ def compare(mesh, placements, function, input_shape, weight_shape, arguments, pl
     assert isinstance(got, DTensor)
     assert list(got.placements) == placements
     dy = torch.randn(shape)
-    assert got.to_local().shape == (sharded_dy := distribute_tensor(dy, mesh, placements)).to_local().shape
+    sharded_dy = distribute_tensor(dy, mesh, placements)
+    assert got.to_local().shape == sharded_dy.to_local().shape
     expected.backward(dy)
     got.backward(sharded_dy)
     for a, b in zip([got, *(part.grad for part in parts)], [expected, *(tensor.grad for tensor in whole)]):
@@ -115,7 +116,7 @@ def test_windows_hold_what_their_outputs_read():
             held = [p.owner * each + p.start + i for p in window.pieces for i in range(p.length)]
             read = {o * stride + t - padding for o in range(first, first + window.outputs) for t in range(taps)}
             assert read & set(range(size)) <= set(held)
-            assert len(held) <= (window.outputs - 1) * stride + taps
+            assert len(held) <= max((window.outputs - 1) * stride + taps, 0)
             first += window.outputs
         assert first == axis.out
 
