@@ -77,7 +77,11 @@ def _by_family(rows: Sequence[Row]) -> Table:
     totals = "worst", "peer ms", "ours ms", "in total"
     made = table("family", "rows", "best" if layouts else "mean", *layouts, *totals, *["over floor"] * floored)
     passes = _grouped(rows, lambda row: f"all {row.direction}")
-    sections = [_grouped(rows, lambda row: row.family), passes if len(passes) > 1 else {}, {"all": list(rows)}]
+    sections: list[dict[object, list[Row]]] = [
+        _grouped(rows, lambda row: row.family),
+        passes if len(passes) > 1 else {},
+        {"all": list(rows)},
+    ]
     for section in sections:
         for name, group in section.items():
             cells = [str(name), str(len(group)), *(times(score(group, layout)) for layout in (None, *layouts))]
@@ -149,7 +153,7 @@ def chart(path: Path, rows: Sequence[Row]) -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_major_formatter("{x:.3g}x")
     axes.set_xlabel("speed-up" + ", each side in its faster layout" * bool(_layouts(rows)))
     axes.set_title(heading(rows), fontsize=9, wrap=True, parse_math=False)
     figure.savefig(path, dpi=150)

@@ -46,6 +46,6 @@ def small_call(layout: str, setup: Setup) -> float:
     """Microseconds of host time for one small 3x3 convolution."""
     shapes = (1, 32, 16, 16), (32, 32, 3, 3)
     specs = [convolt.Spec(shape, setup.dtype, channels_last=layout == "last") for shape in shapes]
-    arrays = map(_shared, measuring.random_operands(specs, setup.place))
-    run = partial(convolt.conv2d, *arrays, None, 1, 1)
+    x, w = map(_shared, measuring.random_operands(specs, setup.place))
+    run = partial(convolt.conv2d, x, w, None, 1, 1)
     return latency.host_us(Side(run, partial(convolt.options, **setup.options)))

@@ -84,8 +84,9 @@ class Compiler:
         with self._pool(1) as alone:
             retried = alone.submit(_build, launch, sm)
             built = Built(error="the compiler's process died") if retried.exception() else retried.result()
-        self.jobs[key] = (settled := Future()), launch, sm
+        settled: Future[Built] = Future()
         settled.set_result(built)
+        self.jobs[key] = settled, launch, sm
         return built
 
     def fault(self, launches: Iterable[Launch], gpu: Any) -> str:

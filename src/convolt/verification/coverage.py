@@ -30,14 +30,14 @@ class Setting(NamedTuple):
 
 
 class Check(NamedTuple):
-    """The `index`th schedule of a setting."""
+    """One schedule of a setting, by its `rank` among them."""
 
     setting: Setting
-    index: int
+    rank: int
 
     @property
     def schedule(self) -> Schedule:
-        return planned(self.setting)[1][self.index]
+        return planned(self.setting)[1][self.rank]
 
 
 @lru_cache(maxsize=16)
@@ -55,7 +55,7 @@ def planned(setting: Setting) -> tuple[Any, list[Schedule]]:
 
 def verify(check: Check) -> None:
     program, schedules = planned(check.setting)
-    program.adopt(schedules[check.index])
+    program.adopt(schedules[check.rank])
     if effort(check.setting.task) <= MOST_EFFORT:
         guarded.verify(check.setting.task, program)
     else:

@@ -90,7 +90,7 @@ def exact(
     totals = xp.zeros((3, len(flat)), dtype=xp.float64, device=flat.device)
     for start in range(0, len(terms), step := CHUNK // len(flat)):
         factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
-        products = math.prod(read(xp, fetch, view, place) for view, place in factors)
+        products: Array = math.prod(read(xp, fetch, view, place) for view, place in factors)
         totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
@@ -102,11 +102,11 @@ def exact(
         np.array(read(xp, fetch, value, at)[:, 0].tolist()) if isinstance(value, View) else value or 0
         for value in (alpha, bias, residual)
     )
-    addends = scale * total, added[0], beta * added[1]
+    addends: Any = scale * total, added[0], beta * added[1]
     tolerance = abs(scale) * tolerance + reference.spread(dtype, 0) * (sum(map(abs, addends)) + bool(activation))
     steepest = max(1.2, abs(activation.slope)) if activation else 1
     with np.errstate(over="ignore"):
-        return reference.activate(activation, sum(addends)), steepest * tolerance
+        return reference.activate(activation, np.asarray(sum(addends))), steepest * tolerance
 
 
 def fault(got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, flat: Array, shape: Sequence[int]) -> str:

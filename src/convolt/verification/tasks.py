@@ -19,7 +19,7 @@ KEPT = 16  # a size is shrunk by multiples of this, so that whatever divides it 
 
 
 class Task(NamedTuple):
-    call: Call
+    call: Any
     specs: tuple[Spec | None, ...]
     precision: str = "full"
 
@@ -29,14 +29,14 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         call, arrays = self.call, zip(self.call.operands, self.specs)
-        usual = call._field_defaults  # type: ignore[attr-defined]
-        given = {k: v for k, v in call._asdict().items() if k != "name" and v != usual.get(k)}  # type: ignore[attr-defined]
+        usual = call._field_defaults
+        given = {k: v for k, v in call._asdict().items() if k != "name" and v != usual.get(k)}
         words = [f"{name} {spec.shape} strides {spec.strides}" for name, spec in arrays if spec]
         words += (f"{name}={value}" for name, value in given.items())
         return f"{call.name} in {self.dtype} ({self.precision}): {', '.join(words)}"
 
 
-def _layer(kind: str, rng: Random, rank: int) -> tuple[int, int, int, int, int]:
+def _layer(kind: str, rng: Random, rank: int) -> tuple[int, ...]:
     """Groups, each one's input and output channels, the filter's size and the stride."""
     c, k = rng.choice(WIDTHS), rng.choice(WIDTHS)
     sizes = {1: (3, 4, 7, 15, 31), 2: (3, 3, 5, 7, 7, 13), 3: (3, 3, 5)}[rank]
@@ -121,7 +121,8 @@ def _halved(size: int) -> int:
 
 def _smaller_convolution(call: ConvCall, specs: Sequence[Any]) -> Iterator[tuple[Call, tuple[Spec | None, ...]]]:
     x, w, dy, bias, residual = specs
-    input, weight = getattr(x, "shape", call.input_shape), getattr(w, "shape", call.weight_shape)
+    input: Any = x.shape if x else call.input_shape
+    weight: Any = w.shape if w else call.weight_shape
     output, spatial = call.geometry(input, weight)[2], range(len(input) - call.rank, len(input))
     cuts = [(0, 2)] if len(input) > call.rank + 1 and input[0] > 2 else []
     # The innermost axis decides the most about a kernel, so it is cut last.
@@ -143,7 +144,8 @@ def _smaller_product(call: GemmCall, specs: Sequence[Any]) -> Iterator[tuple[Cal
     sides = [*whole[-2:], a.shape[-2 if call.trans_a else -1]]
     longest = sides.index(max(sides))
     if (size := _halved(sides[longest])) < sides[longest]:
-        m, n, k = *sides[:longest], size, *sides[longest + 1 :]
+        sides[longest] = size
+        m, n, k = sides
         left = _resized(a, (*a.shape[:-2], *((k, m) if call.trans_a else (m, k))))
         right = _resized(b, (*b.shape[:-2], *((n, k) if call.trans_b else (k, n))))
         out = (*whole[:-2], m, n)
