@@ -8,38 +8,18 @@ from ...planning import Planner, Schedule
 from ...problem import ITEMSIZE, Conv, Epilogue, Gemm, accumulator, cdiv
 from .boxes import Blocking, Tasks
 from .contraction import Contraction, Index, Job, Zone, Zoning
-from .host import Host, Isa
+from .host import Host
 from .jit.records import Many
 from .launch import BYTES_PER_CYCLE, CYCLES_PER_US, Launch, cost, useful_threads
-from .microkernels import Tile, tiles
+from .microkernels import Tile, best_tile
+from .placement import Placement
 from .product import BATCH, COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
 from .splitting import whole_or_split
-from .staging import LINE, MOST_STAGED, Layout, Operand, Source, Target, sums_in_place
+from .staging import LINE, MOST_STAGED, Operand, Source, Target
 
 PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
 MOST_KEPT = 8 << 20  # of b's panels
-
-
-def step_cycles(rows: float, columns: int, dot: bool, unaligned: bool) -> float:
-    """One step of a tile, with two multiply-adds and two loads a cycle and a latency of four."""
-    loads = 1.4 * (rows + columns) if dot else (rows + columns * (1 + unaligned)) / 2  # a dot's all come from L2
-    return max(rows * columns / 2, loads, 4) + rows / 32 + columns / 16
-
-
-def best_tile(isa: Isa, rows: int, columns: int, dot: bool = False, unaligned: bool = False) -> tuple[Tile, float]:
-    """The quickest tile for so many rows and column vectors, and its cycles for one step of them all."""
-
-    def cycles(tile: Tile) -> float:
-        down = cdiv(rows, tile.rows)
-        return down * cdiv(columns, tile.columns) * step_cycles(rows / down, tile.columns, dot, unaligned)
-
-    tile = min(tiles(isa), key=cycles)
-    return Tile(min(tile.rows, rows), tile.columns, dot), cycles(tile)
-
-
-def _axis(operand: Operand, index: int) -> int:
-    return next(axis for axis, span in enumerate(operand.spans) if span.i == index)
 
 
 class Fit:
@@ -49,16 +29,17 @@ class Fit:
         self.problem, self.host, self.dtype = problem, host, accumulator(problem.a.view.dtype)
         self.lanes, self.box = host.isa.lanes(self.dtype), Blocking(problem.sizes)
         self.batch, self.rows, self.columns, self.depth = (problem.having(r) for r in (BATCH, ROW, COLUMN, SUM))
-        self.dot = problem.lane in self.depth
-        self.paneled = not (self.dot or problem.across_pixels)
         self.tile, self.multiplying = self._tile()
         self._size_boxes()
         self.parts, threads = parts, cdiv(useful_threads(self.multiplying, host.threads), parts)
         taller = self.box.volume(self.rows) > self.box.volume(self.columns)
         self.box.share(self.batch + (self.rows + self.columns if taller else self.columns + self.rows), threads)
         self.box.share(self.depth, parts)
-        self._lay_out()
-        self.tasks, self.cycles = self.box.boxes(self.kept) * self.parts, self._cycles()
+        self.possible = self._lay_out() and self.box.boxes(self.depth) >= parts
+        if self.possible and self._rows_adjoin():
+            self.tile = Tile(self.lanes, 1, adjacent=True)
+            self.multiplying *= 0.8
+        self.tasks, self.cycles = self.box.boxes(self.kept) * parts, self._cycles() if self.possible else 0
         self.cost = cost(self.cycles, self.tasks, host)
 
     @property
@@ -80,27 +61,28 @@ class Fit:
         for kept, _, zones in problem.zonings:
             together[kept] = max(z.kept[1] - z.kept[0] for z in zones)
         rows = self._count(self.rows, together)
-        columns = self._count([problem.lane] if self.paneled else self.columns, together)
-        tile, cycles = best_tile(self.host.isa, rows, columns, self.dot, not self.paneled)
+        columns = self._count([problem.lane] if problem.paneled else self.columns, together)
+        tile, cycles = best_tile(self.host.isa, rows, columns, problem.dot, not problem.paneled)
         return tile, cycles / (rows * columns) * share * self._count(range(len(sizes)), sizes)
 
     def _size_boxes(self) -> None:
         problem, box, size = self.problem, self.box, ITEMSIZE[self.dtype]
-        box.grains[problem.lane] = self.lanes * (self.tile.columns if self.paneled else 1)
-        if problem.channel is not None and self.paneled:
+        box.grains[problem.lane] = self.lanes * (self.tile.columns if problem.paneled else 1)
+        if problem.channel is not None and problem.paneled:
             box.grains[problem.channel] = LINE // size
         box.extents = list(map(min, box.grains, box.sizes))
-        if self.paneled:
+        if problem.paneled:
             box.grow(self.depth, min(PANEL_BYTES // (box.grains[problem.lane] * size), 1024))
             box.grow([problem.lane], 1024 if not problem.zonings else 256)
             self._fill(self.rows, (problem.a, problem.c), 1024, least=256)
             self._fill(self.columns, (problem.a, problem.c), 1024)
         else:
-            pixels, window = (self.depth, self.columns) if self.dot else (self.columns, self.depth)
-            box.grow(pixels if self.dot and not problem.zonings else window, 1024 * (1 if problem.zonings else 8))
+            pixels, window = (self.depth, self.columns) if problem.dot else (self.columns, self.depth)
+            if not problem.zonings:  # a matrix's lines are read whole
+                box.grow(pixels, 2 * MOST_ENTRIES)
             box.grow(window, 1024)
             box.grow(self.rows, 64)
-            self._fill(pixels, (problem.b, problem.a if self.dot else problem.c), MOST_ENTRIES * 2)
+            self._fill(pixels, (problem.b, problem.a if problem.dot else problem.c), 2 * MOST_ENTRIES)
         self._fill(self.batch[-1:], (problem.a, problem.b, problem.c), 64, room=BOX_BYTES // 4)
         for group in self.rows, self.columns, self.depth:
             while self._count(group, box.extents) > MOST_ENTRIES:
@@ -120,89 +102,51 @@ class Fit:
             most = max(min(volume * room // nbytes, volume * 3 // 4), least)
             box.extents = list(before)
 
-    def _usable(self, operand: Operand) -> bool:
-        return operand.view.dtype == self.dtype and not operand.padded
-
-    def _interleaved(self, operand: Operand) -> bool:
-        """Whether the members of a batch alternate in memory, so that one member is a few bytes here and there."""
-        strides = [operand.view.strides[_axis(operand, i)] for i in self.batch if self.box.sizes[i] > 1]
-        return any(abs(stride) * operand.view.itemsize <= 2 * LINE for stride in strides) and operand.view.size > 4096
-
-    def _staged(self, operand: Operand, extents: Sequence[int], *inner: int, pitch: int = 1) -> Layout:
-        return Layout.staged(operand, extents, operand.order(*inner), self.dtype, self.lanes, pitch)
-
-    def _layout_a(self) -> Layout:
-        """Broadcast from where it lies, unless each step of the sum would fall on a new cache line."""
-        a, channel, extents = self.problem.a, self.problem.channel, self.box.extents
-        if self.dot:
-            inner = _axis(a, self.problem.lane)
-            direct = a.dense_along(inner)
-        elif self.paneled:
-            inner = _axis(a, self.depth[-1] if channel is None else channel)
-            direct = (a.dense_along(inner) or a.view.shape[inner] <= 4) and not self._interleaved(a)
-            if channel is None or a.view.shape[inner] <= 4:
-                inner = a.order()[-1]
-        else:
-            inner, direct = a.order()[-1], True
-        return Layout.in_place(a.view) if direct and self._usable(a) else self._staged(a, extents, inner)
-
-    def _layout_b(self) -> Layout:
-        """Whole vectors are loaded, so b is read where it lies only if none can pass its end."""
-        (b, lane), extents = (self.problem.b, self.problem.lane), list(self.box.extents)
-        inner, extents[lane] = _axis(b, lane), self.panel
-        others = [abs(s) for axis, (n, s) in enumerate(zip(b.view.shape, b.view.strides)) if axis != inner and n > 1]
-        whole = (
-            self.box.sizes[lane] % self.lanes == self.box.extents[lane] % self.lanes == 0 and min(others, default=2) > 1
-        )
-        brief = self.box.volume(self.rows) <= 2 * self.tile.rows or min(others, default=0) == self.panel
-        if self._usable(b) and b.dense_along(inner) and (self.dot or (whole and brief)):
-            return Layout.in_place(b.view)
-        channel = self.problem.channel
-        if self.paneled and channel in self.depth and extents[channel] >= 8:
-            return self._staged(b, extents, _axis(b, channel), inner, pitch=self.lanes)
-        return self._staged(b, extents, inner, pitch=self.lanes if self.paneled else 1)
-
-    def _layout_c(self) -> Layout:
-        c = self.problem.c
-        inner = c.order()[-1] if self.dot else _axis(c, self.problem.lane)
-        if sums_in_place(c.view, self.problem.epilogue, self.dtype) and c.dense_along(inner):
-            return Layout.in_place(c.view)
-        return self._staged(c, self.box.extents, inner)
-
-    def _lay_out(self) -> None:
-        box = self.box
+    def _lay_out(self) -> bool:
+        """Place the operands, narrowing the box where a wide stride or dilation spreads its window; say if that works."""
+        problem, box, lane = self.problem, self.box, self.problem.lane
         while True:
-            lane = self.problem.lane
-            self.panel = min(box.extents[lane], box.grains[lane]) if self.paneled else box.extents[lane]
-            self.layouts = self._layout_a(), self._layout_b(), self._layout_c()
-            large = [o for o, at in zip(self.problem.operands, self.layouts) if at.nbytes > MOST_STAGED]
+            self.panel = min(box.extents[lane], box.grains[lane]) if problem.paneled else box.extents[lane]
+            whole = Placement(problem, self.dtype, self.lanes, box.extents)
+            panel = whole._replace(extents=[self.panel if i == lane else n for i, n in enumerate(box.extents)])
+            self.layouts = whole.a(), panel.b(briefly=box.volume(self.rows) <= 2 * self.tile.rows), whole.c()
+            large = [operand for operand, at in zip(problem.operands, self.layouts) if at.nbytes > MOST_STAGED]
             if not large:
                 break
-            window = large[0].window(box.extents)  # a wide stride or dilation: narrow what spreads it most
-            reaches = [((box.extents[i] - 1) * by, i) for s, n in zip(large[0].spans, window) if n > 1
-                       for i, by in ((s.i, s.by_i), (s.j, s.by_j))]  # fmt: skip
-            widest = max(reaches)[1]
+            terms = [term for s in large[0].spans for term in ((s.i, s.by_i), (s.j, s.by_j))]
+            reach, widest = max(((box.extents[i] - 1) * by, i) for i, by in terms)
+            if not reach:
+                return False
             box.extents[widest] = cdiv(box.extents[widest], 2)
         self.panels = cdiv(box.extents[lane], self.panel)
         all_panels = self.layouts[1].nbytes * self.panels * box.boxes(self.depth)
         self.keeps = self.parts == 1 and box.boxes(self.rows) > 1 and 0 < all_panels <= MOST_KEPT
         self.b_bytes = all_panels if self.keeps else self.layouts[1].nbytes
+        return True
+
+    def _rows_adjoin(self) -> bool:
+        """Whether a tile of one column, which address registers keep short, can be a whole line of channels tall."""
+        channel, box = self.problem.channel, self.box
+        if channel not in self.rows or self.tile.columns > 1 or self.lanes < 16:
+            return False
+        steps, size = self.layouts[0].steps(self.problem.a, len(box.sizes)), ITEMSIZE[self.dtype]
+        whole = box.sizes[channel] % self.lanes == box.extents[channel] % self.lanes == 0
+        others = [abs(steps[i]) for i in self.rows if i != channel and box.sizes[i] > 1]
+        return whole and steps[channel] == size and min(others, default=2 * size) > size
 
     def _cycles(self) -> float:
         box, (a, b, c) = self.box, self.layouts
         results, visits = box.boxes(self.kept), box.boxes(self.kept + self.depth)
         zones = math.prod(1 + (len(z.zones) - 1) / box.boxes([z.kept]) for z in self.problem.zonings)
-        sliver = (zones - 1) * box.volume(self.depth + self.batch) * self.tile.columns / 3 if self.lanes_kept else 0
+        # A zone at an edge has few rows, which leave the multipliers waiting.
+        sliver = (zones - 1) * box.volume(self.depth + self.batch) * self.tile.columns / 3
+        sliver *= self.problem.channel in self.depth
         tables = 2 * (box.volume(self.rows) + self._count(self.columns, box.extents) / self.panels)
         each_panel = 500 * zones + sliver + tables + b.cycles / (box.boxes(self.rows) if self.keeps else 1)
-        stores = self._count(self.kept, box.extents) * (8 if self.dot else 1.5)
+        stores = self._count(self.kept, box.extents) * (8 if self.problem.dot else 1.5)
         moved = sum(operand.view.nbytes for operand in self.problem.operands) / BYTES_PER_CYCLE
         finishing = results * self.parts * c.cycles
         return self.multiplying + visits * (a.cycles + self.panels * each_panel + stores) + finishing + moved
-
-    @property
-    def lanes_kept(self) -> bool:
-        return self.paneled and self.problem.channel in self.depth
 
     def _zonings(self) -> Iterator[Zoning]:
         for axis, (kept, summed, zones) in enumerate(self.problem.zonings, start=-3):
@@ -256,7 +200,7 @@ class Form(NamedTuple):
 def schedules(forms: Sequence[Form], whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:
     """The best of the forms, and that with its sum split where the result is too small to share among the threads."""
     host = planner.device
-    fits = [(Fit(problem, host), why) for problem, why in forms]
+    fits = [(fit, why) for problem, why in forms if (fit := Fit(problem, host)).possible]
     for best, why in planner.shortlist(fits, lambda pair: pair[0].cost + pair[0].cycles / CYCLES_PER_US):
         yield from _whole_or_split(best, why, whole, planner, text)
 
@@ -268,10 +212,10 @@ def _whole_or_split(best: Fit, why: str, whole: Conv | Gemm, planner: Planner[Ho
         fit = best
         if parts > 1:
             fit = Fit(problem._replace(c=result, epilogue=epilogue), best.host, parts)
-            if fit.box.boxes(fit.depth) < parts:
+            if not fit.possible:
                 return None
         launch = fit.launch(text, part_bytes)
         return Schedule((launch,), launch.cost(fit.host), why, fit.describe())
 
-    order = problem.c.order() if best.dot else problem.c.order(_axis(problem.c, problem.lane))
+    order = problem.c.order(problem.inner_axis_of_c)
     return whole_or_split(attempt, problem.c, problem.epilogue, order, whole, planner)

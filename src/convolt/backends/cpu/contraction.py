@@ -11,7 +11,7 @@ from ...problem import Epilogue
 from .boxes import Box, Tasks
 from .jit.language import Int, Rows, Variable, loop, maximum, minimum, store, when
 from .nests import DEEPEST
-from .product import Multiplier
+from .product import SUM, Multiplier
 from .staging import Operand, Source, Target
 
 
@@ -55,6 +55,19 @@ class Contraction(NamedTuple):
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
         return self.a, self.b, self.c
+
+    @property
+    def dot(self) -> bool:
+        return self.roles[self.lane] == SUM
+
+    @property
+    def paneled(self) -> bool:
+        return not (self.dot or self.across_pixels)
+
+    @property
+    def inner_axis_of_c(self) -> int:
+        """The axis along which the kernel needs the sums to be contiguous."""
+        return self.c.order()[-1] if self.dot else self.c.axis(self.lane)
 
     def having(self, *roles: int) -> list[int]:
         return [i for role in roles for i, own in enumerate(self.roles) if own == role]

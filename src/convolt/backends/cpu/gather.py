@@ -124,7 +124,7 @@ class Job(NamedTuple):
                 done.value += length
 
     def _run(self, starts: Rows, done: Int, most: Int) -> tuple[Int, Int, Int, Int]:
-        """The run from here: whether its elements exist, the offset and step that these axes give it, and its length."""
+        """The run from here: whether its elements exist, its offset and step on these axes, and its length."""
         missing, offset, step, length = Variable(0), Variable(0), Variable(0), Variable(most)
         for c in loop(self.coordinates.count):
             (start, slope), (*_, size, stride) = starts[c], self.coordinates[c]

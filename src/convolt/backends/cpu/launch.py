@@ -11,7 +11,7 @@ from . import threads
 from .host import Host
 from .jit import compiler
 from .jit.compiler import Routine, routine
-from .jit.language import WORD, Int, Variable, load, repeat, take_ticket
+from .jit.language import WORD, Int, Variable, load, repeat, take_ticket, when
 from .jit.records import packed, shape_of, unpacked
 
 CYCLES_PER_US = 3000
@@ -63,6 +63,7 @@ class _Frame(NamedTuple):
     next_thread: Int
     words: Int
     tasks: Int
+    threads: Int
     scratch: Int
     scratch_bytes: Int
 
@@ -78,7 +79,9 @@ def _worker(shape: Any, /, at: Int) -> None:
             yield task.value
             task.value = take_ticket(frame.next_task)
 
-    job.tasks(numbers(), load(frame.scratch) + take_ticket(frame.next_thread) * load(frame.scratch_bytes))
+    thread = take_ticket(frame.next_thread)
+    with when(thread < load(frame.threads)):
+        job.tasks(numbers(), load(frame.scratch) + thread * load(frame.scratch_bytes))
 
 
 def _prepared(launch: Launch, slots: Slots, host: Host) -> Callable[[Sequence[int]], None]:
@@ -88,7 +91,9 @@ def _prepared(launch: Launch, slots: Slots, host: Host) -> Callable[[Sequence[in
 
     def run(addresses: Sequence[int]) -> None:
         count = most if most == 1 or host.asked else min(most, threads.allowed())
-        frame = array("q", (0, 0, words.buffer_info()[0], tasks, threads.scratch(count * each), each, *addresses))
+        frame = array(
+            "q", (0, 0, words.buffer_info()[0], tasks, count, threads.scratch(count * each), each, *addresses)
+        )
         if count == 1:
             worker(frame.buffer_info()[0])
         else:

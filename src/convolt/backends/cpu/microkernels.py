@@ -5,10 +5,9 @@ Both kinds find their operands through tables of byte offsets, so that neither k
 `count` more, `a_step` and `b_step` apart.
 """
 
-from functools import cache
 from typing import NamedTuple
 
-from ...problem import ITEMSIZE
+from ...problem import ITEMSIZE, cdiv
 from .host import Isa
 from .jit.compiler import routine
 from .jit.language import Int, Rows, Value, Variable, either, loop, opaque, when
@@ -21,16 +20,30 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     dot: bool = False
+    adjacent: bool = False  # its rows are neighbours in a, so one address serves them all
 
 
-@cache
-def tiles(isa: Isa) -> tuple[Tile, ...]:
-    """Those that fill the vector registers without running out of address registers."""
-    if isa.registers == 32:
-        shapes = (10, 1), (8, 2), (8, 3), (6, 4), (5, 5), (4, 6), (3, 8)
-    else:
-        shapes = (10, 1), (6, 2), (4, 3), (3, 4), (2, 6), (1, 8)  # type: ignore[assignment]
-    return tuple(Tile(*shape) for shape in shapes)
+# Rows and columns that fill so many vector registers without running out of address registers.
+_SHAPES = {
+    32: [(10, 1), (8, 2), (8, 3), (6, 4), (5, 5), (4, 6), (3, 8)],
+    16: [(10, 1), (6, 2), (4, 3), (3, 4), (2, 6), (1, 8)],
+}
+
+
+def _step_cycles(rows: float, columns: int, unaligned: bool) -> float:
+    """Two multiply-adds and two loads a cycle, a latency of four, and a little for each stream from L2."""
+    return max(rows * columns / 2, (rows + columns * (1 + unaligned)) / 2, 4) + rows / 32 + columns / 16
+
+
+def best_tile(isa: Isa, rows: int, columns: int, dot: bool = False, unaligned: bool = False) -> tuple[Tile, float]:
+    """The quickest tile for so many rows and column vectors, and its cycles for one step of them all."""
+
+    def cycles(shape: tuple[int, int]) -> float:
+        down = cdiv(rows, shape[0])
+        return down * cdiv(columns, shape[1]) * _step_cycles(rows / down, shape[1], unaligned)
+
+    height, width = shape = min(_SHAPES[isa.registers], key=cycles)
+    return Tile(min(height, rows), width, dot), cycles(shape) * (1.4 if dot else 1)  # a dot's rows are vectors too
 
 
 def _multiply(sums: list[list[Variable]], left: list, right: list) -> None:
@@ -65,6 +78,7 @@ def microkernel(
                     prefetch(line + in_c, 2)
         sums = [[Variable(constant(0, wide)) for _ in range(tile.columns)] for _ in range(tile.rows)]
         left = [a + row_table[first + i][0] for i in range(tile.rows)]
+        left = [left[0] + i * size for i in range(tile.rows)] if tile.adjacent else left
         right = [b + column_table[j][0] for j in range(tile.columns)]
 
         def step(in_a: Int, in_b: Int, mask: Value | None = None) -> None:
@@ -85,7 +99,7 @@ def microkernel(
                     step(in_a.value, in_b.value, first_lanes(count & lanes - 1, lanes))
             else:
                 with when(count >= 8):  # the next tile's rows, which may lie anywhere
-                    for i in range(tile.rows):
+                    for i in range(1 if tile.adjacent else tile.rows):
                         prefetch(a + row_table[first + tile.rows + i][0] + in_a.value, 2)
                 for _ in loop(count):
                     step(in_a.value, in_b.value)

@@ -102,5 +102,6 @@ class Multiplier(NamedTuple):
 
 @cache
 def multiplier(dtype: str, tile: Tile, isa: Isa) -> Multiplier:
-    kernels = [microkernel(dtype, tile._replace(rows=rows + 1)) for rows in range(tile.rows)]
+    heights = [tile.rows] * tile.rows if tile.adjacent else range(1, tile.rows + 1)
+    kernels = [microkernel(dtype, tile._replace(rows=rows)) for rows in heights]
     return Multiplier(_product(), Many(kernels), tile.columns, 1 if tile.dot else isa.lanes(dtype), ITEMSIZE[dtype])

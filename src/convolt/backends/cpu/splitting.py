@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...planning import Planner, Schedule, chain
 from ...problem import Conv, Epilogue, Gather, Gemm, accumulator, temporary
 from .host import Host
-from .launch import THREAD_WORTH
+from .launch import useful_threads
 from .staging import Operand
 
 Attempt = Callable[[Operand, Epilogue, int, int], Schedule | None]
@@ -29,8 +29,8 @@ def whole_or_split(
     if whole is None:
         return
     yield whole
-    parts = min(planner.device.threads, problem.bytes // (2 * view.nbytes))
-    if parts < 2 or whole.cost < 2 * THREAD_WORTH:
+    parts = useful_threads(whole.steps[0].cycles, min(planner.device.threads, problem.bytes // (2 * view.nbytes)))  # type: ignore[attr-defined]
+    if parts < 2:
         return
     dtype = accumulator(problem.dtype)
     partials = temporary("partials", (parts, *view.shape), dtype, (0, *(axis + 1 for axis in order)))

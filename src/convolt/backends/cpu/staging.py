@@ -52,6 +52,13 @@ class Operand(NamedTuple):
         rest = (axis for axis in range(len(self.spans)) if axis not in innermost)
         return [*sorted(rest, key=lambda axis: -abs(self.view.strides[axis])), *innermost]
 
+    def axis(self, index: int) -> int:
+        """The axis that an index moves along."""
+        return next(axis for axis, span in enumerate(self.spans) if span.i == index)
+
+    def other_strides(self, axis: int) -> list[int]:
+        return [abs(s) for i, (n, s) in enumerate(zip(self.view.shape, self.view.strides)) if i != axis and n > 1]
+
     def dense_along(self, axis: int) -> bool:
         return self.view.strides[axis] == 1 or self.view.shape[axis] == 1
 

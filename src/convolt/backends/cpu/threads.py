@@ -1,5 +1,6 @@
 """Runs a compiled worker on several threads at once, and keeps their scratch memory."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -53,20 +54,23 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 
 def together(worker: Any, frame: int, count: int, microseconds: float) -> None:
-    """Call `worker(frame)` on up to `count` threads, this one among them, for so much work; wait for them all."""
+    """Call `worker(frame)` on this thread and others, of which it uses `count` at most, and wait for them all."""
     if "torch" in sys.modules and (parallel := _openmp(os.getpid())):
-        parallel(worker, ctypes.c_void_p(frame), count, 0)
+        parallel(worker, ctypes.c_void_p(frame), max(count, allowed()), 0)  # a smaller team would end the spare threads
         return
     helpers: list[Future[None]] = []
     try:
-        for _ in range(min(count, int(microseconds / _POOL_WORTH)) - 1):
-            helpers.append(_pool(os.getpid()).submit(worker, frame))
-    except RuntimeError:  # no thread can start, as at exit: this one takes every task
-        pass
-    finally:
-        try:
-            worker(frame)
-        finally:  # even on Ctrl-C, the caller's memory must outlive the helpers' work
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
+        with contextlib.suppress(RuntimeError):  # no thread can start, as at exit: this one takes every task
+            for _ in range(min(count, int(microseconds / _POOL_WORTH)) - 1):
+                helpers.append(_pool(os.getpid()).submit(worker, frame))
+        worker(frame)
+        _wait(helpers)
+    except BaseException:  # even on Ctrl-C, the caller's memory must outlive the helpers' work
+        _wait(helpers)
+        raise
+
+
+def _wait(helpers: list[Future[None]]) -> None:
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()

@@ -1,7 +1,7 @@
 """Winograd's algorithm for float32 under precision="fast": forward passes and weight gradients, of any geometry.
 
-Along each axis a tile is m outputs that lie a dilation apart. A strided or long filter is a sum of short ones, each over
-taps that lie a stride apart; these act as further input channels. Data gradients arrive as forward passes.
+Along each axis a tile is m outputs that lie a dilation apart. A strided or long filter is a sum of short ones, each
+over taps that lie a stride apart; these act as further input channels. Data gradients arrive as forward passes.
 """
 
 import itertools
@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from ...planning import Algorithm, Planner, Schedule
 from ...problem import Conv, Epilogue, cdiv, round_up
-from .blocking import best_tile
 from .boxes import Blocking, Tasks
 from .host import Host
 from .indices import BATCH, CHANNEL, FILTER, GROUP, Indexed, Sweep, indexed, served
 from .jit.records import Many
 from .launch import BYTES_PER_CYCLE, Launch, useful_threads
+from .microkernels import best_tile
 from .product import COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
 from .splitting import whole_or_split
 from .staging import LINE, Layout, Operand, Source, Span, Target

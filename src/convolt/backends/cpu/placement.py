@@ -1,0 +1,65 @@
+"""For each operand of a contraction: whether it is used where it lies, and if not, how it is staged."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .contraction import Contraction
+from .product import BATCH, SUM
+from .staging import LINE, Layout, Operand, sums_in_place
+
+
+class Placement(NamedTuple):
+    problem: Contraction
+    dtype: str
+    lanes: int
+    extents: Sequence[int]
+
+    def _staged(self, operand: Operand, *inner: int, pitch: int = 1) -> Layout:
+        return Layout.staged(operand, self.extents, operand.order(*inner), self.dtype, self.lanes, pitch)
+
+    def _usable(self, operand: Operand) -> bool:
+        return operand.view.dtype == self.dtype and not operand.padded
+
+    def _gives_vectors(self, operand: Operand) -> bool:
+        """Whether the lanes' index, and no other, runs along memory."""
+        axis = operand.axis(self.problem.lane)
+        return self._usable(operand) and operand.dense_along(axis) and min(operand.other_strides(axis), default=2) > 1
+
+    def _interleaved(self, operand: Operand) -> bool:
+        """Whether the members of a batch alternate in memory, so that each is a few bytes here and there."""
+        axes = [operand.axis(i) for i in self.problem.having(BATCH) if self.problem.sizes[i] > 1]
+        return any(0 < abs(operand.view.strides[axis]) * operand.view.itemsize <= 2 * LINE for axis in axes)
+
+    def a(self) -> Layout:
+        """Its elements are broadcast from where they lie, unless each step of the sum would fall on a new line."""
+        problem, a = self.problem, self.problem.a
+        inner, direct = a.order()[-1], self._usable(a)
+        if problem.dot:
+            inner, direct = a.axis(problem.lane), self._gives_vectors(a)
+        elif problem.paneled:
+            along = a.axis(problem.having(SUM)[-1] if problem.channel is None else problem.channel)
+            few = a.view.shape[along] <= 4
+            direct = direct and (a.dense_along(along) or few) and not self._interleaved(a)
+            inner = inner if problem.channel is None or few else along
+        return Layout.in_place(a.view) if direct else self._staged(a, inner)
+
+    def b(self, briefly: bool) -> Layout:
+        """One panel. Whole vectors are loaded, so b is read where it lies only if none can pass its end, and then
+        only if it is already a panel or is used too `briefly` to repay a copy."""
+        problem, b, lane = self.problem, self.problem.b, self.problem.lane
+        inner, channel = b.axis(lane), problem.channel
+        whole = problem.sizes[lane] % self.lanes == self.extents[lane] % self.lanes == 0
+        is_panel = min(b.other_strides(inner), default=0) == self.extents[lane]
+        if self._gives_vectors(b) and (problem.dot or (whole and (briefly or is_panel))):
+            return Layout.in_place(b.view)
+        if not problem.paneled:
+            return self._staged(b, inner)
+        if channel is not None and problem.roles[channel] == SUM and self.extents[channel] >= 8:
+            return self._staged(b, b.axis(channel), inner, pitch=self.lanes)
+        return self._staged(b, inner, pitch=self.lanes)
+
+    def c(self) -> Layout:
+        problem, c = self.problem, self.problem.c
+        if sums_in_place(c.view, problem.epilogue, self.dtype) and c.dense_along(problem.inner_axis_of_c):
+            return Layout.in_place(c.view)
+        return self._staged(c, problem.inner_axis_of_c)
