@@ -32,6 +32,12 @@ def test_every_tile():
     assert len({(s.tiles["rows"], s.tiles["columns"]) for s in schedules}) == 6
 
 
+def test_the_narrow_tiles_on_a_channels_first_weight_gradient():
+    x, y = random((2, 32, 9, 12)), random((2, 15, 9, 12))
+    with convolt.options(algorithm="implicit_gemm"):
+        assert len(check_every_schedule(SITE, grad.conv2d_weight, x, (15, 32, 3, 3), y, padding=1)) > 2
+
+
 @pytest.mark.parametrize(("layout", "channels"), [("first", 8), ("first", 3), ("last", 64), ("offset", 8), ("gaps", 5)])
 def test_implicit_gemm_fetches(layout, channels):
     x, w = random((3, channels, 19, 24), layout=layout), random((20, channels, 3, 2), layout=layout)

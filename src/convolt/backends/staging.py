@@ -42,7 +42,7 @@ class _Copy:
         self.start = self.first - self.below
 
     def host(self, address: int) -> np.ndarray:
-        return np.frombuffer((ctypes.c_char * self.nbytes).from_address(address - self.below), np.uint8)
+        return np.asarray((ctypes.c_uint8 * self.nbytes).from_address(address - self.below))
 
     def elements(self, span: np.ndarray) -> np.ndarray:
         size = self.view.itemsize

@@ -85,7 +85,7 @@ def _sharded_dims(call: ConvCall, input: DTensor) -> dict[int, int]:
     return dims
 
 
-def _local(array: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Tensor:
+def _local(array: Any, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Tensor:
     """This rank's part of an operand broadcast to `shape`. A plain tensor is taken to be the same on all ranks."""
     if not isinstance(array, DTensor):
         array = DTensor.from_local(array, mesh, [Replicate()] * mesh.ndim)

@@ -112,7 +112,7 @@ def gathered(nest: Nest, planner: Planner[Adapter]) -> Schedule:
 def _unrolls(nest: Nest) -> Iterator[dict[int, int]]:
     """Outputs and taps along the last two axes, a few filters, and four channels where they are contiguous."""
     x, sizes = nest.factors[0], nest.sizes
-    choices = {FILTER: (8,) if FILTER not in nest.summed and sizes[FILTER] > 4 else (4,)}
+    choices: dict[int, tuple[int, ...]] = {FILTER: (8,) if FILTER not in nest.summed and sizes[FILTER] > 4 else (4,)}
     choices |= {loop: (1, 4) for loop in (GROUP, CHANNEL) if x.stride(loop) == 1 and sizes[loop] % 4 == 0}
     axes = [(out, tap) for out, tap in zip(OUTS, TAPS) if sizes[out] > 1]
     for (out, tap), counts in zip(axes[::-1], ((1, 4), (1, 4, 8))):

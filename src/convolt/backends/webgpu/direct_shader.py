@@ -125,7 +125,7 @@ def _guards(code: Code, corner: Mapping[int, str], ends: Mapping[int, str], poin
 
 
 def _accumulate(code: Code, block: Block, corner: dict[int, str], sums: Sequence[tuple[str, Point]]) -> None:
-    nest, ends = code.nest, {}
+    nest, ends = code.nest, dict[int, str]()
     axes = [block.vector_axis(nest, factor) for factor in nest.factors]
     bound = [code.bind(factor, axis is not None) for factor, axis in zip(nest.factors, axes)]
     depth = sorted(nest.depth, key=lambda loop: -abs(nest.factors[0].stride(loop)))

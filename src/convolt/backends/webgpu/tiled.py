@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ...planning import Algorithm, NoFit, Planner, Schedule, chain
+from ...planning import Algorithm, NoFit, Planner, Schedule, Step, chain
 from ...problem import Conv, Gemm, cdiv, round_up
 from .device import Adapter
 from .direct import category, gathered
@@ -44,7 +44,7 @@ def _splits(m: Matrices, tile: Tile, planner: Planner[Adapter]) -> Iterator[tupl
 
 
 def _schedule(m: Matrices, tile: Tile, cost: float, terms: int, planner: Planner[Adapter]) -> Schedule:
-    parts, after = cdiv(m.nest.count(m.depth), terms), ()
+    parts, after = cdiv(m.nest.count(m.depth), terms), tuple[Step, ...]()
     if parts > 1:
         batch = [len(m.nest.sizes), *m.batch]
         nest, adding = partial_sums(m.nest.extended(parts), [*batch, *m.rows, *m.columns])
