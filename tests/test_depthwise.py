@@ -39,7 +39,7 @@ LAYERS = {
     "strided volumes": Layer("weight", (2, 3, 7, 8, 6), (3, 3, 3), multiplier=2, geometry=(2, 1, 1)),
     "pixels": Layer("weight", (5, 104, 9, 7), (3, 3), "last"),
     "strided pixels": Layer("input", (3, 6, 11, 12), (5, 5), "last", "float32", geometry=(2, 2, 1)),
-    "voxels": Layer("forward", (2, 54, 5, 6, 7), (3, 3, 3), "last", "float16"),
+    "voxels": Layer("forward", (2, 54, 5, 6, 7), (3, 3, 3), "last", "float16", geometry=(1, 2, (2, 1, 1))),
     "sequences": Layer("input", (3, 24, 77), (7,), "last", multiplier=2, geometry=(1, "causal", 2)),
 }
 

@@ -8,7 +8,8 @@ from ..device import Gpu
 from . import channels_first, channels_last
 from .stencil import is_depthwise
 
-SLICES = (2, 3, 4, 6, 8, 11, 16, 32)
+SLICES = (2, 3, 4, 6, 8, 11)
+FEW = 3  # slices of a channels-last filter; with more, a change of layout costs less
 
 
 def whole(problem: Conv, planner: Planner[Gpu]) -> list[Schedule]:
@@ -32,8 +33,8 @@ def slices(problem: Conv, axis: int, count: int) -> Iterator[Conv]:
 def sliced(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """The fewest slices of the filter's outermost axis that fit, and one step more."""
     axis = 0 if problem.w.shape[3] > 1 else 1
-    taps, offered = problem.w.shape[3 + axis], 0
-    for count in sorted({cdiv(taps, n) for n in SLICES} - {taps}, reverse=True):
+    taps, offered, most = problem.w.shape[3 + axis], 0, FEW if problem.x.strides[1] == 1 else SLICES[-1]
+    for count in sorted({cdiv(taps, n) for n in SLICES if n <= most} - {taps}, reverse=True):
         solved = []
         for part in slices(problem, axis, count):
             if not (found := whole(part, planner)):

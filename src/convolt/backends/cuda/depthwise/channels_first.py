@@ -16,14 +16,15 @@ from .finals import repaired, summed
 from .patches import BLOCK, Band, Shape, patch
 from .planes import depthwise_planes, depthwise_planes_weight
 from .runs import Split
-from .stencil import Rule
+from .stencil import Rule, whole_periods
 from .sums import table_bytes
-from .timing import MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
+from .timing import LENGTHS_TIMED, MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
 
 ROWS, COLUMNS, LINE_COLUMNS = (2, 4, 7), (2, 4, 7, 8), (8, 14, 24, 30, 40)
-BANDED_ROWS, BANDED_LINE_COLUMNS = (1, 2, 4, 7, 14), (16, 48, 80)
+BANDED_ROWS, BANDED_COLUMNS = (1, 2, 4, 7, 14), (16, 48, 80)
 OTHER_REGISTERS = 48  # for addresses and counters
 STAGES = 3
+MATRIX_CYCLES = 6.4  # of an H100's multiprocessor, for one product in each of a block's warps
 
 
 class Tile(NamedTuple):
@@ -35,20 +36,16 @@ class Tile(NamedTuple):
     steps: int
 
 
-def shapes(rules: tuple[Rule, ...], lines: bool, dtype: str) -> Iterator[Shape]:
-    _, height, width = rules
-
-    def whole(sizes: tuple[int, ...], rule: Rule) -> list[int]:
-        """Multiples of the period: each size rounded up, and as many periods."""
-        return sorted({n for size in sizes for n in (round_up(size, rule.period), size * rule.period)})
-
-    for rows, columns in itertools.product(
-        whole((1,) if lines else ROWS, height), whole(LINE_COLUMNS if lines else COLUMNS, width)
-    ):
-        yield Shape(rows, columns)
-    if dtype != "float32" and width.stride in (1, 2, 4) and math.prod(rule.taps for rule in rules) > 9:
-        for rows in whole((1,) if lines else BANDED_ROWS, height):
-            yield from (Shape(rows, columns, True) for columns in (BANDED_LINE_COLUMNS if lines else (16,)))
+def shapes(rules: tuple[Rule, ...], parts: tuple[Tensor, ...]) -> Iterator[Shape]:
+    (_, height, width), view = rules, parts[1].view
+    lines = all(tensor.view.shape[3] == 1 for tensor in parts)
+    wide = view.shape[4] > THREADS * 4  # a row of patches must fit a block
+    columns = LINE_COLUMNS if lines or wide else COLUMNS
+    sizes = itertools.product((1,), (1,) if lines else ROWS, columns)
+    yield from (Shape(rows, columns) for _, rows, columns in whole_periods(sizes, rules))
+    if parts[0].view.itemsize == 2 and width.stride in (1, 2, 4) and math.prod(rule.taps for rule in rules) > 9:
+        for (rows,) in whole_periods(zip((1,) if lines else BANDED_ROWS), (height,)):
+            yield from (Shape(rows, columns, True) for columns in BANDED_COLUMNS[: None if lines or wide else 1])
 
 
 class Arithmetic(NamedTuple):
@@ -73,7 +70,7 @@ def arithmetic(dealing: Dealing, rules: tuple[Rule, ...]) -> Arithmetic:
     if shape.banded:
         blocks = Band.of(rules[2]).blocks
         products = pairs * shape.columns // (2 * BLOCK) * cdiv(blocks, 2)
-        cycles = 3.2 * products * (1 if weight else blocks / round_up(blocks, 2))
+        cycles = MATRIX_CYCLES * products * (1 if weight else blocks / round_up(blocks, 2))
         held, values = filter_rows * (cdiv(blocks, 2) * 4 if weight else blocks), 2 * len(source.held)
         turns, kept = weight * (rows * len(source.held) + outputs // 2), outputs // (1 + weight)
     else:
@@ -93,55 +90,56 @@ def arithmetic(dealing: Dealing, rules: tuple[Rule, ...]) -> Arithmetic:
     return Arithmetic(instructions, products, cycles, turns, rows, held, registers)
 
 
-def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> Tile | None:
+def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
     counts = arithmetic(dealing, rules)
     registers = register_limit(counts.registers)
     if registers is None or counts.products > MOST_PRODUCTS or counts.rows > 64:
-        return None
+        return []
 
     def copied(deal: Deal) -> int:
         return THREADS // deal.lanes * sum(dealing.slot(i, deal) * w.planes for i, w in enumerate(dealing.windows))
 
     deal = min(dealing.deals(), key=lambda d: dealing.blocks(d) * (counts.instructions + copied(d) / 80), default=None)
     if deal is None or dealing.blocks(deal) * THREADS >= 2**31:
-        return None
-    stages = STAGES if 3 * dealing.sides(deal, STAGES)[1] < gpu.shared_bytes else 2
-    shared = max(dealing.sides(deal, stages)[1], table_bytes(counts.held) * dealing.weight)
-    if shared > gpu.shared_bytes - 1024:
-        return None
+        return []
+    stages = STAGES if 3 * dealing.sides(deal, STAGES, STAGES)[1] < gpu.shared_bytes else 2
+    table = table_bytes(counts.held) * dealing.weight
+    shared = tuple(max(dealing.sides(deal, stages, steps + 1)[1], table) for steps in range(stages))
+    if shared[-1] > gpu.shared_bytes - 1024:
+        return []
     rows = [counts.rows] + [w.planes * w.rows for w in dealing.windows[1:]]
-    banks = WARPS * (counts.turns + sum(n * dealing.conflicts(i, deal) for i, n in enumerate(rows))) + copied(deal) / 96
-    blocks, views = dealing.blocks(deal), [tensor.view for tensor in dealing.tensors]
-    needed = sum(view.nbytes for view in views) / (blocks * dealing.total)
-    taps = math.prod(rule.taps for rule in rules)
-    work = Work(
-        blocks,
-        dealing.total,
-        dealing.reaches[0].lag,
-        (counts.instructions * 1.1, banks * 1.1, counts.matrix_cycles * 6.06e6 / gpu.sm_flops),
-        needed + 0.25 * max(copied(deal) - needed, 0),  # halos mostly come from the cache
-        350 + counts.held * (10 if dealing.shape.banded else 4) + 400 * dealing.weight,
-        registers,
-        shared,
-        dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes) / dealing.together(deal),
-        stages - 1,
+    banks = (
+        WARPS * (2 * counts.turns + sum(n * dealing.conflicts(i, deal) for i, n in enumerate(rows))) + copied(deal) / 96
     )
-    return Tile(dealing, deal, stages, work, *work.chunked(gpu))
+    needed, own = sum(t.view.nbytes for t in dealing.tensors), dealing.tensors[1].view.nbytes * (not dealing.weight)
+    steps, taps = dealing.blocks(deal) * dealing.total, math.prod(rule.taps for rule in rules)
+    work = Work(
+        needed,
+        cycles=(counts.instructions * 1.1, banks * 1.1, counts.matrix_cycles * 6.06e6 / gpu.sm_flops),
+        halo=max(copied(deal) - needed / steps, 0),
+        fresh=(needed - own) / steps,
+        ahead=stages - 1,
+        setup=400 + counts.held * (8 if dealing.shape.banded else 3) + 400 * dealing.weight,
+        partial=dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes) / dealing.together(deal),
+        registers=registers,
+        shared=shared,
+    )
+    chunkings = work.chunkings(gpu, dealing.blocks(deal), dealing.total, dealing.reaches[0].lag)
+    return [Tile(dealing, deal, stages, work, *chunking) for chunking in chunkings[:LENGTHS_TIMED]]
 
 
 def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], gpu: Gpu) -> list[Tile]:
-    lines = all(tensor.view.shape[3] == 1 for tensor in parts)
-    if math.prod(rule.taps for rule in rules) > 4096:
+    if problem.taps > 4096:
         return []
-    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in shapes(rules, lines, problem.dtype))
-    found = (rated(dealing, rules, gpu) for dealing in dealings)
-    return sorted(filter(None, found), key=lambda tile: tile.cost)
+    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in shapes(rules, parts))
+    return sorted((tile for dealing in dealings for tile in rated(dealing, rules, gpu)), key=lambda tile: tile.cost)
 
 
 def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planner: Planner[Gpu]) -> Schedule:
     dealing, deal, stages, work, cost, steps = tile
     shape, gpu, chunks = dealing.shape, planner.device, cdiv(dealing.total, steps)
-    source, dense, residual = (*dealing.sides(deal, stages)[0], None)[:3]
+    taken = steps + dealing.reaches[0].lag
+    source, dense, residual = (*dealing.sides(deal, stages, taken)[0], None)[:3]
     blocks, parts, together = dealing.blocks(deal), dealing.parts(deal), dealing.together(deal)
     split = Split(
         channels=dealing.channels,
@@ -164,7 +162,9 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
     arguments["P"] = patch(rules, shape, dealing.formats, dealing.weight)
 
     def launched(kernel: Any, **more: Any) -> Schedule:
-        launch = Launch(kernel, (grid,), arguments | more, WARPS, 1, work.registers, work.shared, waits=gpu.sm >= 90)
+        launch = Launch(
+            kernel, (grid,), arguments | more, WARPS, 1, work.registers, work.room(taken), waits=gpu.sm >= 90
+        )
         how = "a banded matrix on tensor cores" if shape.banded else "multiply-adds"
         described = {"rows": shape.rows, "columns": shape.columns, "banded": shape.banded, "steps": steps}
         return Schedule(

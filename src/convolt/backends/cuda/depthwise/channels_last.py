@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule
@@ -13,10 +14,10 @@ from ..launch import Launch, Wide, Written
 from ..portable.tiling import divisor
 from .finals import summed
 from .pixels import Image, Spread, depthwise_pixels, depthwise_pixels_weight
-from .stencil import Stencil, reach
+from .stencil import Stencil, reach, whole_periods
 from .sums import table_bytes
-from .timing import MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
-from .vectors import Stack, members, slide
+from .timing import LENGTHS_TIMED, MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
+from .vectors import Stack, members, slide, undilated
 
 PATCHES = {  # planes, rows and columns, by the number of spatial axes
     1: [(planes, 1, 1) for planes in (2, 4, 8)],
@@ -25,15 +26,25 @@ PATCHES = {  # planes, rows and columns, by the number of spatial axes
 }
 OTHER_REGISTERS = 50  # for addresses and counters
 IN_FLIGHT = 56 * 1024  # bytes for each multiprocessor, not counting halos
+IMAGES = (2, 3, 4, 6, 8, 16, 32)
 SECTOR = 32
 
 
 class Tile(NamedTuple):
     stack: Stack
-    stages: int
-    spread: Spread
     work: Work
     cost: float
+    images: int
+    steps: int
+
+
+@lru_cache(256)
+def _slab(vectors: int, nbytes: int) -> int:
+    """The vectors in a slab: whole sectors, and few enough that a block holds neighbouring patches."""
+    if vectors <= 40:
+        return vectors
+    widths = range(max(SECTOR // nbytes, 8), 65, SECTOR // nbytes)
+    return min(widths, key=lambda n: round_up(vectors, n) * (1 + 8 / (n * nbytes) + n / 1024 + 0.05 * (n % 8 > 0)))
 
 
 class Sliding:
@@ -48,6 +59,7 @@ class Sliding:
         self.views = tuple(view.permute(0, 1, *(2 + i for i in order)) for view in views)
         self.w = problem.w.select(2, 0).permute(0, 1, *(2 + i for i in order))
         self.rules, self.rank = tuple(rules[i] for i in order), len(real)
+        self.sliding, self.spacing = undilated(self.rules[0])
         read, own = members(problem.role, problem.k)
         self.members = (read, own, own)
 
@@ -58,28 +70,19 @@ class Sliding:
             accesses = [(view, groups * n) for view, n in zip(self.views, self.members)]
             fits = all(n * view.itemsize in (4, 8, 16) and view.vector(1) >= n for view, n in accesses)
             if fits and self.problem.groups % groups == 0:
-                sizes = PATCHES[self.rank]
-                whole = {tuple(round_up(n, rule.period) for n, rule in zip(size, self.rules)) for size in sizes}
-                whole |= {tuple(n * rule.period for n, rule in zip(size, self.rules)) for size in sizes}
-                yield from (Stack(planes, rows, columns, groups) for planes, rows, columns in sorted(whole))
+                yield from (Stack(*size, groups) for size in whole_periods(PATCHES[self.rank], self.rules))
 
     def lanes(self, stack: Stack) -> int:
-        """The width of a slab: whole sectors, and few enough that a block holds neighbouring patches."""
-        vectors, nbytes = self.problem.groups // stack.groups, stack.groups * self.views[0].itemsize
-        if vectors <= 40:
-            return vectors
-        widths = range(max(SECTOR // nbytes, 8), 65, SECTOR // nbytes)
-        return min(widths, key=lambda n: round_up(vectors, n) * (1 + 8 / (n * nbytes) + n / 1024 + 0.05 * (n % 8 > 0)))
+        return _slab(self.problem.groups // stack.groups, stack.groups * self.views[0].itemsize)
 
-    def tile(self, stack: Stack) -> Tile | None:
+    def work(self, stack: Stack) -> Work | None:
         problem, gpu, weight = self.problem, self.gpu, self.weight
-        reaches = tuple(map(reach, self.rules, stack[:3]))
+        reaches = tuple(map(reach, (self.sliding, *self.rules[1:]), stack[:3]))
         (depth, *others), own = reaches, math.prod(stack[:3])
         pixels = len({i % depth.ins for *_, i in depth.terms}) * math.prod(len({m[2] for m in r.terms}) for r in others)
         held, outputs = stack.groups * problem.k * problem.taps, own * stack.groups * self.members[1]
         products = math.prod(len(r.terms) for r in reaches) * stack.groups * problem.k
-        waiting = len({(i // depth.ins, o) for o, _, i in depth.terms}) * outputs // stack.planes
-        waiting = max(waiting, outputs * min(depth.lag + 1, 2))
+        waiting = (depth.lag + 1) * outputs
         registers = register_limit(held + waiting + 2 * stack.groups + stack.columns + OTHER_REGISTERS)
         if registers is None or products > MOST_PRODUCTS or pixels > 64:
             return None
@@ -95,59 +98,69 @@ class Sliding:
             return None
 
         narrow = self.views[0].itemsize == 2
-        instructions = 45 + products + pixels * (4 + narrow * sizes[0] / 2) + own * (3 + weight) + outputs * narrow
-        instructions += (waiting - outputs) * (1 if weight else 0.3)
-        banks = WARPS * (3 * queued + own * sizes[1]) / 4
-        vectors, lanes = problem.groups // stack.groups, self.lanes(stack)
-        total, down, along = (cdiv(n, r.outs) for n, r in zip(self.views[1].shape[2:], reaches))
-        slabs, options = cdiv(vectors, lanes), []
-        for images in {cdiv(problem.batch, groups) for groups in (problem.batch, 64, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)}:
-            blocks = cdiv(cdiv(problem.batch, images) * down * along * lanes, THREADS)
-            needed = sum(view.nbytes for view in self.views) / (blocks * slabs * total)
-            work = Work(
-                blocks * slabs,
-                total,
-                depth.lag * 0.6,  # steps in the padding multiply nothing
-                (instructions * 1.1 * images, banks * images),
-                needed + 0.1 * THREADS * (queued - fresh) * images,
-                200 + held * (8 + 4 * weight),
-                registers,
-                shared,
-                weight * 4 * held * lanes,
-                (stages - 1) / images,
+        instructions = 60 + products + pixels * (4.5 + narrow * sizes[0] / 2) + own * (4 + weight) + outputs * narrow
+        instructions += (waiting - outputs) * (1 if weight else 0.5)
+        return Work(
+            sum(view.nbytes for view in self.views),
+            cycles=(instructions * 1.05, WARPS * (3 * queued + own * sizes[1]) / 4),
+            halo=THREADS * (queued - fresh) * (1 if sizes[0] == 16 else 0.3),  # narrower copies are cached nearby
+            fresh=THREADS * fresh,
+            ahead=stages - 1,
+            setup=300 + held * (6 + 4 * weight),
+            partial=weight * 4 * held * self.lanes(stack),
+            registers=registers,
+            shared=(shared,),
+        )
+
+    def counts(self, stack: Stack, images: int) -> tuple[int, ...]:
+        """Steps, rows and columns of patches, lanes, slabs, and blocks for each slab and chunk."""
+        total, down, along = map(
+            cdiv, self.views[1].shape[2:], (stack.planes * self.spacing, stack.rows, stack.columns)
+        )
+        lanes = self.lanes(stack)
+        blocks = cdiv(cdiv(self.problem.batch, images) * down * along * lanes, THREADS)
+        return total, down, along, lanes, cdiv(self.problem.groups // stack.groups, lanes), blocks
+
+    def tiles(self, stack: Stack) -> list[Tile]:
+        """A thread takes a chunk of one image, or several whole images."""
+        work, batch, (total, *_, slabs, blocks) = self.work(stack), self.problem.batch, self.counts(stack, 1)
+        if work is None or blocks * THREADS * self.spacing >= 2**31:
+            return []
+        lag = reach(self.sliding, stack.planes).lag * 0.7  # steps in the padding multiply nothing
+        found = [
+            (cost, 1, steps) for cost, steps in work.chunkings(self.gpu, blocks * slabs * self.spacing, total, lag)
+        ]
+        for images in {cdiv(batch, cdiv(batch, n)) for n in IMAGES if n * total < 1024} - {1}:
+            blocks = self.counts(stack, images)[-1]
+            found.append(
+                (work.time(self.gpu, blocks * slabs * self.spacing, images * (total + lag / 2), 0), images, total)
             )
-            cost, steps = work.chunked(gpu)
-            spread = Spread(
-                vectors,
-                *map(divisor, (slabs, lanes, blocks)),
-                problem.batch,
-                images,
-                divisor(down),
-                divisor(along),
-                steps,
-                total,
-            )
-            if blocks * THREADS < 2**31 and images * (steps + depth.lag) < 2**31:
-                options.append(Tile(stack, stages, spread, work, cost))
-        return min(options, key=lambda tile: tile.cost, default=None)
+        return [Tile(stack, work, *option) for option in sorted(found)[:LENGTHS_TIMED]]
 
     def image(self, i: int, stack: Stack) -> Image:
         view = self.views[i]
         batch, _, *strides = (s * view.itemsize * (n > 1) for n, s in zip(view.shape, view.strides))
         leads = [reach(rule, outs).lead * (i == 0) for rule, outs in zip(self.rules, stack)]
         pointer = Written(view) if i == 1 and not self.weight else view
-        return Image(pointer, Wide(batch), *strides, *view.shape[2:], *leads)
+        return Image(pointer, Wide(batch), tuple(strides), view.shape[2:], tuple(leads))
 
     def schedule(self, tile: Tile, planner: Planner[Gpu]) -> Schedule:
-        problem, (stack, stages, spread, work, cost), waits = self.problem, tile, self.gpu.sm >= 90
-        parts, dtypes = spread.blocks.size * cdiv(spread.total, spread.steps), tuple(view.dtype for view in self.views)
+        problem, (stack, work, cost, images, steps), waits = self.problem, tile, self.gpu.sm >= 90
+        total, down, along, lanes, slabs, blocks = self.counts(stack, images)
+        counts = map(divisor, (slabs, lanes, blocks, down, along))
+        spread = Spread(problem.groups // stack.groups, problem.batch, images, steps, total, *counts)
+        parts, stages, dtypes = (
+            blocks * cdiv(total, steps) * self.spacing,
+            work.ahead + 1,
+            tuple(view.dtype for view in self.views),
+        )
         arguments: dict[str, Any] = {"source": self.image(0, stack), "spread": spread, "WAITS": waits}
         arguments["P"] = slide(self.rules, stack, problem.role, problem.k, dtypes, stages)
 
         def launched(kernel: Any, **more: Any) -> Schedule:
-            grid = (parts * spread.slabs.size,)
-            launch = Launch(kernel, grid, arguments | more, WARPS, 1, work.registers, work.shared, waits=waits)
-            described = stack._asdict() | {"images": spread.images, "steps": spread.steps, "stages": stages}
+            grid = (parts * slabs,)
+            launch = Launch(kernel, grid, arguments | more, WARPS, 1, work.registers, work.shared[0], waits=waits)
+            described = stack._asdict() | {"images": images, "steps": steps, "stages": stages}
             return Schedule(
                 (launch,), cost, "threads slide over vectors of channels, the filter in registers", described
             )
@@ -169,6 +182,6 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if problem.taps * problem.k > 256:
         return
     sliding = Sliding(problem, planner.device)
-    ranked = sorted(filter(None, map(sliding.tile, sliding.stacks())), key=lambda tile: tile.cost)
+    ranked = sorted((tile for stack in sliding.stacks() for tile in sliding.tiles(stack)), key=lambda tile: tile.cost)
     for tile in planner.shortlist(ranked[:TIMED], lambda tile: tile.cost):
         yield sliding.schedule(tile, planner)

@@ -126,7 +126,7 @@ class Dealing:
         return cdiv(cdiv(self.channels, deal.pack) * self.parts(deal), THREADS // deal.lanes)
 
     def slot(self, i: int, deal: Deal) -> int:
-        """Bytes that hold any run of tensor `i`, wherever it starts."""
+        """Bytes that hold any run of tensor `i`, wherever it starts. An odd number of pieces spreads the banks."""
         tensor, window, (height, width) = self.tensors[i], self.windows[i], self.tensors[i].view.shape[3:]
         if self.lines:
             columns = Reach(0, window.columns, window.left, window.width, ())
@@ -134,15 +134,15 @@ class Dealing:
         else:
             rows = self.reaches[1] if i == 0 else Reach.plain(self.shape.rows)
             elements = _extent(rows, deal.count // self.along, self.down, height, deal.pack) * tensor.pitch
-        return round_up(elements * window.size + 16 * window.ragged + 2 * window.edge * self.lines, 16)
+        return round_up(elements * window.size + 16 * window.ragged + 2 * window.edge * self.lines, 16) | 16
 
     @property
     def zeros(self) -> int:
         """Bytes of zeros that any row of a window fits in. As many are left free after the last buffer."""
         return max(round_up((max(w.high, 0) - min(w.low, 0) + w.columns) * w.size, 16) for w in self.windows) + 16
 
-    def sides(self, deal: Deal, stages: int) -> tuple[list[Side], int]:
-        """Each tensor's argument, and the shared memory that they take."""
+    def sides(self, deal: Deal, stages: int, steps: int) -> tuple[list[Side], int]:
+        """Each tensor's argument, and the shared memory that they take in a block of so many steps."""
         found, base = [], ZEROS.value + self.zeros
         for i, (tensor, window) in enumerate(zip(self.tensors, self.windows)):
             view, slot, written = tensor.view, self.slot(i, deal), i == 1 and not self.weight
@@ -157,11 +157,11 @@ class Dealing:
             leads = (self.reaches[0].lead, self.reaches[1].lead) if i == 0 else (0, 0)
             share, buffer = sharing(tensor.share), slot * (THREADS // deal.lanes)
             pointer = Written(view) if written else whole
-            steps = map(Wide, (outer, channel, *strides))
+            wide = map(Wide, (outer, channel, *strides))
             found.append(
-                Side(pointer, *steps, tensor.pitch * view.itemsize, share, *extents, *leads, base, buffer, slot)
+                Side(pointer, *wide, tensor.pitch * view.itemsize, share, *extents, *leads, base, buffer, slot)
             )
-            base += buffer * window.planes * (2 if written else stages)
+            base += buffer * window.planes * min(2 if written else stages, steps)
         return found, base + self.zeros
 
     def conflicts(self, i: int, deal: Deal) -> int:

@@ -28,31 +28,25 @@ class Spread(NamedTuple):
     """
 
     vectors: int
+    batch: int
+    images: int
+    steps: int
+    total: int
     slabs: Divisor
     lanes: Divisor
     blocks: Divisor
-    batch: int
-    images: int
     down: Divisor
     along: Divisor
-    steps: int
-    total: int
 
 
 class Image(NamedTuple):
-    """A kernel argument: one tensor, with strides in bytes. `front`, `top` and `left` are where its windows start."""
+    """A kernel argument: one tensor, with strides in bytes. `leads` are where its first window starts."""
 
     pointer: Any
     batch_stride: int
-    plane_stride: int
-    row_stride: int
-    column_stride: int
-    depth: int
-    height: int
-    width: int
-    front: int
-    top: int
-    left: int
+    strides: tuple[int, ...]
+    sizes: tuple[int, ...]
+    leads: tuple[int, ...]
 
 
 class Slider(NamedTuple):
@@ -63,20 +57,22 @@ class Slider(NamedTuple):
     images: Any
     row: Any
     column: Any
+    phase: Any
     start: Any
     stop: Any
 
 
 @gluon.jit
-def slider(spread: Spread) -> Slider:
+def slider(spread: Spread, P: tl.constexpr) -> Slider:
     rest, slab = divide(tl.program_id(0), spread.slabs)
     chunk, block = divide(rest, spread.blocks)
+    chunk, phase = chunk // P.spacing, chunk % P.spacing
     rest, lane = divide(block * THREADS + t.thread_id(), spread.lanes)
     rest, column = divide(rest, spread.along)
     group, row = divide(rest, spread.down)
     vector, image, start = slab * spread.lanes.size + lane, group * spread.images, chunk * spread.steps
     images = tl.where(vector < spread.vectors, tl.minimum(spread.images, spread.batch - image), 0)
-    return Slider(vector, image, images, row, column, start, tl.minimum(start + spread.steps, spread.total))
+    return Slider(vector, image, images, row, column, phase, start, tl.minimum(start + spread.steps, spread.total))
 
 
 @gluon.jit
@@ -93,26 +89,24 @@ def _moved(pointer: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor
 @gluon.jit
 def _corner(side: Image, me: Slider, image: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tl.tuple:
     """The address of the first pixel of a step's window, and its coordinates."""
-    plane = step * W.steps[0] + side.front
-    row, column = me.row * W.steps[1] + side.top, me.column * W.steps[2] + side.left
+    plane = step * W.steps[0] + side.leads[0] + me.phase
+    row, column = me.row * W.steps[1] + side.leads[1], me.column * W.steps[2] + side.leads[2]
     pointer = side.pointer.to(tl.int64) + me.vector * W.bytes + me.image * side.batch_stride
-    pointer = _moved(_moved(pointer, row, side.row_stride), column, side.column_stride)
-    return _moved(pointer + image * side.batch_stride, plane, side.plane_stride), plane, row, column
+    pointer = _moved(_moved(pointer, row, side.strides[1]), column, side.strides[2])
+    return _moved(pointer + image * side.batch_stride, plane, side.strides[0]), plane, row, column
 
 
 @gluon.jit
 def _pixel(side: Image, corner: tl.tuple, wanted: tl.tensor, I: tl.constexpr, W: tl.constexpr) -> tl.tuple:  # noqa: E741
     """The address of one pixel of the window, and whether it exists."""
-    pointer, plane, row, column = corner
-    if W.pixels[I][0] > 0:
-        pointer = _moved(pointer, W.pixels[I][0], side.plane_stride)
-    if W.pixels[I][1] > 0:
-        pointer = _moved(pointer, W.pixels[I][1], side.row_stride)
-    if W.pixels[I][2] > 0:
-        pointer = _moved(pointer, W.pixels[I][2], side.column_stride)
-    wanted &= _inside(plane + W.pixels[I][0], side.depth) & _inside(row + W.pixels[I][1], side.height)
-    width = t.instruction("selp.b32 {0}, {1}, 0, {2};", tl.int32, side.width, wanted)  # one for the whole row
-    return pointer, _inside(column + W.pixels[I][2], width)
+    pointer = corner[0]
+    for axis in tl.static_range(3):
+        if W.pixels[I][axis] > 0:
+            pointer = _moved(pointer, W.pixels[I][axis], side.strides[axis])
+        if axis != W.longest:
+            wanted &= _inside(corner[1 + axis] + W.pixels[I][axis], side.sizes[axis])
+    size = t.instruction("selp.b32 {0}, {1}, 0, {2};", tl.int32, side.sizes[W.longest], wanted)  # one for a whole line
+    return pointer, _inside(corner[1 + W.longest] + W.pixels[I][W.longest], size)
 
 
 @gluon.jit
@@ -160,14 +154,15 @@ def _multiply(
     sums: tl.tuple,
     held: tl.tuple,
     source: Image,
+    me: Slider,
     slot: tl.tensor,
     step: tl.tensor,
     SHIFTED: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     """Add one step's products, unless all its planes are padding."""
-    plane = step * P.planes + source.front
-    if (plane > -P.planes) & (plane < source.depth):
+    plane = step * P.advance + source.leads[0] + me.phase
+    if (plane > -P.advance) & (plane < source.sizes[0]):
         for i in tl.static_range(len(P.terms)):
             sums = t.products(sums, _values(slot, i, P.source), held, P.terms[i])
     elif SHIFTED:
@@ -188,7 +183,7 @@ def depthwise_pixels(
     P: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    shared, me = t.shared_base(), slider(spread)
+    shared, me = t.shared_base(), slider(spread, P)
     if WAITS:
         t.grid_wait()
     ahead = (0, me.start)
@@ -208,7 +203,7 @@ def depthwise_pixels(
         ahead = _prefetch(source, residual, me, shared, ahead, spare, P)
         t.copies_wait(P.stages - 1)
         sums = _multiply(
-            t.filled(P.outputs, 0.0) + carried, taps, source, _slot(shared, stage, P.source), step, True, P
+            t.filled(P.outputs, 0.0) + carried, taps, source, me, _slot(shared, stage, P.source), step, True, P
         )
         carried = t.part(sums, 0, P.lag * P.outputs)
         corner, wanted = (
@@ -238,7 +233,7 @@ def depthwise_pixels_weight(
     source: Image, dense: Image, partials: Strided, spread: Spread, P: tl.constexpr, WAITS: tl.constexpr
 ) -> None:
     """Each block writes one partial sum of its slab's filter."""
-    shared, me = t.shared_base(), slider(spread)
+    shared, me = t.shared_base(), slider(spread, P)
     if WAITS:
         t.grid_wait()
     ahead = (0, me.start)
@@ -253,7 +248,7 @@ def depthwise_pixels_weight(
         latest = ()
         for i in tl.static_range(P.outputs // P.vector):
             latest += _values(_slot(shared, stage, P.other), i, P.other)
-        sums = _multiply(sums, latest + earlier, source, _slot(shared, stage, P.source), step, False, P)
+        sums = _multiply(sums, latest + earlier, source, me, _slot(shared, stage, P.source), step, False, P)
         earlier = t.part(latest + earlier, 0, P.lag * P.outputs)
         step, stage, spare = _after(me, 0, step, P)[1], following(stage, P.stages), stage
     t.copies_wait(0)

@@ -134,13 +134,13 @@ def depthwise_planes(
         _prefetch(sides, runs, me, step + (STAGES - 1), spare, P.lag, P)
         done = step - P.lag
         if done > me.start:
-            flush(result, out, me, done - 1, (done - 1) & 1, P.dense)
+            flush(result, out, me, done - 1, (done - 1 - me.start) & 1, P.dense)
         sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, runs[0], shared, step, stage, False, P)
         carried, finished = t.part(sums, 0, P.lag * P.outputs), t.part(sums, P.lag * P.outputs, P.outputs)
         for i in tl.static_range(0, P.outputs * P.banded, 2):  # what spoils one sum of a pair leaves neither finite
             witness += finished[i] * 0.0
         for i in tl.static_range(P.dense.planes):
-            plane = origin(result, out, done, done & 1, done >= me.start, i, P.dense)
+            plane = origin(result, out, done, (done - me.start) & 1, done >= me.start, i, P.dense)
             for row in tl.static_range(P.dense.rows):
                 if residual is not None:
                     other = origin(residual, runs[1], done, stage, done >= me.start, i, P.residual)
@@ -156,7 +156,7 @@ def depthwise_planes(
                 write(result, out, plane, values, row, P.dense)
         stage, spare = following(stage, STAGES), stage
     t.sync(0, THREADS)
-    flush(result, out, me, me.stop - 1, (me.stop - 1) & 1, P.dense)
+    flush(result, out, me, me.stop - 1, (me.stop - 1 - me.start) & 1, P.dense)
     if P.banded:
         seen = t.any_lane(witness != witness).to(tl.int32)
         t.store(flags + tl.program_id(0) * (THREADS // 32) + (t.thread_id() >> 5), (seen,), t.thread_id() & 31 == 0)

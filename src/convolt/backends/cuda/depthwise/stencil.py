@@ -1,12 +1,13 @@
 """A depthwise pass as a stencil: which input and tap meet in each output, for forward and transposed passes alike."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import triton.language as tl
 
-from ....problem import Axis, Conv, View, cdiv
+from ....problem import Axis, Conv, View, cdiv, round_up
 
 
 class Rule(NamedTuple):
@@ -63,6 +64,15 @@ def reach(rule: Rule, outs: int) -> Reach:
     lead, last = min(i for *_, i in terms), max(i for *_, i in terms)
     ins = outs // stride if transposed else outs * stride
     return Reach(outs, ins, lead, last + 1 - lead, tuple((o, t, i - lead) for o, t, i in terms))
+
+
+def whole_periods(sizes: Iterable[Sequence[int]], rules: Sequence[Rule]) -> list[tuple[int, ...]]:
+    """Patches of about these sizes that the rules allow: each rounded up to whole periods, and as that many periods."""
+    found = set()
+    for size in sizes:
+        found.add(tuple(round_up(n, rule.period) for n, rule in zip(size, rules)))
+        found.add(tuple(n * rule.period for n, rule in zip(size, rules)))
+    return sorted(found)
 
 
 class Stencil(NamedTuple):

@@ -1,5 +1,6 @@
 """The time estimate that the depthwise kernels share: blocks that each take many equal steps."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,9 @@ WARPS = THREADS // 32
 CLOCK = 1750  # cycles in a microsecond
 REGISTER_LIMITS = (64, 80, 96, 128, 168, 255)  # each lets one block fewer share a multiprocessor
 MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
-TIMED = 6  # shapes of patch that are worth timing
+TIMED, LENGTHS_TIMED = 10, 3  # tiles that are worth timing, and how many of them may differ only in a block's length
+LENGTHS = (1, 2, 4, 8, 16, 32, 64)  # of a block, in steps or images
+CACHED = 0.25  # the cost of a byte that comes from the cache, over that of one from memory
 LATENCY = 1.2  # microseconds from a block's start to its first data
 
 
@@ -29,38 +32,41 @@ def wavefronts(addresses: Sequence[int], nbytes: int) -> int:
 
 
 class Work(NamedTuple):
-    """`blocks` blocks go through `total` steps, and `lag` more for each chunk into which those are cut."""
+    """What the blocks of one kernel do."""
 
-    blocks: int
-    total: int
-    lag: float
+    needed: int  # bytes that must move
     cycles: tuple[float, ...]  # for which one step of one block occupies each unit of a multiprocessor
-    moved: float  # bytes of one step of one block
+    halo: float  # bytes that one step of one block reads and another block reads too
+    fresh: float  # the other bytes that it reads
+    ahead: int  # steps whose loads are in flight together
     setup: float  # cycles, before and after a block's steps
+    partial: float  # bytes of partial sums that a block writes
     registers: int
-    shared: int
-    partial: float = 0  # bytes of partial sums that a block writes
-    ahead: float = 2  # steps whose loads are in flight together
+    shared: tuple[int, ...]  # bytes for a block of one step, of two, and so on; the last is enough for any
 
-    def resident(self, gpu: Gpu) -> int:
-        return min(2**16 // (self.registers * THREADS), (gpu.shared_bytes + 1024) // (self.shared + 1024))
+    def room(self, steps: float) -> int:
+        return self.shared[min(math.ceil(steps), len(self.shared)) - 1]
 
-    def time(self, gpu: Gpu, steps: int) -> float:
-        blocks, resident = self.blocks * cdiv(self.total, steps), self.resident(gpu)
-        together = min(resident, cdiv(blocks, gpu.multiprocessors))
-        waves = max(blocks / (together * gpu.multiprocessors), 1)
-        busy = _blended(self.cycles) * (steps + self.lag) + self.setup
-        busy *= (together + 0.8) / CLOCK  # one warp alone cannot keep a scheduler busy
-        moved = self.moved * (steps + self.lag / 2) + 2 * self.partial
-        memory = moved * blocks / waves / gpu.bandwidth
-        waiting = LATENCY * (1 + (steps + self.lag) / self.ahead / 1.5)
-        return LAUNCH_COST + _blended((busy, memory, waiting)) * (waves + 0.4 * (waves > 1))
+    def time(self, gpu: Gpu, blocks: int, steps: float, repeated: float) -> float:
+        """Each block takes `steps` steps, of which another block has `repeated` so many."""
+        resident = min(2**16 // (self.registers * THREADS), (gpu.shared_bytes + 1024) // (self.room(steps) + 1024))
+        each = blocks / gpu.multiprocessors
+        together, waves = min(resident, math.ceil(each)), max(each / resident, 1)
+        busiest = math.ceil(each) if each <= resident else max(each + 0.3 * resident, math.ceil(each))
+        busy = (_blended(self.cycles) * steps + self.setup) * busiest / CLOCK
+        busy *= 1 + 0.7 / together  # one warp alone cannot keep a scheduler busy
+        again = steps * self.halo * CACHED + repeated * self.fresh * 2 * CACHED + 4 * self.partial
+        memory = (self.needed + blocks * again) / gpu.bandwidth
+        # Multiprocessors get unequal shares of memory's speed. Many short blocks even that out.
+        memory *= 1.08 + 0.9 * (busiest / max(each, 1) - 1) if waves == 1 else 1 + 0.25 / waves
+        waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
+        return 2 * LAUNCH_COST + _blended((busy, memory, waiting))
 
-    def chunked(self, gpu: Gpu) -> tuple[float, int]:
-        """The least time, and the steps of a chunk that give it."""
-        fitting = max(self.resident(gpu) * gpu.multiprocessors // self.blocks, 1)
-        options = {cdiv(self.total, chunks) for chunks in (1, 2, 3, 4, 6, 8, 16, 32, 64, self.total, fitting)}
-        return min((self.time(gpu, steps), steps) for steps in options)
+    def chunkings(self, gpu: Gpu, blocks: int, total: int, lag: float) -> list[tuple[float, int]]:
+        """The time and the steps of each way to cut up `total` steps. Every chunk takes `lag` more."""
+        counts = {cdiv(total, steps) for steps in LENGTHS} | {1, 2, 3, 4, 6}
+        cuts = {(cdiv(total, steps), steps) for steps in (cdiv(total, count) for count in counts)}
+        return sorted((self.time(gpu, blocks * n, steps + lag, lag * (n - 1) / n), steps) for n, steps in cuts)
 
 
 def _blended(times: Sequence[float]) -> float:
