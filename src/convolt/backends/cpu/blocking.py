@@ -103,7 +103,7 @@ class Fit:
             box.extents = list(before)
 
     def _lay_out(self) -> bool:
-        """Place the operands, narrowing the box where a wide stride or dilation spreads its window; say if that works."""
+        """Place the operands, narrowing the box where a stride or dilation spreads its window; say if that works."""
         problem, box, lane = self.problem, self.box, self.problem.lane
         while True:
             self.panel = min(box.extents[lane], box.grains[lane]) if problem.paneled else box.extents[lane]
