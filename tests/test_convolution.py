@@ -99,6 +99,13 @@ def test_float16_overflows_only_when_the_result_does(site):
     check(site, convolt.conv1d, x, w)
 
 
+def test_small_groups_keep_their_activation(site):
+    """Triton 3.6 once compiled the activation out of a kernel that also flags NaNs."""
+    x, w = random((1, 15, 32), "float16"), random((9, 5, 1), "float16")
+    with convolt.options(algorithm="halo" if site.name == "hopper" else None):
+        check(site, convolt.conv1d, x, w, groups=3, activation="leaky_relu")
+
+
 def test_windows_wholly_in_the_padding(site):
     x, w, bias = random((1, 2, 3)), random((3, 2, 2)), random((3,))
     check(site, convolt.conv1d, x, w, bias, stride=3, padding=7, dilation=2)

@@ -1,5 +1,7 @@
 """The PTX emulator, against code that Triton generates and against kernels with planted mistakes."""
 
+import math
+
 import numpy as np
 import pytest
 import triton
@@ -67,14 +69,12 @@ def scalar_work(x, n, out, count, LANES: tl.constexpr):
 
 
 def test_tritons_scalar_code(view):
-    from scipy.special import erf
-
     x, n, out = random((250,)), np.arange(-128, 128, dtype="int32") * 3, np.full(256, np.nan, "float32")
     arguments = {"x": view(x), "n": view(n), "out": Written(view(out)), "count": 250, "LANES": 256}
     view.run(Launch(scalar_work, (1,), arguments))
     a = np.append(x, np.ones(6, "float32"))
     whole = np.trunc(n / 7) + np.fmod(n, 5) + (n >> 3) + np.fmod(np.trunc(n * 100003 / 250), 9) + np.trunc(a * 9)
-    real = erf(a) + np.exp(a) / (2 + abs(a)) + a.sum() + 2 * a.astype("bfloat16").astype(float)
+    real = np.vectorize(math.erf)(a) + np.exp(a) / (2 + abs(a)) + a.sum() + 2 * a.astype("bfloat16").astype(float)
     np.testing.assert_allclose(out, whole + real, atol=1e-4)
 
 
