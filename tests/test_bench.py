@@ -9,7 +9,7 @@ import torch
 from support.sites import GPU
 
 from convolt import ArgumentError
-from convolt.bench import lists, measuring, report, results, steps, suite, timing
+from convolt.bench import latency, lists, measuring, report, results, steps, suite, timing
 from convolt.bench.cases import CPU_FLOPS, Case, Layer, Product, Setup, cases_of
 from convolt.bench.results import Row
 from convolt.verification.isolation import Crashed
@@ -163,3 +163,11 @@ def test_a_model_gives_the_same_output_in_each_mode(name, mode, monkeypatch):
     setup = SETUP._replace(dtype="float32")
     eager, ours = (steps.measure(steps.Trial(name, m, "last"), setup) for m in ("eager", mode))
     torch.testing.assert_close(ours.outputs, eager.outputs, rtol=1e-3, atol=1e-3)
+
+
+def test_latency_is_measured_directly_and_under_enable(monkeypatch):
+    monkeypatch.setattr(latency, "LENGTHS", 4)
+    monkeypatch.setattr(latency, "BURST", 2)
+    assert list(latency.small_call(SETUP, "last")) == ["PyTorch", "convolt.conv2d", "enable()"]
+    found = latency.new_lengths(SETUP, ours=True)
+    assert 0 < found.median_ms <= found.worst_ms and len(found.growth) == 3 and bool(found.kernels) == GPU

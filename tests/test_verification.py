@@ -1,5 +1,6 @@
 """The checkers must pass what is right and, above all, catch what is wrong."""
 
+import contextlib
 import os
 import time
 from dataclasses import replace
@@ -19,6 +20,7 @@ from convolt.problem import Activation
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import coverage, elements, first_use, guarded, sampling, spot_check, tasks
+from convolt.verification.compiling import Compiler
 from convolt.verification.isolation import Crashed, Failed, Isolated
 
 PLACE = "cuda" if GPU else "cpu"
@@ -146,3 +148,19 @@ def test_a_kernel_that_fails_its_first_use_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
     monkeypatch.setattr(spot_check, "verify", None)
     assert "wrong" in first_use.fault(program, miscompiled) and first_use.fault(program, program.schedule) == ""
+
+
+class Aborts:
+    """Ends the process that unpickles it, as a compiler's failed assertion would."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_compiler_that_aborts_fails_one_kernel():
+    (launch,) = convolt.plan(convolt.im2col, Spec((1, 2, 8, 8)), 3, target="sm_80").program.schedule.steps
+    with contextlib.closing(Compiler(processes=1)) as compiler:
+        compiler._start("doomed", Aborts(), 80)
+        (key,) = compiler.submit([launch], 80)
+        assert compiler.result(key).error == ""
+        assert "died" in compiler.result("doomed").error
