@@ -118,7 +118,9 @@ def _build(launch: Launch, sm: int) -> Binary:
     source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, *_specialised(launch))
     target, warps = GPUTarget("cuda", sm, 32), triton.next_power_of_2(launch.warps)
     backend, context = make_backend(target), ir.context()
-    options = backend.parse_options({"num_warps": warps, "num_stages": launch.stages, "maxnreg": launch.registers})
+    options = backend.parse_options(
+        {"num_warps": warps, "num_stages": launch.stages, "maxnreg": launch.registers, "enable_fp_fusion": True}
+    )
     ir.load_dialects(context)
     backend.load_dialects(context)
     with patch.object(ASTFunction, "deserialize", lambda *arguments: _settled(_unsettled(*arguments))):

@@ -18,8 +18,7 @@ from .drain import Drain, bulk_map, target
 from .operands import Operand, by_rows, by_slabs, row_width, straddles
 from .pipeline import Order, Pipe, Splits, pipeline
 
-SPARE_REGISTERS = 24  # that a consumer needs beside its sums
-HASTEN = False
+SPARE_REGISTERS = 32  # that a consumer needs beside its sums
 STAGGER = 448  # elements
 BAND = 2048  # columns
 SHAPES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 4))  # consumers, and 64-row tiles for each
@@ -67,8 +66,9 @@ def shapes(rows: int, columns: int, promotes: bool, grain: int = 8) -> Iterator[
         height = 64 * consumers * tiles
         if height >= rows + 64 * max(tiles - 1, 1):
             continue
+        spare = SPARE_REGISTERS - 8 * (promotes and tiles == 1 and consumers == 2)
         for width in widths:
-            fits = width * tiles // (1 if promotes else 2) + SPARE_REGISTERS <= rings.ROLES[consumers].consumer
+            fits = width * tiles // (1 if promotes else 2) + spare <= rings.ROLES[consumers].consumer
             if fits and width % grain == 0 and (width >= min(columns, 96) or height <= 128):
                 yield consumers, tiles, width, 1
                 if rows > height >= 128 and width % 16 == 0 and width >= 96 and consumers > 1:
@@ -182,7 +182,7 @@ class Client(ABC):
         items = d.batch * round_up(d.row_tiles, d.cluster) * d.column_tiles
         # Where tiles differ in length, the short ones come last and even out the waves.
         waves = (
-            max(items / gpu.multiprocessors + 0.5, 1 / d.share)
+            max(items / gpu.multiprocessors + 0.6, 1 / d.share, cdiv(items, gpu.multiprocessors))
             if d.share < 1
             else cdiv(items * splits, gpu.multiprocessors)
         )
@@ -214,7 +214,7 @@ class Client(ABC):
                 self.pieces,
                 self.promotes,
                 design.producers,
-                splits == 1 or HASTEN,
+                splits == 1,
             ),
         )
         blocks = min(items * splits, gpu.multiprocessors * resident // design.cluster) * design.cluster

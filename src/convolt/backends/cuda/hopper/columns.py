@@ -90,4 +90,5 @@ def land(spots: Spots, group: tl.tensor, at: tl.tuple, column: tl.tensor, within
     for i in tl.static_range(4):
         if spots.sizes[i] is not None:
             exists = exists & (at[i].to(tl.uint32) < spots.sizes[i].to(tl.uint32))
-    return (group,) + at + (k,), exists
+    index = (group,) + at + (k,)  # the assignment makes tensors of constants, which Triton 3.9 cannot return
+    return index, exists

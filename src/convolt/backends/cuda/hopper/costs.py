@@ -8,27 +8,30 @@ from ..device import Gpu
 class Rates(NamedTuple):
     """In clocks, unless said otherwise."""
 
-    clock: float = 1650  # in a microsecond, under load
-    start: float = 4.5  # microseconds until the first stage is full
-    memory: float = 0.95  # of the bandwidth
-    softness: float = 6  # the power by which overlapping activities add up
-    row: float = 2.1  # the least that TMA takes for one row
-    cache: float = 50  # bytes that the second-level cache delivers in a clock
-    straddling: float = 1.4  # how much dearer rows are that cross lines or the tensor's edge
-    shared: float = 1.0  # over the time of moving 128 bytes a clock through shared memory
-    latency: float = 900  # of a stage's copies
-    stage: float = 20  # a consumer's own time for each stage
-    cluster: float = 1.02  # what keeping two blocks in step costs
-    tile: float = 300  # between one tile's last product and the next one's first
-    storing: float = 1.0  # over `Drain.clocks`
-    summing: float = 2.0  # microseconds for the kernel that adds partial sums
-    partials: float = 0.45  # and more for each megabyte of them
-    plane: float = 350  # the halo kernel's time for each plane, beside its products and stores
-    moving: float = 2.0  # and for each column of its sums
-    refetch: float = 1500  # from handing a stage back to having it full again
-    filter: float = 40  # bytes in a clock while all multiprocessors load their filters
-    narrow: float = 8  # bytes that memory wastes on each row that is only part of a pixel
-    overlap: float = 0.5  # the share of rows that two segments both load and memory serves twice
+    clock: float = 1740  # in a microsecond, under load
+    start: float = 4.46  # microseconds until the first stage is full
+    memory: float = 0.883  # of the bandwidth
+    softness: float = 4.79  # the power by which overlapping activities add up
+    blend: float = 2.99  # the same for a kernel's own time and the memory's
+    row: float = 1.82  # the least that TMA takes for one row
+    cache: float = 64.2  # bytes that the second-level cache delivers in a clock
+    straddling: float = 1.92  # how much dearer rows are that cross lines or the tensor's edge
+    shared: float = 0.915  # over the time of moving 128 bytes a clock through shared memory
+    latency: float = 434  # of a stage's copies
+    stage: float = 8.73  # a consumer's own time for each stage
+    cluster: float = 1.04  # what keeping two blocks in step costs
+    pairing: float = 0.716  # and the microseconds that starting them takes
+    rows: float = 2.48  # more for each 64 bytes of them
+    tile: float = 883  # between one tile's last product and the next one's first
+    storing: float = 1.1  # over `Drain.clocks`
+    summing: float = 3.56  # microseconds for the kernel that adds partial sums
+    partials: float = 0.457  # and more for each megabyte of them
+    plane: float = 100  # the halo kernel's time for each plane, beside its products and stores
+    moving: float = 0.634  # and for each column of its sums
+    refetch: float = 966  # from handing a stage back to having it full again
+    filter: float = 200  # bytes in a clock while all multiprocessors load their filters
+    narrow: float = 9.96  # bytes that memory wastes on each row that is only part of a pixel
+    overlap: float = 0.346  # the share of rows that two segments both load and memory serves twice
 
 
 H100 = Rates()
@@ -56,7 +59,7 @@ def _multiplying(r: Rates, count: float, columns: int, nbytes: float) -> float:
 
 
 def _total(r: Rates, clocks: float, nbytes: float, gpu: Gpu) -> float:
-    return r.start + _softly(r, clocks / r.clock, nbytes / gpu.bandwidth / r.memory)
+    return r.start + _softly(r._replace(softness=r.blend), clocks / r.clock, nbytes / gpu.bandwidth / r.memory)
 
 
 class Piping(NamedTuple):
@@ -81,12 +84,12 @@ class Piping(NamedTuple):
         multiplying = _multiplying(r, self.products, self.columns, self.stage_bytes)
         if self.consumers == 1 and not self.overlapping:
             multiplying += r.stage + self.promotes * (100 + self.columns)
-        waiting = r.latency / (self.stages - 1) / (1 + self.overlapping)
+        waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
         step = _softly(r, multiplying, sum(copies.clocks(r) for copies in self.copies), waiting)
         running, storing = self.steps * step * r.cluster ** (self.cluster - 1), r.tile + r.storing * self.storing
         tile = _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
         adding = r.summing + r.partials * self.partial_bytes / 1e6 if self.partial_bytes else 0
-        return _total(r, self.waves * tile, self.nbytes, gpu) + adding
+        return _total(r, self.waves * tile, self.nbytes, gpu) + adding + r.pairing * (self.cluster - 1)
 
 
 class Marching(NamedTuple):

@@ -101,21 +101,22 @@ def choose_drain(
     make = partial(Drain, plain=epilogue == Epilogue(), bias_repeats=repeats)
     chunk, cached = min(64, max(16, 1 << (columns - 1).bit_length())), result.nbytes < CACHED
     along, across = math.gcd(result.vector(-1), k), math.gcd(result.vector(-2), w, run)
+    sectors = all(s * result.itemsize % 32 == 0 for n, s in zip(result.shape[:-2], result.strides) if n > 1)
     if interleaved:
-        return make(False, False, 2, clocks=6 if result.vector(-2) * result.itemsize == 16 else 20)
+        return make(False, False, 2, clocks=7 if sectors else 30)
     if result.itemsize == 2 and result.vector(-1) and along == 8:
-        bulk, ragged = boxes and chunk == 64 and mappable(result), columns < k and (columns % 16 or k % 16)
-        return make(True, False, 8, chunk, bulk, clocks=1.2 if bulk else 3 + bool(ragged) * 300 / columns)
+        bulk, ragged = boxes and chunk == 64 and mappable(result), columns != k and columns % 16
+        return make(True, False, 8, chunk, bulk, clocks=1.2 if bulk else 3 + bool(ragged) * 500 / columns)
     if result.strides[-2] == 1 and w > 1 and run > 1:
         if result.itemsize == 4:
-            return make(False, True, 1, clocks=6 if across == 4 or cached else 20)
+            return make(False, True, 1, clocks=7 if across == 4 or cached else 20)
         bulk = boxes and chunk == 64 and mappable(result.swap(-1, -2))
         clocks = 1.2 if bulk else 70 if run < 16 else 24 / across if across > 2 or cached else 64
-        return make(True, True, across, chunk, bulk, clocks=clocks)
+        return make(True, True, across, chunk, bulk, clocks=clocks + 10 * (w < 128 and not (sectors or cached)))
     if not result.vector(-1):
-        return make(False, False, 1, clocks=64 if result.strides[-2] == 1 else 140)
+        return make(False, False, 1, clocks=64 if result.strides[-2] == 1 and k < 64 else 130)
     vector = 2 - along % 2
-    return make(False, False, vector, clocks=6 if result.itemsize * vector == 8 else 48 / vector)
+    return make(False, False, vector, clocks=7 if result.itemsize * vector == 8 else 48 / vector)
 
 
 def bulk_map(result: View, drain: Drain) -> tuple[TensorMap, ...]:

@@ -174,7 +174,7 @@ class Stacking(Client):
             columns, stacked = down.taps * k, 64 // c
             units = cdiv(along.taps, stacked)
             sums = tiles * columns // (1 if self.promotes else 2)
-            if columns > 256 or sums + SPARE_REGISTERS + 8 > rings.ROLES[consumers].consumer:
+            if columns > 256 or sums + SPARE_REGISTERS > rings.ROLES[consumers].consumer:
                 continue
             if consumers * tiles > units or round_up(units, consumers * tiles) > 1.2 * units:
                 continue
@@ -216,7 +216,7 @@ class Stacking(Client):
 
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
         return Drain(
-            False, False, 1, clocks=24 / result.itemsize if abs(result.strides[4]) == 1 or self.conv.c == 1 else 140
+            False, False, 1, clocks=28 / result.itemsize if abs(result.strides[4]) == 1 or self.conv.c == 1 else 140
         )
 
 

@@ -1,8 +1,9 @@
 """How a wgmma operand lies in shared memory, and what TMA asks of the tensor that it comes from."""
 
+import math
 from dataclasses import dataclass
 
-from ....problem import ITEMSIZE, View, cdiv, round_up
+from ....problem import ITEMSIZE, Conv, View, cdiv, round_up
 
 STEP = 32  # bytes of the summed axis that one wgmma takes
 WIDTHS = (32, 64, 128)  # bytes in a swizzled row
@@ -71,9 +72,10 @@ def mappable(view: View) -> bool:
     return view.vector(-1) * view.itemsize == 16 and all(0 < s * view.itemsize < 2**40 for s in outer)
 
 
-def straddles(view: View, axis: int, width: int) -> bool:
+def straddles(view: View, axis: int, width: int, grouped: Conv | None = None) -> bool:
     """Whether rows of `width` bytes, which follow each other along `axis`, start off their own alignment."""
-    return view.strides[axis] * view.itemsize % width != 0
+    group = view.shape[-1] // grouped.groups if grouped and grouped.groups > 1 else 0
+    return math.gcd(view.strides[axis], group) * view.itemsize % width != 0
 
 
 def row_widths(nbytes: int) -> set[int]:

@@ -233,7 +233,7 @@ class Correlating(Client):
             for consumers, tiles, columns, cluster in shapes(self.rows, self.columns, self.promotes):
                 rows = 64 * consumers * tiles
                 b, b_bytes, b_copies = matrix_side(self.filters[0], columns, width, self.transposed, cluster)
-                copies = Copies(rows, width, straddles(source, 3, width)), b_copies
+                copies = Copies(rows, width, straddles(source, 3, width, self.problem)), b_copies
                 counts = self.groups * phases, cdiv(self.rows, rows), cdiv(self.columns, columns)
                 design = (
                     consumers,

@@ -125,7 +125,7 @@ class Summing(Client):
                 if slabs > 12:
                     continue
                 b, b_bytes, b_copies = matrix_side(self.gradients[0], columns, 2 * depth, True, cluster)
-                copies = Copies(slabs * depth, width, straddles(self.sources[0], 3, width)), b_copies
+                copies = Copies(slabs * depth, width, straddles(self.sources[0], 3, width, problem)), b_copies
                 sides = by_slabs(dtype, rows, width, depth), b, 2 * rows * depth + b_bytes, copies
                 counts = problem.groups, cdiv(problem.taps * pitch, rows), cdiv(problem.k, columns)
                 producers = next(n for n in (4, 3, 2, 1) if slabs % n == 0)
@@ -142,7 +142,7 @@ class Summing(Client):
         return tuple(maps), Work(im2col.grid(self.windows), *rows, problem.c, design.steps, spots(self.result, 2, 3))
 
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
-        return choose_drain(result, epilogue, design.columns, run=8)
+        return choose_drain(result, epilogue, design.columns, run=16)
 
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:

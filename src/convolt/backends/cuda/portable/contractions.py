@@ -183,6 +183,8 @@ class Contraction:
             fetched += side * tile.depth * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
         rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
+        if how.dtype == "float32" and any(load.along != DEPTH for load in self.loads):
+            rate *= 0.42  # TF32 operands must be transposed in registers
         cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
         step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
         ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
@@ -199,7 +201,7 @@ class Contraction:
         working = (busy**sharing + waiting**sharing) ** (1 / sharing)
         moved = self.least_bytes + self.nest.result.nbytes * self.stores.waste(extents)
         time = costs.overlapped(working, moved / gpu.bandwidth)
-        return LAUNCH_COST + time + costs.summing(gpu, self.nest.result.size, tile.splits)
+        return LAUNCH_COST + 1 + 1.1 * time + costs.summing(gpu, self.nest.result.size, tile.splits)
 
     def _access(self, tiling: Tiling, operand: Operand, load: costs.Traffic, tile: Tile) -> Access:
         """A mask of taps pays where it serves many loads: all through the loop, or along a row of single elements."""
