@@ -147,7 +147,7 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         along=divisor(dealing.along),
         pack=deal.pack,
         pieces=divisor(dealing.pieces(deal)),
-        count=deal.count,
+        each=deal.each,
         parts=divisor(parts),
         outer=dealing.outer,
         lanes=divisor(deal.lanes),

@@ -54,8 +54,7 @@ class Sliding:
         self.problem, self.gpu, self.weight = problem, gpu, problem.role == "weight"
         real = [i for i, axis in enumerate(problem.axes) if max(axis[:3]) > 1] or [2]
         order = [real[0], *(i for i in range(3) if i not in real), *real[1:]]
-        source, dense, rules = Stencil.of(problem)
-        views = (source, dense, *filter(None, [not self.weight and problem.epilogue.residual]))
+        views, rules = Stencil.of(problem)
         self.views = tuple(view.permute(0, 1, *(2 + i for i in order)) for view in views)
         self.w = problem.w.select(2, 0).permute(0, 1, *(2 + i for i in order))
         self.rules, self.rank = tuple(rules[i] for i in order), len(real)
@@ -70,7 +69,7 @@ class Sliding:
             accesses = [(view, groups * n) for view, n in zip(self.views, self.members)]
             fits = all(n * view.itemsize in (4, 8, 16) and view.vector(1) >= n for view, n in accesses)
             if fits and self.problem.groups % groups == 0:
-                yield from (Stack(*size, groups) for size in whole_periods(PATCHES[self.rank], self.rules))
+                yield from (Stack._make((*size, groups)) for size in whole_periods(PATCHES[self.rank], self.rules))
 
     def lanes(self, stack: Stack) -> int:
         return _slab(self.problem.groups // stack.groups, stack.groups * self.views[0].itemsize)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....problem import Conv, View, cdiv, round_up
 from ..launch import Const, Wide, Written
@@ -49,17 +49,32 @@ class Tensor(NamedTuple):
         """Whether a run can go on from one channel into the next."""
         return self.share == 1 and self.view.strides[1] == self.view.shape[3] * self.pitch
 
+    def fields(self, planes: int, written: bool) -> dict[str, Any]:
+        """The tensor's own part of a `Side`, for steps of so many planes."""
+        view, (depth, height, width) = self.view, self.view.shape[2:]
+        outer, channel, plane = (s * (n > 1) for n, s in zip(view.shape[:3], view.strides))
+        step = plane * planes
+        if self.plane_stride is not None:
+            view = view.restrided((*view.shape, planes), (*view.strides, self.plane_stride))
+            step, plane, depth = plane, self.plane_stride, depth * planes
+        strides = {"outer_stride": outer, "channel_stride": channel, "step_stride": step, "plane_stride": plane}
+        return {
+            "pointer": Written(view) if written else view,
+            **{name: Wide(stride * view.itemsize) for name, stride in strides.items()},
+            **{"pitch": self.pitch * view.itemsize, "share": sharing(self.share)},
+            **{"depth": depth, "height": height, "width": width},
+        }
+
 
 def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] | None:
     """The rules, the filter, and the source, dense tensor and residual if any; None if they are not channels-first.
 
     Without a depth, blocks step through the batch instead. A transposed pass sums a channel multiplier as depth taps.
     """
-    source, dense, rules = Stencil.of(problem)
-    views = [source, dense, *filter(None, [problem.role != "weight" and problem.epilogue.residual])]
+    views, rules = Stencil.of(problem)
     k, w, summed = problem.k, problem.w.select(2, 0), problem.role == "data" and problem.k > 1
     if batched := problem.axes[0][:3] == (1, 1, 1) and problem.before[0] == 0:
-        views, rules = [view.swap(0, 2) for view in views], (Rule(1, 1, 1, 0), *rules[1:])
+        views, rules = tuple(view.swap(0, 2) for view in views), (Rule(1, 1, 1, 0), *rules[1:])
     elif summed:
         return None
     found = [Tensor(views[0], k, None, batched), *map(Tensor, views[1:])]
@@ -67,7 +82,7 @@ def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] 
         first = views[0].narrow(1, 0, problem.groups, k)
         found[0] = Tensor(first, 1, views[0].strides[1], batched)
         w, rules = w.swap(1, 2), (Rule(k, k, 1, 0), *rules[1:])
-    gapless = problem.role == "weight" or found[1].pitch == dense.shape[4]
+    gapless = problem.role == "weight" or found[1].pitch == views[1].shape[4]
     return (rules, w, tuple(found)) if gapless and all(tensor.flat for tensor in found) else None
 
 
@@ -79,7 +94,7 @@ class Deal(NamedTuple):
     """The fields of a `Split` that are free to choose."""
 
     pack: int
-    count: int
+    each: int
     lanes: int
 
 
@@ -113,7 +128,7 @@ class Dealing:
             yield Deal(1, count, min(round_up(count, 8), power_of_two(count)) * 4 if shape.banded else count)
 
     def pieces(self, deal: Deal) -> int:
-        return cdiv(deal.pack * self.patches, deal.count)
+        return cdiv(deal.pack * self.patches, deal.each)
 
     def together(self, deal: Deal) -> int:
         """The runs that must be of one channel."""
@@ -130,10 +145,10 @@ class Dealing:
         tensor, window, (height, width) = self.tensors[i], self.windows[i], self.tensors[i].view.shape[3:]
         if self.lines:
             columns = Reach(0, window.columns, window.left, window.width, ())
-            elements = _extent(columns, deal.count, self.along, width, deal.pack)
+            elements = _extent(columns, deal.each, self.along, width, deal.pack)
         else:
             rows = self.reaches[1] if i == 0 else Reach.plain(self.shape.rows)
-            elements = _extent(rows, deal.count // self.along, self.down, height, deal.pack) * tensor.pitch
+            elements = _extent(rows, deal.each // self.along, self.down, height, deal.pack) * tensor.pitch
         return round_up(elements * window.size + 16 * window.ragged + 2 * window.edge * self.lines, 16) | 16
 
     @property
@@ -145,21 +160,11 @@ class Dealing:
         """Each tensor's argument, and the shared memory that they take in a block of so many steps."""
         found, base = [], ZEROS.value + self.zeros
         for i, (tensor, window) in enumerate(zip(self.tensors, self.windows)):
-            view, slot, written = tensor.view, self.slot(i, deal), i == 1 and not self.weight
-            outer, channel, depth = (s * view.itemsize * (n > 1) for n, s in zip(view.shape[:3], view.strides))
-            strides, extents, whole = (depth * window.planes, depth), view.shape[2:], view
-            if tensor.plane_stride is not None:
-                strides, extents = (
-                    (depth, tensor.plane_stride * view.itemsize),
-                    (extents[0] * window.planes, *extents[1:]),
-                )
-                whole = view.restrided((*view.shape, window.planes), (*view.strides, tensor.plane_stride))
-            leads = (self.reaches[0].lead, self.reaches[1].lead) if i == 0 else (0, 0)
-            share, buffer = sharing(tensor.share), slot * (THREADS // deal.lanes)
-            pointer = Written(view) if written else whole
-            wide = map(Wide, (outer, channel, *strides))
+            written, slot = i == 1 and not self.weight, self.slot(i, deal)
+            front, top = (self.reaches[0].lead, self.reaches[1].lead) if i == 0 else (0, 0)
+            buffer = slot * (THREADS // deal.lanes)
             found.append(
-                Side(pointer, *wide, tensor.pitch * view.itemsize, share, *extents, *leads, base, buffer, slot)
+                Side(**tensor.fields(window.planes, written), front=front, top=top, base=base, buffer=buffer, slot=slot)
             )
             base += buffer * window.planes * min(2 if written else stages, steps)
         return found, base + self.zeros
@@ -170,7 +175,7 @@ class Dealing:
         addresses = []
         for thread in range(32):
             run, lane = divmod(thread, deal.lanes)
-            rest, column = divmod(min(lane // self.shape.threads, deal.count - 1), self.along)
+            rest, column = divmod(min(lane // self.shape.threads, deal.each - 1), self.along)
             channel, row = divmod(rest, self.down)
             at = (channel * tensor.view.shape[3] + row * window.rows) * tensor.pitch + column * window.columns
             addresses.append(run * slot + (at + lane % self.shape.threads * 2) * window.size)
@@ -182,10 +187,10 @@ def _row_cycles(window: Window, addresses: list[int]) -> int:
     return sum(counts.count(count) * wavefronts(addresses, count * window.size) for count in set(counts))
 
 
-def _extent(reach: Reach, count: int, each: int, size: int, pack: int) -> int:
-    """The most inputs from the first that `count` patches in a row read to the last, with `each` to a channel."""
+def _extent(reach: Reach, count: int, patches: int, size: int, pack: int) -> int:
+    """The most inputs from the first that `count` patches in a row read to the last, with `patches` to a channel."""
     extent = (count - 1) * reach.ins + reach.window
     if pack > 1:  # a window that lies wholly outside its channel is moved to the nearest element
-        extent += cdiv(count - 1, each) * max(size - each * reach.ins, 0)
+        extent += cdiv(count - 1, patches) * max(size - patches * reach.ins, 0)
         extent += max(reach.lead + 1, 0) + max(1 - reach.lead - reach.window, 0)
     return min(extent, pack * size)

@@ -119,12 +119,15 @@ class Patch(Table):
     """Everything that a kernel knows at compile time.
 
     Outputs are held as `lag` + 1 sets of `outputs` registers, the newest first, ordered by plane, row and column.
+    The `other` tensor that is read, y or a residual, is needed `late` steps after the source.
     The filter is held, or summed, as `filter_rows` rows of `per_row` registers.
     """
 
     def __init__(self, rules: tuple[Rule, ...], shape: Shape, formats: tuple[Format | None, ...], weight: bool) -> None:
         depth, _, width = reaches = shape.reaches(rules)
-        self.source, self.dense, self.residual = source, _, _ = windows(rules, shape, formats)
+        source, dense, residual = windows(rules, shape, formats)
+        self.source, self.dense, self.other = source, dense, dense if weight else residual
+        self.weight, self.late = weight, 0 if weight else depth.lag
         self.banded, self.threads, self.lag = shape.banded, shape.threads, depth.lag
         self.operand = source.kind if shape.banded else None
         self.taps_high, self.filter_rows = rules[1].taps, rules[0].taps * rules[1].taps
@@ -160,7 +163,7 @@ class Patch(Table):
 
 def _matrix_products(band: Band, columns: int, held: tuple[int, ...], weight: bool) -> list[Any]:
     """A warp has eight patches. Two neighbouring blocks of each make the sixteen rows of a matrix operand."""
-    terms = []
+    terms: list[Any] = []
     for block in range(0, band.blocks, 2):
         both = range(block, min(block + 2, band.blocks))
         for half in range(0, columns // BLOCK, 2):

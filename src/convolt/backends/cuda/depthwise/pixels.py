@@ -12,11 +12,11 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
-from ..epilogue import Finish, Strided, address, combine
+from ..epilogue import Finish, Strided, address
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
 from .runs import following
-from .sums import PITCH, THREADS, tabled, team_sum
+from .sums import PITCH, THREADS, combined, tabled, team_sum
 
 
 class Spread(NamedTuple):
@@ -82,7 +82,7 @@ def _inside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def _moved(pointer: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """In one instruction, which the compiler would otherwise turn into two and a register pair for each count."""
+    """Opaque to the compiler, which would keep a pair of registers for each count."""
     return t.instruction("mad.wide.s32 {0}, {1}, {2}, {3};", tl.int64, stride, count, pointer)
 
 
@@ -97,16 +97,16 @@ def _corner(side: Image, me: Slider, image: tl.tensor, step: tl.tensor, W: tl.co
 
 
 @gluon.jit
-def _pixel(side: Image, corner: tl.tuple, wanted: tl.tensor, I: tl.constexpr, W: tl.constexpr) -> tl.tuple:  # noqa: E741
+def _pixel(side: Image, corner: tl.tuple, wanted: tl.tensor, N: tl.constexpr, W: tl.constexpr) -> tl.tuple:
     """The address of one pixel of the window, and whether it exists."""
     pointer = corner[0]
     for axis in tl.static_range(3):
-        if W.pixels[I][axis] > 0:
-            pointer = _moved(pointer, W.pixels[I][axis], side.strides[axis])
+        if W.pixels[N][axis] > 0:
+            pointer = _moved(pointer, W.pixels[N][axis], side.strides[axis])
         if axis != W.longest:
-            wanted &= _inside(corner[1 + axis] + W.pixels[I][axis], side.sizes[axis])
+            wanted &= _inside(corner[1 + axis] + W.pixels[N][axis], side.sizes[axis])
     size = t.instruction("selp.b32 {0}, {1}, 0, {2};", tl.int32, side.sizes[W.longest], wanted)  # one for a whole line
-    return pointer, _inside(corner[1 + W.longest] + W.pixels[I][W.longest], size)
+    return pointer, _inside(corner[1 + W.longest] + W.pixels[N][W.longest], size)
 
 
 @gluon.jit
@@ -151,24 +151,15 @@ def _prefetch(
 
 @gluon.jit
 def _multiply(
-    sums: tl.tuple,
-    held: tl.tuple,
-    source: Image,
-    me: Slider,
-    slot: tl.tensor,
-    step: tl.tensor,
-    SHIFTED: tl.constexpr,
-    P: tl.constexpr,
+    sums: tl.tuple, held: tl.tuple, source: Image, me: Slider, slot: tl.tensor, step: tl.tensor, P: tl.constexpr
 ) -> tl.tuple:
     """Add one step's products, unless all its planes are padding."""
     plane = step * P.advance + source.leads[0] + me.phase
     if (plane > -P.advance) & (plane < source.sizes[0]):
         for i in tl.static_range(len(P.terms)):
             sums = t.products(sums, _values(slot, i, P.source), held, P.terms[i])
-    elif SHIFTED:
-        sums = t.added(
-            sums, t.filled(len(sums), 0.0)
-        )  # the copies into the next registers then cost this branch, and not the other
+    elif not P.weight:  # new registers here spare the other branch most of its copies
+        sums = t.added(sums, t.filled(len(sums), 0.0))
     return sums
 
 
@@ -189,12 +180,13 @@ def depthwise_pixels(
     ahead = (0, me.start)
     for early in range(P.stages - 1):
         ahead = _prefetch(source, residual, me, shared, ahead, early, P)
-    vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), (), ()
+    vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), t.filled(0, 0), None
     for tap in tl.static_range(P.taps):
         for i in tl.static_range(P.groups * P.k):
             at = (vector * P.groups + i // P.k, i % P.k, tap // (P.high * P.wide), tap // P.wide % P.high, tap % P.wide)
             taps += (tl.load(address(w, at)).to(tl.float32),)
     if how.bias is not None:
+        biases = t.filled(0, 0)
         for i in tl.static_range(P.vector):
             biases += (tl.load(address(how.bias, (0, vector * P.vector + i, 0, 0, 0))).to(tl.float32),)
 
@@ -202,25 +194,13 @@ def depthwise_pixels(
     for _ in range(spread.images * (me.stop + P.lag - me.start)):
         ahead = _prefetch(source, residual, me, shared, ahead, spare, P)
         t.copies_wait(P.stages - 1)
-        sums = _multiply(
-            t.filled(P.outputs, 0.0) + carried, taps, source, me, _slot(shared, stage, P.source), step, True, P
-        )
+        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, me, _slot(shared, stage, P.source), step, P)
         carried = t.part(sums, 0, P.lag * P.outputs)
-        corner, wanted = (
-            _corner(result, me, image, step - P.lag, P.dense),
-            (step - P.lag >= me.start) & (image < me.images),
-        )
+        corner = _corner(result, me, image, step - P.lag, P.dense)
+        wanted = (step - P.lag >= me.start) & (image < me.images)
         for i in tl.static_range(P.outputs // P.vector):
-            if residual is not None:
-                added = _values(_slot(shared, stage, P.other), i, P.other)
-            values = ()
-            for j in tl.static_range(P.vector):
-                total = sums[P.lag * P.outputs + i * P.vector + j]
-                values += (
-                    combine(
-                        total, how, None if how.bias is None else biases[j], None if residual is None else added[j]
-                    ),
-                )
+            added = None if residual is None else _values(_slot(shared, stage, P.other), i, P.other)
+            values = combined(t.part(sums, P.lag * P.outputs + i * P.vector, P.vector), how, biases, added)
             pointer, exists = _pixel(result, corner, wanted, i, P.dense)
             t.store(pointer, t.packed(values, P.kind) if P.narrow else values, exists)
         image, step = _after(me, image, step, P)
@@ -245,26 +225,20 @@ def depthwise_pixels_weight(
     for _ in range(spread.images * (me.stop + P.lag - me.start)):
         ahead = _prefetch(source, dense, me, shared, ahead, spare, P)
         t.copies_wait(P.stages - 1)
-        latest = ()
+        latest = t.filled(0, 0)
         for i in tl.static_range(P.outputs // P.vector):
             latest += _values(_slot(shared, stage, P.other), i, P.other)
-        sums = _multiply(sums, latest + earlier, source, me, _slot(shared, stage, P.source), step, False, P)
+        sums = _multiply(sums, latest + earlier, source, me, _slot(shared, stage, P.source), step, P)
         earlier = t.part(latest + earlier, 0, P.lag * P.outputs)
         step, stage, spare = _after(me, 0, step, P)[1], following(stage, P.stages), stage
     t.copies_wait(0)
 
+    part, _ = divide(tl.program_id(0), spread.slabs)
     member, lane = divide(t.thread_id(), spread.lanes)
     table, team = tabled(shared, sums) + lane * 4, THREADS // spread.lanes.size
     for first in range(0, P.taps * P.vector, team):
         register = tl.minimum(first + member, P.taps * P.vector - 1)
         total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes.size)
-        at = (
-            divide(tl.program_id(0), spread.slabs)[0],
-            me.vector * P.vector + register % P.vector,
-            register // P.vector,
-        )
-        t.store(
-            address(partials, at),
-            (total,),
-            (member < team) & (first + member == register) & (me.vector < spread.vectors),
-        )
+        at = (part, me.vector * P.vector + register % P.vector, register // P.vector)
+        inside = (member < team) & (first + member == register) & (me.vector < spread.vectors)
+        t.store(address(partials, at), (total,), inside)

@@ -15,11 +15,11 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
-from ..epilogue import Finish, Strided, address, combine
+from ..epilogue import Finish, Strided, address
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
 from .runs import Run, Side, Split, Worker, clear, fetch, flush, following, opened, origin, read, worker, write
-from .sums import PITCH, THREADS, entry, tabled, team_sum
+from .sums import PITCH, THREADS, combined, entry, tabled, team_sum
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def _band_tap(block: tl.tensor, element: tl.tensor, P: tl.constexpr) -> Any:
 @gluon.jit
 def _filter(w: Strided, channel: tl.tensor, multiplier: Divisor, P: tl.constexpr) -> Any:
     group, member = divide(channel, multiplier)
-    held, taps = (), ()
+    held, taps = t.filled(0, 0), t.filled(0, 0)
     for i in tl.static_range(2 * P.per_row * P.banded):
         taps += (_band_tap(i // 2, i % 2, P),)
     for row in tl.static_range(P.filter_rows):
@@ -58,16 +58,15 @@ def _multiply(
     shared: tl.tensor,
     step: tl.tensor,
     stage: tl.tensor,
-    TURN: tl.constexpr,
     P: tl.constexpr,
 ) -> Any:
-    """Add the products of one step's planes. With `TURN`, matrices are summed along their columns."""
+    """Add the products of one step's planes."""
     for i in tl.static_range(len(P.rows)):
         plane = origin(side, run, step, stage, True, P.rows[i].plane, P.source)
         values = read(side, run, shared, plane, P.rows[i].row, P.source)
         if not P.banded:
             values = t.widened(values, P.source.kind, P.source.halves)
-        elif TURN:
+        elif P.weight:  # the sum then runs over the patches
             values = t.transposed(values)
         for j in tl.static_range(len(P.copies)):  # times a 1 that the assembler cannot see, or it would undo them
             values += (values[P.copies[j]] * tl.minimum(side.width, 1),)
@@ -77,27 +76,13 @@ def _multiply(
 
 @gluon.jit
 def _prefetch(
-    sides: tl.tuple,
-    runs: tl.tuple,
-    me: Worker,
-    step: tl.tensor,
-    stage: tl.tensor,
-    LATE: tl.constexpr,
-    P: tl.constexpr,
+    source: Side, run: Run, other: Side, second: Run, me: Worker, step: tl.tensor, stage: tl.tensor, P: tl.constexpr
 ) -> None:
-    """The source's planes of a step, and the planes of a second tensor, if there is one, `LATE` steps behind."""
-    fetch(sides[0], runs[0], me, step, stage, step < me.stop + P.lag, P.source)
-    if len(runs) > 1:
-        wanted = (step - LATE >= me.start) & (step - LATE < me.stop)
-        fetch(
-            sides[1],
-            runs[1],
-            me,
-            step - LATE,
-            stage,
-            wanted,
-            P.dense if P.residual is None else P.residual,
-        )
+    """The source's planes of a step, and those that it needs of another tensor, if there is one."""
+    fetch(source, run, me, step, stage, step < me.stop + P.lag, P.source)
+    if other is not None:
+        step -= P.late
+        fetch(other, second, me, step, stage, (step >= me.start) & (step < me.stop), P.other)
     t.effect("cp.async.commit_group;")
 
 
@@ -117,42 +102,38 @@ def depthwise_planes(
 ) -> None:
     shared, me = t.shared_base(), worker(split, P)
     clear(shared, split)
-    sides, runs, out = (source,), (opened(source, me, shared, P.source),), opened(result, me, shared, P.dense)
-    if residual is not None:
-        sides, runs = (source, residual), (runs[0], opened(residual, me, shared, P.residual))
+    run, out = opened(source, me, shared, P.source), opened(result, me, shared, P.dense)
+    added = None if residual is None else opened(residual, me, shared, P.other)
     if WAITS:
         t.grid_wait()
     for early in tl.static_range(STAGES - 1):
-        _prefetch(sides, runs, me, me.start + early, early, P.lag, P)
+        _prefetch(source, run, residual, added, me, me.start + early, early, P)
     taps = _filter(w, me.own.channel, multiplier, P)
-    bias = None if how.bias is None else tl.load(address(how.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32)
+    biases = None
+    if how.bias is not None:
+        biases = t.filled(P.across, tl.load(address(how.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32))
 
     carried, witness, stage, spare = t.filled(P.lag * P.outputs, 0.0), 0.0, 0, STAGES - 1
     for step in range(me.start, me.stop + P.lag):
         t.copies_wait(STAGES - 2)
         t.sync(0, THREADS)
-        _prefetch(sides, runs, me, step + (STAGES - 1), spare, P.lag, P)
+        _prefetch(source, run, residual, added, me, step + (STAGES - 1), spare, P)
         done = step - P.lag
         if done > me.start:
             flush(result, out, me, done - 1, (done - 1 - me.start) & 1, P.dense)
-        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, runs[0], shared, step, stage, False, P)
+        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, run, shared, step, stage, P)
         carried, finished = t.part(sums, 0, P.lag * P.outputs), t.part(sums, P.lag * P.outputs, P.outputs)
         for i in tl.static_range(0, P.outputs * P.banded, 2):  # what spoils one sum of a pair leaves neither finite
             witness += finished[i] * 0.0
         for i in tl.static_range(P.dense.planes):
             plane = origin(result, out, done, (done - me.start) & 1, done >= me.start, i, P.dense)
             for row in tl.static_range(P.dense.rows):
+                words = None
                 if residual is not None:
-                    other = origin(residual, runs[1], done, stage, done >= me.start, i, P.residual)
-                    added = t.widened(
-                        read(residual, runs[1], shared, other, row, P.residual),
-                        P.residual.kind,
-                        2 if P.banded else P.residual.halves,
-                    )
-                values = ()
-                for j in tl.static_range(P.across):
-                    total = finished[(i * P.dense.rows + row) * P.across + j]
-                    values += (combine(total, how, bias, None if residual is None else added[j]),)
+                    at = origin(residual, added, done, stage, done >= me.start, i, P.other)
+                    words = read(residual, added, shared, at, row, P.other)
+                    words = t.widened(words, P.other.kind, 2 if P.banded else P.other.halves)
+                values = combined(t.part(finished, (i * P.dense.rows + row) * P.across, P.across), how, biases, words)
                 write(result, out, plane, values, row, P.dense)
         stage, spare = following(stage, STAGES), stage
     t.sync(0, THREADS)
@@ -194,23 +175,23 @@ def depthwise_planes_weight(
     """Each `team` of threads, which share a channel in one run or in several `together`, writes a partial sum."""
     shared, me = t.shared_base(), worker(split, P)
     clear(shared, split)
-    sides, runs = (source, dense), (opened(source, me, shared, P.source), opened(dense, me, shared, P.dense))
+    run, own = opened(source, me, shared, P.source), opened(dense, me, shared, P.dense)
     if WAITS:
         t.grid_wait()
     for early in tl.static_range(STAGES - 1):
-        _prefetch(sides, runs, me, me.start + early, early, 0, P)
+        _prefetch(source, run, dense, own, me, me.start + early, early, P)
 
     sums, stage, spare = t.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
     earlier = t.filled(P.lag * P.outputs // 2, 0) if P.banded else t.filled(P.lag * P.outputs, 0.0)
     for step in range(me.start, me.stop + P.lag):
         t.copies_wait(STAGES - 2)
         t.sync(0, THREADS)
-        _prefetch(sides, runs, me, step + (STAGES - 1), spare, 0, P)
-        plane, latest = origin(dense, runs[1], step, stage, step < me.stop, 0, P.dense), ()
+        _prefetch(source, run, dense, own, me, step + (STAGES - 1), spare, P)
+        plane, latest = origin(dense, own, step, stage, step < me.stop, 0, P.dense), t.filled(0, 0)
         for row in tl.static_range(P.dense.rows):
-            words = read(dense, runs[1], shared, plane, row, P.dense)
+            words = read(dense, own, shared, plane, row, P.dense)
             latest += t.transposed(words) if P.banded else t.widened(words, P.dense.kind, P.dense.halves)
-        sums = _multiply(sums, latest + earlier, source, runs[0], shared, step, stage, True, P)
+        sums = _multiply(sums, latest + earlier, source, run, shared, step, stage, P)
         earlier = t.part(latest + earlier, 0, len(earlier))
         stage, spare = following(stage, STAGES), stage
 

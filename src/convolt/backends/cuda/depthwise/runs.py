@@ -21,7 +21,7 @@ ZEROS = tl.constexpr(16)  # where the row of zeros lies in shared memory
 class Split(NamedTuple):
     """A kernel argument: how patches are dealt out.
 
-    A line is `pack` channels of `down` x `along` patches, cut into `pieces` runs of `count` patches. It has `parts`
+    A line is `pack` channels of `down` x `along` patches, cut into `pieces` runs of `each` patches. It has `parts`
     runs in all: those for each index of the `outer` axis, and perhaps some empty ones. A block has `runs` runs of
     `lanes` threads, and `blocks` blocks share each chunk of `steps` of the `total` steps.
     """
@@ -31,7 +31,7 @@ class Split(NamedTuple):
     along: Divisor
     pack: int
     pieces: Divisor
-    count: int
+    each: int
     parts: Divisor
     outer: int
     lanes: Divisor
@@ -123,9 +123,9 @@ def worker(split: Split, P: tl.constexpr) -> Worker:
     channel = tl.minimum(line * split.pack, split.channels - 1)
     patches = tl.minimum(split.pack, split.channels - channel) * split.down.size * split.along.size
     exists = (run < split.runs) & (line * split.pack < split.channels)
-    copies = exists & (outer < split.outer) & (piece * split.count < patches)
-    first = tl.where(copies, piece * split.count, 0)
-    own, last = first + lane // P.threads, tl.minimum(first + split.count, patches) - 1
+    copies = exists & (outer < split.outer) & (piece * split.each < patches)
+    first = tl.where(copies, piece * split.each, 0)
+    own, last = first + lane // P.threads, tl.minimum(first + split.each, patches) - 1
     start = chunk * split.steps
     return Worker(
         _place(split, channel, tl.minimum(own, last)),
@@ -159,7 +159,7 @@ def _clamped(value: tl.tensor, stop: tl.tensor) -> Any:
 
 @gluon.jit
 def opened(side: Side, me: Worker, shared: tl.tensor, W: tl.constexpr) -> Run:
-    stride = side.channel_stride.to(tl.int32)  # a run of several channels is short
+    stride = tl.cast(side.channel_stride, tl.int32)  # a run of several channels is short
     start = _clamped(me.first.row * W.rows + side.top, side.height) * side.pitch
     start += _clamped(me.first.column * W.columns + W.left, side.width) * W.size
     stop = _clamped(me.last.row * W.rows + side.top + (W.height - 1), side.height) * side.pitch
@@ -168,9 +168,9 @@ def opened(side: Side, me: Worker, shared: tl.tensor, W: tl.constexpr) -> Run:
     row, column = me.own.row * W.rows + side.top, me.own.column * W.columns
     if W.banded:
         column += (t.thread_id() & 3) * 2
-    masks = ()
+    masks = t.filled(0, 0)
     for i in tl.static_range(len(W.loads)):
-        inside = (column + W.loads[i][0]).to(tl.uint32) < side.width.to(tl.uint32)
+        inside = (column + W.loads[i][0]).to(tl.uint32) < tl.cast(side.width, tl.uint32)
         masks += (t.instruction("selp.b32 {0}, -1, 0, {1};", tl.int32, inside),)
     channel, _ = divide(me.first.channel, side.share)
     return Run(
@@ -187,7 +187,7 @@ def opened(side: Side, me: Worker, shared: tl.tensor, W: tl.constexpr) -> Run:
 @gluon.jit
 def _plane(side: Side, run: Run, step: tl.tensor, stage: tl.tensor, PLANE: tl.constexpr, W: tl.constexpr) -> Any:
     """Whether the plane exists, the run's address in it, and the address of its copy in shared memory."""
-    exists = (step * W.planes + PLANE + side.front).to(tl.uint32) < side.depth.to(tl.uint32)
+    exists = (step * W.planes + PLANE + side.front).to(tl.uint32) < tl.cast(side.depth, tl.uint32)
     address = run.address + step * side.step_stride + (PLANE + side.front) * side.plane_stride
     copy = run.slot + (stage * W.planes + PLANE) * side.buffer
     if W.ragged:
@@ -197,13 +197,7 @@ def _plane(side: Side, run: Run, step: tl.tensor, stage: tl.tensor, PLANE: tl.co
 
 @gluon.jit
 def fetch(
-    side: Side,
-    run: Run,
-    me: Worker,
-    step: tl.tensor,
-    stage: tl.tensor,
-    wanted: tl.tensor,
-    W: tl.constexpr,
+    side: Side, run: Run, me: Worker, step: tl.tensor, stage: tl.tensor, wanted: tl.tensor, W: tl.constexpr
 ) -> None:
     """Start copying a step's planes."""
     for plane in tl.static_range(W.planes):
@@ -233,7 +227,7 @@ def read(side: Side, run: Run, shared: tl.tensor, plane: tl.tuple, ROW: tl.const
     """The registers of one row of the window, with zeros for padding. `plane` comes from `origin`."""
     zeros = shared + (ZEROS + (15 - W.low * W.size) // 16 * 16)
     address = tl.where((run.row + ROW).to(tl.uint32) < plane[1], plane[0] + ROW * side.pitch, zeros)
-    words = ()
+    words = t.filled(0, 0)
     for i in tl.static_range(len(W.loads)):
         loaded = t.load_shared(address + W.loads[i][0] * W.size, W.loads[i][1] * W.size)
         for j in tl.static_range(len(loaded)):
@@ -241,8 +235,8 @@ def read(side: Side, run: Run, shared: tl.tensor, plane: tl.tuple, ROW: tl.const
                 words += (loaded[j].to(tl.uint16).to(tl.int32) & run.masks[i],)
             else:
                 words += (loaded[j] & run.masks[i],)
-    if W.banded and W.halves == 1:
-        pairs = ()
+    if W.banded and W.size == 2 and W.halves == 1:
+        pairs = t.filled(0, 0)
         for i in tl.static_range(0, len(words), 2):
             pairs += (t.instruction("prmt.b32 {0}, {1}, {2}, 0x5410;", tl.int32, words[i], words[i + 1]),)
         words = pairs

@@ -76,17 +76,18 @@ def whole_periods(sizes: Iterable[Sequence[int]], rules: Sequence[Rule]) -> list
 
 
 class Stencil(NamedTuple):
-    """`source` is read through the filter's windows. `dense` is the result, or for a weight gradient is y."""
+    """The first of the `views`, the source, is read through the filter's windows. The second, the dense tensor, is
+    the result, or for a weight gradient is y. A third is the residual."""
 
-    source: View
-    dense: View
+    views: tuple[View, ...]
     rules: tuple[Rule, ...]
 
     @classmethod
     def of(cls, problem: Conv) -> "Stencil":
-        transposed = problem.role == "data"
+        transposed, residual = problem.role == "data", problem.epilogue.residual
+        views = (problem.y, problem.x) if transposed else (problem.x, problem.y)
         rules = tuple(Rule.of(axis, transposed) for axis in problem.axes)
-        return cls(*((problem.y, problem.x) if transposed else (problem.x, problem.y)), rules)
+        return cls((*views, residual) if residual and problem.role != "weight" else views, rules)
 
 
 def is_depthwise(problem: Conv) -> bool:

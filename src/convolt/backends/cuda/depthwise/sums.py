@@ -1,9 +1,10 @@
-"""Adds up the threads' sums at the end of a weight gradient, through a table in shared memory."""
+"""What becomes of a thread's sums: the epilogue, or for a weight gradient a total through shared memory."""
 
 import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
+from ..epilogue import Finish, combine
 from . import timing
 
 THREADS = tl.constexpr(timing.THREADS)
@@ -12,6 +13,15 @@ PITCH = tl.constexpr(4 * (timing.THREADS + 1))  # of the table's rows, so that i
 
 def table_bytes(registers: int) -> int:
     return 16 + (registers + 1) * PITCH.value
+
+
+@gluon.jit
+def combined(sums: tl.tuple, how: Finish, biases: tl.tuple, residuals: tl.tuple) -> tl.tuple:
+    values = t.filled(0, 0)
+    for i in tl.static_range(len(sums)):
+        bias, residual = None if biases is None else biases[i], None if residuals is None else residuals[i]
+        values += (combine(sums[i], how, bias, residual),)
+    return values
 
 
 @gluon.jit

@@ -47,6 +47,7 @@ class Slide(Table):
     """Everything that a kernel knows at compile time. `dtypes` are the source's, dense tensor's and residual's.
 
     Outputs are held as `lag` + 1 sets of `outputs` registers, the newest first, ordered by pixel and channel.
+    The `other` tensor that is read, y or a residual, is needed `late` steps after the source.
     The filter is held, or summed, in the order of tap and channel.
     """
 
@@ -67,7 +68,7 @@ class Slide(Table):
             reaches[0].lag,
         )
         self.outputs, self.late = math.prod(stack[:3]) * self.vector, 0 if weight else self.lag
-        self.kind, self.narrow = getattr(tl, dtypes[1]), ITEMSIZE[dtypes[1]] == 2
+        self.weight, self.kind, self.narrow = weight, getattr(tl, dtypes[1]), ITEMSIZE[dtypes[1]] == 2
         held = stack.groups * k
         self.k, self.taps, (_, self.high, self.wide) = k, math.prod(sizes), sizes
 
