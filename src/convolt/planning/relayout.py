@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..problem import Conv, Gather, Together, View, temporary
+from ..problem import Conv, Gather, SummedCopy, Together, View, temporary
 from .planner import Algorithm, Planner, Schedule, chain
 
 USUAL_OVER_FLOOR = 1.35  # what a good kernel takes
@@ -20,6 +20,9 @@ def arranged(view: View, order: tuple[int, ...]) -> View:
 
 
 def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterator[Schedule]:
+    copies = tuple(view.buffer.name for view in changes.values())
+    if not planner.allows(copies):
+        return
     copying = sum(2 * view.nbytes for view in changes.values()) / planner.device.bandwidth
     if copying + USUAL_OVER_FLOOR * planner.device.floor(problem) > planner.ceiling:
         return
@@ -29,8 +32,9 @@ def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterat
             after.append(planner.unforced.best(Gather.copy(view, problem.result)))
         else:
             before.append(planner.unforced.best(Gather.copy(getattr(problem, name), view)))
-    why = " and ".join(view.buffer.name for view in changes.values()).replace(" last", " channels-last")
+    why = " and ".join(copies).replace(" last", " channels-last")
     for main in inner.variants(problem._replace(**changes)):  # type: ignore[arg-type]
+        main = planner.marked(main, copies)
         yield chain(*before, main, *after, main=main, why="through copies: " + why.replace(" first", " channels-first"))
 
 
@@ -49,20 +53,19 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
 
 
 def propose_shared(problem: Together, planner: Planner) -> Iterator[Schedule]:
-    """One channels-last copy of the incoming gradient serves all the gradients."""
+    """One channels-last copy of the incoming gradient serves all the passes, and making it gives the bias gradient."""
     passes = [part for part in problem.parts if isinstance(part, Conv)]
-    if len(passes) < 2:
-        return
-    name = "y" if passes[0].role == "data" else "x"
+    bias = next((part for part in problem.parts if isinstance(part, Gather)), None)
+    transposed = passes[0].x.buffer is bias.source.buffer if bias and bias.source else passes[0].role == "forward"
+    name = "x" if transposed else "y"
     shared = getattr(passes[0], name)
     copy = arranged(shared, LAST)
-    if copy is not shared:
-        parts = (
-            part._replace(**{name: copy}) if isinstance(part, Conv) else part._replace(source=copy.swap(0, 1))
-            for part in problem.parts
-        )
-        main = planner.beside(copy).without("relayout_once").best(Together(tuple(reversed(list(parts)))))
-        yield chain(planner.unforced.best(Gather.copy(shared, copy)), main, main=main, why="one shared copy of dy")
+    if copy is not shared and copy.size:
+        inner, parts = planner.beside(copy), tuple(part._replace(**{name: copy}) for part in reversed(passes))
+        copying = inner.unforced.best(SummedCopy(shared, copy, bias.result) if bias else Gather.copy(shared, copy))
+        main = inner.best(Together(parts) if len(parts) > 1 else parts[0])
+        why = "one shared copy of dy" + ", which also sums the bias gradient" * bool(bias)
+        yield chain(copying, main, main=main, why=why)
 
 
 RELAYOUT = Algorithm("relayout", Conv, propose, wraps=True)

@@ -3,7 +3,7 @@
 from .calls import Call, Operands, Resolved
 from .convolution_call import ConvCall
 from .gemm_call import GemmCall
-from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, InOrder, Problem, Together
+from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, InOrder, Problem, SummedCopy, Together
 from .unfold_call import UnfoldCall
 from .views import ITEMSIZE, Buffer, Spec, View, accumulator, cdiv, round_up, temporary
 
@@ -25,6 +25,7 @@ __all__ = [
     "Problem",
     "Resolved",
     "Spec",
+    "SummedCopy",
     "Together",
     "UnfoldCall",
     "View",

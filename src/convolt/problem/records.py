@@ -227,6 +227,22 @@ class Gather(NamedTuple):
         return (self.source.nbytes if self.source else 0) + self.result.nbytes + self.epilogue.bytes
 
 
+class SummedCopy(NamedTuple):
+    """A channels-last copy of `source` (batch, two or more channels, ...), and the sum of each channel."""
+
+    source: View
+    result: View
+    sums: View
+
+    @property
+    def flops(self) -> int:
+        return self.source.size
+
+    @property
+    def bytes(self) -> int:
+        return self.source.nbytes + self.result.nbytes + self.sums.nbytes
+
+
 class Together(NamedTuple):
     """The gradients of one backward call, planned as a whole so that they can share copies."""
 

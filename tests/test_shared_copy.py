@@ -1,0 +1,69 @@
+"""A backward call copies a channels-first dy once, and takes the bias gradient from that copy's read."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support import SITES, random
+from support.checking import check_chosen
+from support.problems import passes
+
+from convolt import Spec, settings
+from convolt.problem import ConvCall
+from convolt.runtime import Program
+
+ALL = ("input", "weight", "bias")
+
+
+def backward(input, weight, wanted, transposed=False, **arguments):
+    call = ConvCall.parse("conv", len(input) - 2, transposed, **arguments)
+    return call._replace(wanted=wanted, input_shape=input, weight_shape=weight), call.geometry(input, weight)[2]
+
+
+def readers(schedule, name):
+    """The kernels that read an array, apart from the one that does so only to repair a NaN."""
+    steps = (step for step in schedule.steps if any(buffer.name == name for buffer in step.reads))
+    return [step.kernel.__name__ for step in steps if step.kernel.__name__ != "recompute"]
+
+
+@pytest.mark.parametrize("site", [SITES["portable"], SITES["hopper"]], ids=str)
+@pytest.mark.parametrize(
+    ("input", "weight", "wanted", "transposed", "dtype", "layout"),
+    [
+        ((3, 2, 8, 16), (72, 2, 1, 1), ALL, False, "bfloat16", "first"),
+        ((3, 2, 7, 7), (130, 2, 1, 1), ("input", "bias"), False, "float16", "first"),
+        ((2, 2, 131), (5, 2, 1), ("weight", "bias"), False, "float64", "offset"),
+        ((2, 2, 9, 5), (2, 19, 1, 2), ("weight", "bias"), True, "float32", "gaps"),
+        ((2, 2, 70), (2, 19, 1), ALL, True, "float32", "broadcast"),
+    ],
+)
+def test_the_copy_sums_the_bias_gradient(site, input, weight, wanted, transposed, dtype, layout):
+    call, output = backward(input, weight, wanted, transposed)
+    dy = np.broadcast_to(random((1,), dtype), output) if layout == "broadcast" else random(output, dtype, layout)
+
+    def shared(program):
+        return [schedule for schedule in program.candidates() if "shared copy" in schedule.why]
+
+    arrays = random(input, dtype), random(weight, dtype), dy, None, None
+    (schedule,) = check_chosen(site, shared, partial(passes, call), *arrays)
+    assert readers(schedule, "grad_output") == ["copy_and_sum"]
+
+
+@pytest.mark.parametrize("wanted", [ALL, ALL[:2], ALL[1:]], ids="+".join)
+@pytest.mark.parametrize(
+    ("input", "weight", "arguments"),
+    [
+        ((128, 64, 56, 56), (64, 64, 3, 3), {"padding": 1}),
+        ((128, 128, 56, 56), (128, 128, 3, 3), {"padding": 1, "stride": 2}),
+        ((128, 512, 7, 7), (512, 512, 3, 3), {"padding": 1}),
+        ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {"padding": 1}),
+        ((2, 32, 128, 128, 128), (64, 32, 3, 3, 3), {"padding": 1, "stride": 2}),
+        ((32, 256, 32, 32), (256, 128, 4, 4), {"padding": 1, "stride": 2, "transposed": True}),
+    ],
+)
+def test_large_layers_read_dy_and_x_once(input, weight, arguments, wanted):
+    call, output = backward(input, weight, wanted, **arguments)
+    specs = *(Spec(shape, "bfloat16") for shape in (input, weight, output)), None, None
+    schedule = Program(call, specs, settings.current(), "sm_90").schedule
+    assert readers(schedule, "grad_output") == ["copy_and_sum" if "bias" in wanted else "gather"]
+    assert readers(schedule, "input") == ["gather"]
