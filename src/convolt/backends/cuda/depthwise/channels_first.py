@@ -21,7 +21,7 @@ from .sums import table_bytes
 from .timing import LENGTHS_TIMED, MOST_PRODUCTS, THREADS, TIMED, WARPS, Work, register_limit
 
 ROWS, COLUMNS, LINE_COLUMNS = (2, 4, 7), (2, 4, 7, 8), (8, 14, 24, 30, 40)
-BANDED_ROWS, BANDED_COLUMNS = (1, 2, 4, 7, 14), (16, 48, 80)
+BANDED_ROWS, BANDED_COLUMNS = (1, 2, 4, 7), (16, 48, 80)
 OTHER_REGISTERS = 48  # for addresses and counters
 STAGES = 3
 MATRIX_CYCLES = 6.4  # of an H100's multiprocessor, for one product in each of a block's warps
@@ -124,7 +124,8 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
         registers=registers,
         shared=shared,
     )
-    chunkings = work.chunkings(gpu, dealing.blocks(deal), dealing.total, dealing.reaches[0].lag)
+    depth = dealing.reaches[0]
+    chunkings = work.chunkings(gpu, dealing.blocks(deal), dealing.total, depth.lag, depth.overlap)
     return [Tile(dealing, deal, stages, work, *chunking) for chunking in chunkings[:LENGTHS_TIMED]]
 
 

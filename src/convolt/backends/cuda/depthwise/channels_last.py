@@ -27,6 +27,7 @@ PATCHES = {  # planes, rows and columns, by the number of spatial axes
 OTHER_REGISTERS = 50  # for addresses and counters
 IN_FLIGHT = 56 * 1024  # bytes for each multiprocessor, not counting halos
 IMAGES = (2, 3, 4, 6, 8, 16, 32)
+SLOWDOWN = {4: 1.08, 8: 1.02, 16: 1.07}  # of memory, by the bytes that a thread copies at once
 SECTOR = 32
 
 
@@ -93,14 +94,14 @@ class Sliding:
         room = int(0.75 * gpu.shared_bytes) // (resident * THREADS * queued)
         stages = max(min(1 + cdiv(IN_FLIGHT, resident * THREADS * fresh), room, 8), 2)
         shared = max(16 + stages * THREADS * queued, table_bytes(held) * weight)
-        if shared > gpu.shared_bytes - 1024:
+        if (shared + 1024) * (2 if own > 2 else 1) > gpu.shared_bytes:  # a large patch must leave room for two blocks
             return None
 
         narrow = self.views[0].itemsize == 2
         instructions = 60 + products + pixels * (4.5 + narrow * sizes[0] / 2) + own * (4 + weight) + outputs * narrow
         instructions += (waiting - outputs) * (1 if weight else 0.5)
         return Work(
-            sum(view.nbytes for view in self.views),
+            sum(view.nbytes for view in self.views) * SLOWDOWN[sizes[0]],
             cycles=(instructions * 1.05, WARPS * (3 * queued + own * sizes[1]) / 4),
             halo=THREADS * (queued - fresh) * (1 if sizes[0] == 16 else 0.3),  # narrower copies are cached nearby
             fresh=THREADS * fresh,
@@ -125,9 +126,11 @@ class Sliding:
         work, batch, (total, *_, slabs, blocks) = self.work(stack), self.problem.batch, self.counts(stack, 1)
         if work is None or blocks * THREADS * self.spacing >= 2**31:
             return []
-        lag = reach(self.sliding, stack.planes).lag * 0.7  # steps in the padding multiply nothing
+        depth = reach(self.sliding, stack.planes)
+        lag = depth.lag * 0.7  # steps in the padding multiply nothing
         found = [
-            (cost, 1, steps) for cost, steps in work.chunkings(self.gpu, blocks * slabs * self.spacing, total, lag)
+            (cost, 1, steps)
+            for cost, steps in work.chunkings(self.gpu, blocks * slabs * self.spacing, total, lag, depth.overlap)
         ]
         for images in {cdiv(batch, cdiv(batch, n)) for n in IMAGES if n * total < 1024} - {1}:
             blocks = self.counts(stack, images)[-1]

@@ -76,6 +76,14 @@ def slider(spread: Spread, P: tl.constexpr) -> Slider:
 
 
 @gluon.jit
+def _cut(source: Image, me: Slider, P: tl.constexpr) -> Image:
+    """The source up to the last plane that the chunk needs."""
+    stop = (me.stop - 1) * P.advance + source.leads[0] + me.phase + P.window
+    sizes = (tl.minimum(tl.maximum(stop, 0), source.sizes[0]), source.sizes[1], source.sizes[2])
+    return Image(source.pointer, source.batch_stride, source.strides, sizes, source.leads)
+
+
+@gluon.jit
 def _inside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return index.to(tl.uint32) < size.to(tl.uint32)
 
@@ -175,6 +183,7 @@ def depthwise_pixels(
     WAITS: tl.constexpr,
 ) -> None:
     shared, me = t.shared_base(), slider(spread, P)
+    source = _cut(source, me, P)
     if WAITS:
         t.grid_wait()
     ahead = (0, me.start)
@@ -214,6 +223,7 @@ def depthwise_pixels_weight(
 ) -> None:
     """Each block writes one partial sum of its slab's filter."""
     shared, me = t.shared_base(), slider(spread, P)
+    source = _cut(source, me, P)
     if WAITS:
         t.grid_wait()
     ahead = (0, me.start)

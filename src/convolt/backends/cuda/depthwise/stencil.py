@@ -51,6 +51,11 @@ class Reach(NamedTuple):
         """When the inputs arrive `ins` at a time: the steps by which a patch is finished after it is begun."""
         return cdiv(self.window, self.ins) - 1
 
+    @property
+    def overlap(self) -> float:
+        """The inputs that two neighbouring patches share, over `ins`."""
+        return max(self.window / self.ins - 1, 0)
+
 
 @cache
 def reach(rule: Rule, outs: int) -> Reach:

@@ -34,7 +34,7 @@ def wavefronts(addresses: Sequence[int], nbytes: int) -> int:
 class Work(NamedTuple):
     """What the blocks of one kernel do."""
 
-    needed: int  # bytes that must move
+    needed: float  # bytes that must move
     cycles: tuple[float, ...]  # for which one step of one block occupies each unit of a multiprocessor
     halo: float  # bytes that one step of one block reads and another block reads too
     fresh: float  # the other bytes that it reads
@@ -48,25 +48,26 @@ class Work(NamedTuple):
         return self.shared[min(math.ceil(steps), len(self.shared)) - 1]
 
     def time(self, gpu: Gpu, blocks: int, steps: float, repeated: float) -> float:
-        """Each block takes `steps` steps, of which another block has `repeated` so many."""
+        """Each block takes `steps` steps, and reads `repeated` steps' worth from memory a second time."""
         resident = min(2**16 // (self.registers * THREADS), (gpu.shared_bytes + 1024) // (self.room(steps) + 1024))
         each = blocks / gpu.multiprocessors
         together, waves = min(resident, math.ceil(each)), max(each / resident, 1)
         busiest = math.ceil(each) if each <= resident else max(each + 0.3 * resident, math.ceil(each))
         busy = (_blended(self.cycles) * steps + self.setup) * busiest / CLOCK
         busy *= 1 + 0.7 / together  # one warp alone cannot keep a scheduler busy
-        again = steps * self.halo * CACHED + repeated * self.fresh * 2 * CACHED + 4 * self.partial
+        again = steps * self.halo * CACHED + repeated * self.fresh + 4 * self.partial
         memory = (self.needed + blocks * again) / gpu.bandwidth
         # Multiprocessors get unequal shares of memory's speed. Many short blocks even that out.
         memory *= 1.08 + 0.9 * (busiest / max(each, 1) - 1) if waves == 1 else 1 + 0.25 / waves
         waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
         return 2 * LAUNCH_COST + _blended((busy, memory, waiting))
 
-    def chunkings(self, gpu: Gpu, blocks: int, total: int, lag: float) -> list[tuple[float, int]]:
-        """The time and the steps of each way to cut up `total` steps. Every chunk takes `lag` more."""
+    def chunkings(self, gpu: Gpu, blocks: int, total: int, lag: float, overlap: float) -> list[tuple[float, int]]:
+        """The time and the steps of each way to cut up `total` steps. Every chunk takes `lag` more, and reads
+        `overlap` steps' worth that the next one has long since read."""
         counts = {cdiv(total, steps) for steps in LENGTHS} | {1, 2, 3, 4, 6}
         cuts = {(cdiv(total, steps), steps) for steps in (cdiv(total, count) for count in counts)}
-        return sorted((self.time(gpu, blocks * n, steps + lag, lag * (n - 1) / n), steps) for n, steps in cuts)
+        return sorted((self.time(gpu, blocks * n, steps + lag, overlap * (n - 1) / n), steps) for n, steps in cuts)
 
 
 def _blended(times: Sequence[float]) -> float:

@@ -69,7 +69,7 @@ class Slide(Table):
         )
         self.outputs, self.late = math.prod(stack[:3]) * self.vector, 0 if weight else self.lag
         self.weight, self.kind, self.narrow = weight, getattr(tl, dtypes[1]), ITEMSIZE[dtypes[1]] == 2
-        held = stack.groups * k
+        self.window, held = (reaches[0].window - 1) * self.spacing + 1, stack.groups * k
         self.k, self.taps, (_, self.high, self.wide) = k, math.prod(sizes), sizes
 
         met: dict[Pixel, list[tuple[int, int, int]]] = {}
