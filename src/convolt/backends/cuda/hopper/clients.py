@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,6 +46,10 @@ class Design(NamedTuple):
     producers: int = 1
     detail: Any = None
 
+    @property
+    def items(self) -> int:
+        return self.batch * round_up(self.row_tiles, self.cluster) * self.column_tiles
+
 
 class Choice(NamedTuple):
     cost: float
@@ -58,9 +62,10 @@ class Choice(NamedTuple):
     resident: int
 
 
-def shapes(rows: int, columns: int, promotes: bool, grain: int = 8) -> Iterator[tuple[int, int, int, int]]:
-    """(consumers, tiles, columns, cluster) for a product of this size, whose tiles' widths are multiples of `grain`."""
-    even = {round_up(cdiv(columns, cdiv(columns, cap)), grain) for cap in (256, 192, 160, 128, 96, 64, 32)}
+def shapes(rows: int, columns: int, promotes: bool) -> Iterator[tuple[int, int, int, int]]:
+    """(consumers, tiles, columns, cluster) for a product of this size."""
+    counts = {cdiv(columns, cap) for cap in (256, 192, 160, 128, 96, 64, 32)}
+    even = {round_up(cdiv(columns, count), 16 if count > 1 else 8) for count in counts}  # tiles start on sectors
     widths = sorted(even | (set(range(128, 257, 16)) if columns > 1024 else set()))
     for consumers, tiles in SHAPES:
         height = 64 * consumers * tiles
@@ -69,7 +74,7 @@ def shapes(rows: int, columns: int, promotes: bool, grain: int = 8) -> Iterator[
         spare = SPARE_REGISTERS - 8 * (promotes and tiles == 1 and consumers == 2)
         for width in widths:
             fits = width * tiles // (1 if promotes else 2) + spare <= rings.ROLES[consumers].consumer
-            if fits and width % grain == 0 and (width >= min(columns, 96) or height <= 128):
+            if fits and (width >= min(columns, 96) or height <= 128):
                 yield consumers, tiles, width, 1
                 if rows > height >= 128 and width % 16 == 0 and width >= 96 and consumers > 1:
                     yield consumers, tiles, width, 2
@@ -116,6 +121,7 @@ class Client(ABC):
     pieces: int = 1
     promotes: bool = False
     suspect: bool = False
+    allows: Callable[[Hashable], bool]
 
     @abstractmethod
     def designs(self) -> Iterator[Design]: ...
@@ -127,18 +133,23 @@ class Client(ABC):
     @abstractmethod
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain: ...
 
+    def shapes(self, rows: int, columns: int) -> Iterator[tuple[int, int, int, int]]:
+        """For `designs`: the shapes that the planner wants tried."""
+        return filter(self.allows, shapes(rows, columns, self.promotes))
+
     def schedules(self, planner: Planner[Gpu]) -> Iterator[Schedule]:
         gpu, choices = planner.device, []
         room = planner.limit - sum(b.nbytes or 0 for part in self.before for b in part.steps[-1].writes)
         partial = self._partials(1).select(6, 0)
         drains: dict[tuple[int, bool], Drain] = {}
+        self.allows = planner.allows
         for design in self.designs():
             for splits in self._splits(design, gpu, room):
                 if (key := (design.columns, splits > 1)) not in drains:
                     drains[key] = self.drain(
                         design, *((partial, Epilogue()) if key[1] else (self.result, self.epilogue))
                     )
-                if fitted := self._fit(design, drains[key], gpu):
+                if fitted := self._fit(design, drains[key], splits, gpu):
                     counts = self._counts(design, drains[key], splits, fitted[0], fitted[2], gpu)
                     choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
         for choice in planner.shortlist(choices, lambda choice: choice.cost):
@@ -153,7 +164,7 @@ class Client(ABC):
 
     def _splits(self, design: Design, gpu: Gpu, room: int) -> set[int]:
         """Counts that fill one wave, or the fewest waves that leave little idle."""
-        items = design.batch * round_up(design.row_tiles, design.cluster) * design.column_tiles
+        items = design.items
         blocks = gpu.multiprocessors * (2 if design.consumers == 1 else 1)
         most = min(design.steps // 4, room // (4 * self.result.size + 1024))
         if design.share < 1 or most < 2 or items > 2 * blocks:
@@ -162,10 +173,10 @@ class Client(ABC):
         wanted += (wanted[0] // 2,) * (design.consumers == 1)
         return {1} | {cdiv(design.steps, cdiv(design.steps, count)) for count in wanted if count > 1}
 
-    def _fit(self, design: Design, drain: Drain, gpu: Gpu) -> tuple[int, int, int] | None:
+    def _fit(self, design: Design, drain: Drain, splits: int, gpu: Gpu) -> tuple[int, int, int] | None:
         """The stages, staging buffers and blocks that a multiprocessor's shared memory holds."""
         stage = self.pieces * (design.a.nbytes + design.b.nbytes)
-        for resident in (2, 1) if design.consumers == 1 else (1,):
+        for resident in (2, 1) if design.consumers == 1 and design.items * splits > gpu.multiprocessors else (1,):
             room = (gpu.shared_bytes + 1024) // resident - 1024 - rings.HEADER - 16
             buffer = design.consumers * drain.buffer_bytes
             chunks = design.tiles * cdiv(design.columns, 64) if drain.bulk else 1
@@ -179,7 +190,7 @@ class Client(ABC):
     def _counts(self, d: Design, drain: Drain, splits: int, stages: int, resident: int, gpu: Gpu) -> Piping:
         tiles, products = d.consumers * d.tiles, self.pieces * (self.pieces + 1) // 2
         depth = len(d.a.steps) - (len(d.a.steps) - d.tail) * d.tails / d.steps
-        items = d.batch * round_up(d.row_tiles, d.cluster) * d.column_tiles
+        items = d.items
         # Where tiles differ in length, the short ones come last and even out the waves.
         waves = (
             max(items / gpu.multiprocessors + 0.6, 1 / d.share, cdiv(items, gpu.multiprocessors))
@@ -189,7 +200,7 @@ class Client(ABC):
         return Piping(
             *(waves, cdiv(d.steps, splits) * d.share, tiles * depth * products, d.columns, d.consumers),
             *(self.pieces * d.arriving, d.copies * self.pieces, stages, d.cluster, self.promotes),
-            resident > 1 and items * splits > gpu.multiprocessors,
+            resident > 1,
             drain.clocks * min(tiles * d.columns, 1.5 * self.result.size / items / 64),
             self.problem.bytes,
             4 * self.result.size * splits * (splits > 1),
@@ -199,7 +210,7 @@ class Client(ABC):
         cost, _, design, drain, splits, stages, buffers, resident = choice
         gpu, result, epilogue, after = planner.device, self.result, self.epilogue, []
         whole, parts, drain = result, None, replace(drain, buffers=buffers)
-        items = design.batch * cdiv(design.row_tiles, design.cluster) * design.column_tiles
+        items = design.items // design.cluster
         if splits > 1:
             whole = self._partials(splits)
             after.append(replace(planner.best(Gather.copy(whole, result, epilogue)), cost=0))
@@ -231,7 +242,8 @@ class Client(ABC):
             dict(zip(pipeline.arg_names, values)),
             pipe.roles.warps,
             registers=pipe.roles.entry,
-            shared=pipe.shared,
+            # Blocks that start early would otherwise pair up on the first multiprocessors to fall idle.
+            shared=max(pipe.shared, gpu.shared_bytes // 2 + 1024) if resident == 1 else pipe.shared,
             cluster=design.cluster,
             waits=True,
         )
@@ -239,7 +251,7 @@ class Client(ABC):
         tiles |= {"consumers": pipe.consumers, "stages": stages, "cluster": pipe.cluster, "splits": splits}
         why = self.why + (f"; {splits} partial sums, added in a fixed order" if splits > 1 else "")
         why += f"; float32 as {self.pieces} bfloat16 pieces" if self.pieces > 1 else ""
-        main = Schedule((launch,), cost, why, tiles)
+        main = Schedule((launch,), cost, why, tiles, route=planner.chose(design[:4]))
         return chain(*self.before, main, *after, *self.after, main=main)
 
 

@@ -174,7 +174,7 @@ def _finished(
 def prefetch_bias(out: Target, where: Where, crew: Crew, K: tl.constexpr, PLACE: tl.constexpr) -> None:
     """At a tile's start, so that the epilogue finds it in the first-level cache."""
     if K.drain.bias_repeats:
-        index, exists = PLACE(where.work, where.tile, where.row, 8 * crew.lane, 0, K)
+        index, exists = PLACE(where.work, where.tile, where.row, 8 * crew.lane, crew.lane * 0, K)
         t.effect("@{1} prefetch.global.L1 [{0}];", address(out.how.bias, index), exists)
 
 

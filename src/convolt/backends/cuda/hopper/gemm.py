@@ -14,7 +14,7 @@ from ..device import Gpu
 from ..launch import Const, TensorMap
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
-from .clients import Client, Design, matrix_map, matrix_side, shapes
+from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, land, spots
 from .drain import Drain, choose_drain
 from .operands import STEP, mappable, row_width
@@ -104,7 +104,7 @@ class Matrices(Client):
         width = min(row_width(nbytes), 64 if self.pieces == 3 else 128)
         steps = cdiv(nbytes, width)
         tail = cdiv(nbytes - (steps - 1) * width, STEP) if steps < 8 else width // STEP
-        for consumers, tiles, columns, cluster in shapes(problem.m, problem.n, self.promotes):
+        for consumers, tiles, columns, cluster in self.shapes(problem.m, problem.n):
             rows = 64 * consumers * tiles
             a, a_bytes, a_copies = matrix_side(left, rows, width, left_transposed)
             b, b_bytes, b_copies = matrix_side(right, columns, width, right_transposed, cluster)

@@ -79,7 +79,7 @@ class Slicer:
         if nbytes % STEP == 0:
             yield from ((n, merge.columns) for n in (2, 4) if n <= self.count and n * nbytes <= 128 and fewest == 1)
 
-    def kernels(self) -> Iterator[Halo]:
+    def kernels(self, planner: Planner[Gpu]) -> Iterator[Halo]:
         source, merge = self.form.source, self.merge
         depth = cdiv(merge.channels * source.itemsize, STEP)
         for axes in itertools.permutations(range(3)):
@@ -91,11 +91,15 @@ class Slicer:
             taps, dilations = zip(*((w.taps, w.dilation) for w in (along, down, self.windows[3])))
             heights = (1, 8) if down.positions > 2 else (1,) if down.taps > 1 or axes[0] < axes[2] else ()
             for (blocks, columns), height in itertools.product(self._slicings(along.taps), heights):
+                if not planner.allows((axes, blocks, columns, height)):
+                    continue
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + depth * STEP
                 run = 64 // height if self.windows[3].phases == 1 else 1
                 drain = choose_drain(self.result, self.epilogue, blocks * columns, run, False, self.form.interleaved)
                 widths = row_widths(nbytes)
                 for (consumers, tiles), width in itertools.product(((3, 1), (3, 2), (2, 1), (2, 2)), widths):
+                    if not planner.allows((consumers, tiles, width)):
+                        continue
                     if tiles * blocks * along.taps * columns // 2 + SPARE_REGISTERS <= rings.ROLES[consumers].consumer:
                         shape = consumers, height, tiles, blocks, merge.channels, depth, columns, width
                         yield Halo(source.dtype, source.itemsize, axes, taps, dilations, *shape, drain)
@@ -184,7 +188,8 @@ class Slicer:
         why = "the filter stays in shared memory and each input row is loaded once"
         why += f"; {merge.groups} groups to a block-diagonal tile" * (merge.groups > 1)
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
-        main = Schedule((launch,), choice.cost, why, tiles)
+        route = planner.chose((h.axes, h.blocks, h.columns, h.height), (h.consumers, h.tiles, h.width))
+        main = Schedule((launch,), choice.cost, why, tiles, route=route)
         after = [repair(suspect, flags, self.gpu)] if suspect else []
         return chain(planner.best(packing), *copies, main, *after, main=main)
 
@@ -202,7 +207,9 @@ def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None)
         if form.phases > 256 or any(w.stride > 1 for w in form.windows):
             return
         for merge in merges(form):
-            if merge.channels * form.taps <= 8192 and merge.columns <= 1024:
+            way = merge, form.interleaved
+            if planner.allows(way) and merge.channels * form.taps <= 8192 and merge.columns <= 1024:
                 slicer = Slicer(problem, form, merge, planner.device)
-                for choice in planner.shortlist(filter(None, map(slicer.choice, slicer.kernels())), lambda c: c.cost):
-                    yield slicer.schedule(choice, suspect, planner)
+                choices = filter(None, map(slicer.choice, slicer.kernels(planner)))
+                for choice in planner.shortlist(choices, lambda c: c.cost):
+                    yield planner.marked(slicer.schedule(choice, suspect, planner), way)

@@ -22,7 +22,7 @@ from ..launch import Const, TensorMap
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
 from . import im2col
-from .clients import Client, Design, matrix_map, matrix_side, shapes
+from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, divisors, land, phased_spots, position, spots
 from .costs import Copies
 from .drain import Drain, choose_drain
@@ -230,7 +230,7 @@ class Correlating(Client):
         for width in {min(row_width(nbytes), 64)} if self.pieces == 3 else row_widths(nbytes):
             blocks = cdiv(nbytes, width)
             steps = form.taps * blocks, cdiv(nbytes - (blocks - 1) * width, STEP), form.taps
-            for consumers, tiles, columns, cluster in shapes(self.rows, self.columns, self.promotes):
+            for consumers, tiles, columns, cluster in self.shapes(self.rows, self.columns):
                 rows = 64 * consumers * tiles
                 b, b_bytes, b_copies = matrix_side(self.filters[0], columns, width, self.transposed, cluster)
                 copies = Copies(rows, width, straddles(source, 3, width, self.problem)), b_copies
@@ -284,5 +284,7 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         (form, True) for form in side_by_side(problem) if 1 < form.phases <= 256 and (k < 256 or form.interleaved)
     )
     for form, abreast in forms:
-        if im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
-            yield from Correlating(problem, form, abreast, planner).schedules(planner)
+        way = "abreast" if abreast else "apart", form.interleaved
+        if planner.allows(way) and im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
+            for schedule in Correlating(problem, form, abreast, planner).schedules(planner):
+                yield planner.marked(schedule, way)

@@ -19,7 +19,7 @@ from ..launch import TensorMap
 from ..portable.tiles import divide
 from ..portable.tiling import divisor
 from . import im2col
-from .clients import Client, Design, matrix_map, matrix_side, shapes
+from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, divisors, land, position, spots
 from .costs import Copies
 from .drain import Drain, choose_drain
@@ -119,7 +119,7 @@ class Summing(Client):
         widest = row_width(2 * problem.c)
         for width in (w for w in WIDTHS if w == widest or (w < widest and -2 * problem.c % (2 * w) >= w)):
             pitch = cdiv(2 * problem.c, width) * width // 2
-            for consumers, tiles, columns, cluster in shapes(problem.taps * pitch, problem.k, self.promotes):
+            for consumers, tiles, columns, cluster in self.shapes(problem.taps * pitch, problem.k):
                 rows = 64 * consumers * tiles
                 slabs = 2 * rows // width
                 if slabs > 12:

@@ -142,10 +142,10 @@ class Contraction:
         least = min(max(m * n for m, n, _ in filled) // 4, share // 8)
         return [(m, n, warps) for m, n, warps in filled if m * n >= least and (m <= 64 or n >= min(columns, 64))]
 
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self, planner: Planner[Gpu]) -> Iterator[Tile]:
         deepest = min(max(power_of_two(self.tiling.counts[DEPTH]), 16), self.how.deepest)
         most = 248 if self.gpu.sm == 90 and self.how.copies else 232  # Hopper multiplies straight from shared memory
-        for m, n, warps in self.shapes():
+        for m, n, warps in filter(planner.allows, self.shapes()):
             fitting: list[Tile] = []
             for depth in (depth for depth in (128, 64, 32, 16) if depth <= deepest and len(fitting) < 2):
                 single = self.unrolled or self.tiling.counts[DEPTH] <= depth or self.gpu.sm < 80
@@ -179,7 +179,9 @@ class Contraction:
             if self._literal(load, tile):
                 issued += 0.8 * load.work(extents)
             else:
-                issued += (1.2 if load.width == 8 else 1.9) * load.work(extents) + load.indexing(extents, threads)
+                issued += (1.2 if load.width == 8 or self.window == DEPTH else 2.1) * load.work(
+                    extents
+                ) + load.indexing(extents, threads)
             fetched += side * tile.depth * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
         rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
@@ -200,8 +202,8 @@ class Contraction:
         sharing = min(resident, turns)
         working = (busy**sharing + waiting**sharing) ** (1 / sharing)
         moved = self.least_bytes + self.nest.result.nbytes * self.stores.waste(extents)
-        time = costs.overlapped(working, moved / gpu.bandwidth)
-        return LAUNCH_COST + 1 + 1.1 * time + costs.summing(gpu, self.nest.result.size, tile.splits)
+        time = costs.overlapped(1.12 * working, 1.06 * moved / gpu.bandwidth)
+        return LAUNCH_COST + 1 + time + costs.summing(gpu, self.nest.result.size, tile.splits)
 
     def _access(self, tiling: Tiling, operand: Operand, load: costs.Traffic, tile: Tile) -> Access:
         """A mask of taps pays where it serves many loads: all through the loop, or along a row of single elements."""
@@ -242,7 +244,7 @@ class Contraction:
         }
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
-        for tile in costs.finalists(planner, self.tiles(), self.cost):
+        for tile in costs.finalists(planner, self.tiles(planner), self.cost):
             tiling, adding, text = self.tiling, None, why
             if tile.splits > 1:
                 nest, adding = self.nest.split(tile.splits, sum(self.sides[:DEPTH], ()))
@@ -251,4 +253,6 @@ class Contraction:
             arguments = self._arguments(tile, tiling) | {"output": tiling.output(adding and adding.source)}
             grid = self.blocks(tile), tile.splits
             launch = Launch(product, grid, arguments, tile.warps, tile.stages, waits=self.gpu.sm >= 90)
-            yield finishing_with(adding, Schedule((launch,), self.cost(tile), text, tile._asdict()), self.gpu)
+            route = planner.chose((tile.rows, tile.columns, tile.warps), tile[:-1])
+            main = Schedule((launch,), self.cost(tile), text, tile._asdict(), route=route)
+            yield finishing_with(adding, main, self.gpu)
