@@ -4,20 +4,23 @@ import contextlib
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
 from . import settings
 from .arrays import Library, find, library_of
 from .backends import Runner, backend
 from .backends.staging import Remote, staged
-from .errors import ArgumentError, ArgumentTypeError, DeviceError
+from .errors import ArgumentError, ArgumentTypeError, DeviceError, Error
 from .planning import NoFit, Planner, Schedule, Step, lay_out
+from .planning.lengths import representative
+from .planning.planner import Route
 from .problem import Buffer, Call, GemmCall, Operands, Spec
 from .settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
 MOST_PROGRAMS = 1024
+MOST_ROUTES = 4096
 TUNED_CANDIDATES = 12
 
 
@@ -34,6 +37,22 @@ def _backend_name(op: str, place: str | None, target: str | None, asked: str | N
     return asked or home or "cpu"
 
 
+def _limit(options: Options, arrays: Operands) -> int:
+    if options.workspace_limit is None:
+        return SPARE_WORKSPACE + sum(spec.nbytes for spec in arrays if spec)
+    return options.workspace_limit
+
+
+@lru_cache(MOST_ROUTES)
+def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu: Any) -> Route | None:
+    """The choices of a full search, or None if the call fails, which the one that it stands for need not."""
+    try:
+        problem, _, results = call.resolve(specs, options.precision or "full", out)
+        return Planner(gpu, backend("cuda").ALGORITHMS, _limit(options, (*specs, *results))).best(problem).route
+    except (NoFit, Error):
+        return None
+
+
 class Program:
     """A call planned for certain operands and one device. Its kernels are loaded on first use."""
 
@@ -46,19 +65,23 @@ class Program:
         self.backend = backend(_backend_name(call.name, place, target, options.backend))
         self.device = self.backend.device(place, target, options.threads)
         self.staged = place == "cpu" and target is None and self.device.target != "cpu"
-        self.adopt(self.candidates()[0])
+        self.adopt(self.chosen(out))
 
-    def candidates(self, exhaustive: bool = False) -> list[Schedule]:
+    def chosen(self, out: Spec | None = None) -> Schedule:
+        """The cheapest schedule. On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""
+        automatic = self.device.target.startswith("sm_") and not self.options.algorithm
+        similar = representative(self.call, self.specs, out) if automatic else None
+        return self.candidates(guide=similar and _route(*similar, self.options, self.device))[0]
+
+    def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
         """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
-        forced, limit = self.options.algorithm, self.options.workspace_limit
-        if limit is None:
-            limit = SPARE_WORKSPACE + sum(spec.nbytes for spec in (*self.specs, *self.results) if spec)
-        names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps})
+        forced, limit = self.options.algorithm, _limit(self.options, (*self.specs, *self.results))
+        names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps}) if forced else []
         if forced and forced not in names and self.options.strict:
             raise ArgumentError(
                 f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
             )
-        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive)
+        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive, guide=guide)
         try:
             return planner.candidates(self.problem)
         except ArgumentTypeError as error:  # a type that the device lacks

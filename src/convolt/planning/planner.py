@@ -1,7 +1,8 @@
 """What an algorithm provides, and the search for the cheapest schedule."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -10,6 +11,9 @@ from ..problem import Buffer, Problem, View, round_up
 from .memory import GRAIN, Step, lay_out
 
 Tile = TypeVar("Tile")
+Route = frozenset[tuple[str, Hashable]]
+"""The choices that led to a schedule, none of which names a size, each with the subject that it was made for."""
+
 WORTH_CUTTING = 0.85  # of the time of what does fit
 _TURNS = {"instead": 0, "always": 1, "asked": 1, "cramped": 2}
 
@@ -33,6 +37,7 @@ class Schedule:
     tiles: Mapping[str, object] = field(default_factory=dict)
     category: str = "standard"
     algorithm: str = ""
+    route: Route = frozenset()
 
     @cached_property
     def workspace(self) -> int:
@@ -42,9 +47,13 @@ class Schedule:
 def chain(*parts: Schedule, main: Schedule, why: str = "") -> Schedule:
     """Run `parts` in order; `main` is the one that gives the whole its name and tiles."""
     steps = tuple(step for part in parts for step in part.steps)
-    return replace(
-        main, steps=steps, cost=sum(part.cost for part in parts), why="; ".join(filter(None, (why, main.why)))
-    )
+    cost, route = sum(part.cost for part in parts), main.route.union(*(part.route for part in parts))
+    return replace(main, steps=steps, cost=cost, why="; ".join(filter(None, (why, main.why))), route=route)
+
+
+def _subject(problem: Any) -> str:
+    """What tells the parts of one plan apart, whatever their sizes."""
+    return " ".join([type(problem).__name__, *(view.buffer.name for view in problem if type(view) is View)])
 
 
 class Algorithm(NamedTuple):
@@ -74,6 +83,7 @@ class Planner(Generic[D]):
     """`limit` is the workspace still free. `forced` is the algorithm asked for. `exhaustive` lists every tile.
 
     A rewrite is told the `ceiling`, the cost of the best schedule so far, so that it can give up early.
+    Given a `guide`, the route of a similar problem, only its choices are tried, unless they lead nowhere.
     """
 
     device: D
@@ -83,10 +93,20 @@ class Planner(Generic[D]):
     exhaustive: bool = False
     ceiling: float = math.inf
     held: frozenset[Buffer] = frozenset()  # temporaries that the limit has been reduced by already
+    guide: Route | None = None
+    subject: str = ""  # of the problem that is being solved
 
     def candidates(self, problem: Problem) -> list[Schedule]:
         """Every schedule within the limit, cheapest first; raises `NoFit` if there is none."""
-        serving = [a for a in self.algorithms if isinstance(problem, a.serves)]
+        planner = replace(self, subject=_subject(problem))
+        if self.guide is not None:
+            with contextlib.suppress(NoFit):
+                return planner._search(problem)
+            planner = replace(planner, guide=None)
+        return planner._search(problem)
+
+    def _search(self, problem: Problem) -> list[Schedule]:
+        serving = [a for a in self.algorithms if isinstance(problem, a.serves) and self.allows(a.name)]
         if any(a.name == self.forced for a in serving):
             serving = [a for a in serving if a.wraps or a.name == self.forced]
         found: list[Schedule] = []
@@ -105,8 +125,9 @@ class Planner(Generic[D]):
                     if schedule.workspace > self.limit and lay_out(schedule.steps, self.held).nbytes > self.limit:
                         cramped, missed = True, min(missed, schedule.cost)
                     else:
-                        named = algorithm.wraps and schedule.algorithm
-                        found.append(schedule if named else replace(schedule, algorithm=algorithm.name))
+                        name = (algorithm.wraps and schedule.algorithm) or algorithm.name
+                        route = schedule.route | self.chose(algorithm.name)
+                        found.append(replace(schedule, algorithm=name, route=route))
             except NoFit as failure:
                 if algorithm.when == "instead":
                     raise
@@ -130,6 +151,16 @@ class Planner(Generic[D]):
         """The cheapest tile, or all of them, cheapest first, when every tile is wanted."""
         ranked = sorted(tiles, key=cost)
         return ranked if self.exhaustive else ranked[:1]
+
+    def allows(self, choice: Hashable) -> bool:
+        """Whether a choice is worth trying. An algorithm that asks must put what it `chose` in its schedule."""
+        return self.guide is None or (self.subject, choice) in self.guide
+
+    def chose(self, *choices: Hashable) -> Route:
+        return frozenset((self.subject, choice) for choice in choices)
+
+    def marked(self, schedule: Schedule, choice: Hashable) -> Schedule:
+        return replace(schedule, route=schedule.route | self.chose(choice))
 
     def beside(self, *temporaries: View) -> "Planner[D]":
         """A planner for the room that these leave; raises `NoFit` if they do not fit themselves."""

@@ -22,7 +22,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from ...problem import View
 from ...settings import cache_folder
-from .launch import Const, Launch, TensorMap, Wide, view_of
+from .launch import Const, Launch, TensorMap, Wide, text_of, view_of
 
 TYPES = {
     "float16": "fp16",
@@ -35,6 +35,7 @@ TYPES = {
 }
 # Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
+_variants: dict[tuple[Any, ...], str] = {}
 _compiling = threading.Lock()  # Triton's code generator is not safe on several threads
 
 
@@ -63,13 +64,6 @@ def _aligned(value: Any) -> bool:
     return view is not None and view.align == 16 and not isinstance(value, TensorMap)
 
 
-def _text(value: Any) -> str:
-    """A constant as text that is the same in every process, and for a function changes with its source."""
-    if isinstance(value, tuple):
-        return f"{getattr(value, '_fields', '')}({', '.join(map(_text, value))})"
-    return value.cache_key if isinstance(value, triton.JITFunction) else repr(value)
-
-
 def _signature(value: Any, constant: bool = False) -> Any:
     """Triton's types for one parameter, nested as its value is."""
     if constant or value is None:
@@ -92,9 +86,12 @@ def _specialised(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[A
 
 def variant(launch: Launch, sm: int) -> str:
     """Everything that the compiled kernel depends on; sizes passed at run time are not part of it."""
-    types, constants, aligned = _specialised(launch)
-    sources = _text((launch.kernel, *constants.values()))
-    return repr((sources, types, list(aligned), launch.warps, launch.stages, launch.registers, sm))
+    settings = launch.warps, launch.stages, launch.registers, sm
+    key = launch.kernel, settings, *launch.flat.form
+    if (found := _variants.get(key)) is None:
+        types, constants, aligned = _specialised(launch)
+        found = _variants[key] = repr((text_of((launch.kernel, *constants.values())), types, list(aligned), *settings))
+    return found
 
 
 @cache
@@ -104,7 +101,7 @@ def _toolchain() -> bytes:
 
 
 def _settled(value: Any) -> Any:
-    """Triton 3.6 leaves the types of nested tuple arguments without their constants, which then turn to None in loops."""
+    """Triton 3.6 leaves constants out of the types of nested tuple arguments, and they then turn to None in loops."""
     if isinstance(value, tl.tuple):
         value.type = tl.tuple_type([_settled(item).type for item in value.values], value.type.fields)
     return value

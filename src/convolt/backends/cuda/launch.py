@@ -1,9 +1,11 @@
 """The CUDA back end's step: a kernel, its grid, and arguments that have no addresses yet."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from triton import JITFunction
 
 from ...problem import Buffer, View
 
@@ -60,6 +62,43 @@ def view_of(argument: Any) -> View | None:
     return argument if isinstance(argument, View) else None
 
 
+def text_of(value: Any) -> str:
+    """A constant as text that is the same in every process, and for a function changes with its source."""
+    if isinstance(value, tuple):
+        return f"{getattr(value, '_fields', '')}({', '.join(map(text_of, value))})"
+    return value.cache_key if isinstance(value, JITFunction) else repr(value)
+
+
+class Flat(NamedTuple):
+    """Arguments, in one quick pass: the values `passed` at run time, and the `form`, which is all but those."""
+
+    passed: list[Any]
+    form: list[Hashable]
+
+    def add(self, values: Iterable[Any]) -> None:
+        passed, form = self
+        for value in values:
+            kind = type(value)
+            if kind is Const:
+                form.append(value.value if type(value.value) is int else text_of(value.value))
+            elif kind is View or kind is Written:
+                view = value if kind is View else value.view
+                passed.append(value)
+                form.append((view.dtype, view.align == 16))
+            elif isinstance(value, tuple):
+                form.append(kind)
+                self.add(value)
+                form.append(())
+            elif kind is TensorMap:
+                passed += value, 0, 0  # Triton adds two unused parameters
+                form.append(kind)
+            elif value is None:
+                form.append(None)
+            else:
+                passed.append(value)
+                form.append(kind if -(2**31) <= value < 2**31 else (kind,))
+
+
 @dataclass(frozen=True)
 class Launch:
     """`arguments` holds every parameter of `kernel` by name.
@@ -95,10 +134,15 @@ class Launch:
             value = self.arguments[parameter.name]
             yield from walk((i,), Const(value) if parameter.is_constexpr else value)
 
+    @cached_property
+    def flat(self) -> Flat:
+        flat, arguments = Flat([], []), self.arguments
+        flat.add(Const(arguments[p.name]) if p.is_constexpr else arguments[p.name] for p in self.kernel.params)
+        return flat
+
     def parameters(self) -> list[Any]:
-        """The compiled kernel's parameters. Triton adds two unused ones to each tensor map, and two at the end."""
-        passed = (value for _, value in self.leaves() if not isinstance(value, Const))
-        return [p for value in passed for p in ((value, 0, 0) if isinstance(value, TensorMap) else (value,))] + [0, 0]
+        """The compiled kernel's parameters. Triton adds two unused ones at the end."""
+        return [*self.flat.passed, 0, 0]
 
     @cached_property
     def _buffers(self) -> tuple[list[Buffer], list[Buffer]]:
@@ -107,6 +151,8 @@ class Launch:
         pending = list(self.arguments.values())
         while pending:
             value = pending.pop()
+            if type(value) is Const or type(value) is int:
+                continue
             if isinstance(value, View):
                 reads.append(value.buffer)
             elif isinstance(value, tuple):

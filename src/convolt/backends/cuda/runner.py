@@ -59,14 +59,15 @@ class _Prepared:
         self.config, self.stream = _configuration(launch, shared + launch.shared), 0
         values = launch.parameters()
         self.cells = (ctypes.c_int64 * len(values))()
-        self.table = (ctypes.c_void_p * len(values))(
-            *(ctypes.addressof(self.cells) + 8 * i for i in range(len(values)))
-        )
+        first = ctypes.addressof(self.cells)
+        self.table = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
         self.table_address = ctypes.addressof(self.table)
         self.pointers: list[tuple[int, int, int]] = []
         self.maps: list[list[Any]] = []
         for i, value in enumerate(values):
-            if view := view_of(value):
+            if type(value) is int:
+                self.cells[i] = value
+            elif view := view_of(value):
                 slot, offset = slots[view.buffer]
                 place = i, slot, offset + view.offset * view.itemsize
                 if isinstance(value, TensorMap):

@@ -129,10 +129,11 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
     return [Tile(dealing, deal, stages, work, *chunking) for chunking in chunkings[:LENGTHS_TIMED]]
 
 
-def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], gpu: Gpu) -> list[Tile]:
+def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], planner: Planner[Gpu]) -> list[Tile]:
     if problem.taps > 4096:
         return []
-    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in shapes(rules, parts))
+    wanted, gpu = filter(planner.allows, shapes(rules, parts)), planner.device
+    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in wanted)
     return sorted((tile for dealing in dealings for tile in rated(dealing, rules, gpu)), key=lambda tile: tile.cost)
 
 
@@ -197,8 +198,8 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if (laid := tensors(problem)) is None:
         return
     rules, w, parts = laid
-    ranked = tiles(problem, rules, parts, planner.device)
+    ranked = tiles(problem, rules, parts, planner)
     plain = [tile for tile in ranked if not tile.dealing.shape.banded][:1]  # it needs no workspace
     chosen = planner.shortlist(ranked[:TIMED], lambda tile: tile.cost)
     for tile in chosen + [tile for tile in plain if tile not in chosen]:
-        yield schedule(problem, rules, w, tile, planner)
+        yield planner.marked(schedule(problem, rules, w, tile, planner), tile.dealing.shape)

@@ -184,6 +184,7 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if problem.taps * problem.k > 256:
         return
     sliding = Sliding(problem, planner.device)
-    ranked = sorted((tile for stack in sliding.stacks() for tile in sliding.tiles(stack)), key=lambda tile: tile.cost)
+    stacks = filter(planner.allows, sliding.stacks())
+    ranked = sorted((tile for stack in stacks for tile in sliding.tiles(stack)), key=lambda tile: tile.cost)
     for tile in planner.shortlist(ranked[:TIMED], lambda tile: tile.cost):
-        yield sliding.schedule(tile, planner)
+        yield planner.marked(sliding.schedule(tile, planner), tile.stack)

@@ -20,8 +20,12 @@ HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even 
 
 
 class Splittable(Protocol):
+    """A tuple whose last item is `splits`."""
+
     @property
     def splits(self) -> int: ...
+
+    def __getitem__(self, items: slice, /) -> tuple[int, ...]: ...
 
 
 Tile = TypeVar("Tile", bound=Splittable)
@@ -29,7 +33,7 @@ Tile = TypeVar("Tile", bound=Splittable)
 
 def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile], float]) -> list[Tile]:
     """The planner's shortlist of all the tiles, and of those that need no workspace."""
-    rated = {tile: cost(tile) for tile in tiles}
+    rated = {tile: cost(tile) for tile in tiles if planner.allows(tile[:-1])}
     found: list[Tile] = []
     for among in list(rated), [tile for tile in rated if tile.splits == 1]:
         ranked = planner.shortlist(among, rated.__getitem__)[:FINALISTS]

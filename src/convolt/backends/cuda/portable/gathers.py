@@ -136,7 +136,8 @@ class Sum:
         if plain and DEPTH not in self.among:
             arguments["SUM"] = None
         launch = Launch(gather, (self.blocks(tile), tile.splits), arguments, waits=arguments["WAITS"])
-        return finishing_with(adding, Schedule((launch,), self.cost(tile), why, tile._asdict()), planner.device)
+        main = Schedule((launch,), self.cost(tile), why, tile._asdict(), route=planner.chose(tile[:-1]))
+        return finishing_with(adding, main, planner.device)
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
         for tile in costs.finalists(planner, self.tiles(), self.cost):

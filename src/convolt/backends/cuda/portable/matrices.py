@@ -53,9 +53,12 @@ def _convolution(problem: Conv, planner: Planner[Gpu], flat: bool, why: str) -> 
     sides, taps = (
         ((GROUP, positions, FILTERS, window), DEPTH) if forward else ((GROUP, window, FILTERS, positions), ROWS)
     )
-    yield from Contraction(nest, sides, how, gpu, taps, fixed).schedules(planner, why)
+    if planner.allows("unpacked"):
+        for main in Contraction(nest, sides, how, gpu, taps, fixed).schedules(planner, why):
+            yield planner.marked(main, "unpacked")
     if (
         forward
+        and planner.allows("packed")
         and problem.pixels >= WORTH_PACKING
         and (packed := _packed(problem, tuple(a for a in window if nest.sizes[a] > 1)))
     ):
@@ -63,7 +66,7 @@ def _convolution(problem: Conv, planner: Planner[Gpu], flat: bool, why: str) -> 
         for main in Contraction(nest_of(problem._replace(w=packed)), sides, how, gpu, taps, fixed).schedules(
             planner, why
         ):
-            yield chain(packing, main, main=main)
+            yield planner.marked(chain(packing, main, main=main), "packed")
 
 
 def propose_implicit(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
