@@ -58,7 +58,7 @@ def position(flat: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @gluon.jit
 def _split(n: tl.tensor, BY: tl.constexpr) -> tl.tuple:
-    quotient = (n.to(tl.uint32) // BY).to(tl.int32)
+    quotient = (tl.cast(n, tl.uint32) // BY).to(tl.int32)
     return quotient, n - quotient * BY
 
 
