@@ -62,7 +62,7 @@ def _erfc(x: Value) -> Value:
     fit = np.polynomial.Chebyshev.interpolate(scaled, 10, (1 / 6, 1)).convert(kind=np.polynomial.Polynomial)
     size = minimum(abs(x), 10.0)
     t = 2.0 / (size + 2.0)
-    tail = _exp(-size * size) * t * _polynomial(t, fit.coef.tolist())
+    tail = _exp(-size * size) * t * _polynomial(t, fit.coef.astype(float).tolist())
     return select(x < 0, 2.0 - tail, tail)
 
 

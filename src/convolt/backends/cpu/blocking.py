@@ -72,7 +72,7 @@ class Fit:
             box.grains[problem.channel] = LINE // size
         box.extents = list(map(min, box.grains, box.sizes))
         if problem.paneled:
-            box.grow(self.depth, min(PANEL_BYTES // (box.grains[problem.lane] * size), 1024))
+            box.grow(self.depth, PANEL_BYTES // (box.grains[problem.lane] * size))
             box.grow([problem.lane], 1024 if not problem.zonings else 256)
             self._fill(self.rows, (problem.a, problem.c), 1024, least=256)
             self._fill(self.columns, (problem.a, problem.c), 1024)
@@ -142,7 +142,7 @@ class Fit:
         sliver = (zones - 1) * box.volume(self.depth + self.batch) * self.tile.columns / 3
         sliver *= self.problem.channel in self.depth
         tables = 2 * (box.volume(self.rows) + self._count(self.columns, box.extents) / self.panels)
-        each_panel = 500 * zones + sliver + tables + b.cycles / (box.boxes(self.rows) if self.keeps else 1)
+        each_panel = 300 * zones + sliver + tables + b.cycles / (box.boxes(self.rows) if self.keeps else 1)
         stores = self._count(self.kept, box.extents) * (8 if self.problem.dot else 1.5)
         moved = sum(operand.view.nbytes for operand in self.problem.operands) / BYTES_PER_CYCLE
         finishing = results * self.parts * c.cycles

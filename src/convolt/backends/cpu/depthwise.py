@@ -205,9 +205,9 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
     image = Source.of(conv.image, x)
     job: Job | WeightJob
     if weight:
-        movers = (mover(operation, dtype, dtype) for operation in ("zero", "add"))
+        zero, add = mover("zero", dtype, dtype), mover("add", dtype, dtype)
         ends = Target.of(conv.filter, w, conv.epilogue), Source.of(conv.outputs, y)
-        job = WeightJob(image, *ends, *shared, w.nbytes, *movers)
+        job = WeightJob(image, *ends, *shared, w.nbytes, zero, add)
     else:
         job = Job(image, Source.of(conv.filter, w), Target.of(conv.outputs, y, conv.epilogue), *shared)
     result = conv.filter if weight else conv.outputs

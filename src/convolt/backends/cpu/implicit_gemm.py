@@ -35,7 +35,7 @@ def _zones(sweep: Sweep, by_taps: bool, padded: bool) -> list[Zone] | None:
         runs = [((0, kept[0]), (0, summed[0]))] if padded else _runs(*kept, *summed, phase.start, sweep.size)
         if len(runs) > MOST_ZONES:
             return None
-        zones += [Zone(*run, (phase.start, phase.first_tap, phase.first_out)) for run in runs]  # type: ignore[call-arg]
+        zones += [Zone(run[0], run[1], (phase.start, phase.first_tap, phase.first_out)) for run in runs]
     return zones
 
 
@@ -53,7 +53,8 @@ def _contraction(conv: Indexed, weight: bool, along_w: bool, padded: tuple[int, 
         if zones is None:
             conv, zones = conv.padding(axis), _zones(sweep, weight, True) or []
         zones = [zone._replace(shifts=tuple(zone.shifts[i] for i in order)) for zone in zones]  # type: ignore[arg-type]
-        zonings.append(Zoning(*(OUTS[axis], TAPS[axis])[:: -1 if weight else 1], zones))
+        q, j = OUTS[axis], TAPS[axis]
+        zonings.append(Zoning(j, q, zones) if weight else Zoning(q, j, zones))
     a, b, c = ((conv.image, conv.filter, conv.outputs)[i] for i in order)
     roles = BATCH, pixel, filter, window, *[pixel] * 3, *[window] * 3
     lane = OUTS[2] if along_w else FILTER

@@ -129,7 +129,8 @@ def _windows(axes: Any, box: Box) -> Iterator[tuple[Any, Int, Int]]:
         (i, count_i), (j, count_j) = box[span.i], box[span.j]
         start = i * span.by_i + j * span.by_j
         low, high = start + span.low, start + (count_i - 1) * span.by_i + (count_j - 1) * span.by_j + span.high + 1
-        yield axis, *(select(span.padded != 0, end, minimum(maximum(end, 0), axis.size)) for end in (low, high))
+        low, high = (select(span.padded != 0, end, minimum(maximum(end, 0), axis.size)) for end in (low, high))
+        yield axis, low, high
 
 
 def _turns(view: View, layout: Layout) -> bool:

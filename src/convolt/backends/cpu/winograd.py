@@ -120,10 +120,11 @@ class _Fit:
             box.grains[i] = box.sizes[i]
         box.extents = list(map(min, box.grains, box.sizes))
         box.grow([FILTER], 128 if self.weight else 256)
-        box.grow(WINDOW, min(max(2 * room // self.panel, 64), 256))
+        once = math.prod(box.sizes[i] for i in PIXELS) <= 64  # the filter's points serve one box, straight from L2
+        box.grow(WINDOW, min(max((1 if once else 2) * room // self.panel, 64), 256))
         # Tiles share each trip of the filter's points from memory, or of its gradient's sums.
         pitch = box.volume(WINDOW) + box.extents[FILTER]
-        fewest = 24 if not self.weight and box.volume([FILTER, *WINDOW]) <= 4 * room else 64
+        fewest = 24 if not self.weight and math.prod(box.sizes[i] for i in (FILTER, *WINDOW)) <= 4 * room else 64
         box.grow(PIXELS, min(max(room // pitch, fewest), 256, max(4 * room // pitch, 16)))
         threads = cdiv(useful_threads(self.multiplying, self.host.threads), self.parts)
         many = math.prod(box.sizes[i] for i in self.rows) > box.sizes[FILTER] // 2
@@ -150,7 +151,7 @@ class _Fit:
         )
         each = 1 + 1.5 * sum(t.minimal.points > 1 for t in self.tilings)
         made = a + c * self.parts + b * (1 if self.keeps else box.boxes(self.rows))
-        passing = a + b * box.boxes(self.rows) + c * box.boxes(self.depth)
+        passing = a + b * box.boxes(self.rows) * (1 if self.keeps else 0.4) + c * box.boxes(self.depth)
         moved = sum(operand.view.nbytes for operand in self.conv[2:5]) / BYTES_PER_CYCLE  # type: ignore[union-attr]
         overhead = 4000 * box.boxes(self.kept + self.depth)
         return self.multiplying + sizes[GROUP] * self.points * (made * each + passing * trip) + moved + overhead
