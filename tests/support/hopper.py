@@ -1,0 +1,56 @@
+"""Picks, among all that the planner could choose, a Hopper schedule that uses given mechanisms."""
+
+from convolt import options
+
+from .checking import check_chosen
+from .sites import SITES
+
+MULTIPROCESSORS = 4  # on a real GPU too, so that blocks take several tiles even of a small problem
+
+
+def launches(schedule):
+    return [step for step in schedule.steps if step.kernel.__name__ in ("pipeline", "halo")]
+
+
+def _phases(spots, why):
+    if spots is None or spots.pitch is None or "phases" not in why:
+        return None
+    return "interleaved" if spots.interleaved.value else "side by side" if "side by side" in why else "apart"
+
+
+def mechanisms(schedule):
+    """The schedule's tiles, and what its first Hopper kernel does."""
+    arguments, why = launches(schedule)[0].arguments, schedule.why
+    kernel, work = arguments.get("P") or arguments["H"], arguments.get("work") or arguments["march"]
+    drain, patch = kernel.drain, getattr(getattr(work, "patch", None), "value", None)
+    found = {
+        "kernel": type(work).__module__.rpartition(".")[2],
+        "drain": ("bulk" if drain.bulk else "staged" if drain.staged else "direct") + " across" * drain.across,
+        "vector": drain.vector,
+        "tiles": kernel.tiles,
+        "transposed": "a" * kernel.a.transposed + "b" * kernel.b.transposed,
+        "phases": _phases(getattr(work, "spots", None), why),
+        "split": schedule.tiles.get("splits", 1) > 1,
+        "tail": "rows are split along k" in why,
+        "skips": getattr(work, "padding", None) is not None,
+        "merged": patch.merged > 1 if patch else "block-diagonal" in why,
+        "repaired": any(step.kernel.__name__ == "recompute" for step in schedule.steps),
+        "copies": any(buffer.name.endswith((" aligned", " last")) for step in schedule.steps for buffer in step.writes),
+    }
+    return found | {name: getattr(kernel, name, None) for name in ("pieces", "promotes", "height")} | schedule.tiles
+
+
+def check_using(algorithm, wanted, function, *args, **arguments):
+    """Check the cheapest schedule of `algorithm` whose `mechanisms` include those `wanted`; there must be one."""
+
+    def choose(program):
+        program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
+        offered = [(s, mechanisms(s)) for s in program.candidates(exhaustive=True) if launches(s)]
+        found = [s for s, used in offered if wanted.items() <= used.items()]
+        assert found, (
+            f"wanted {wanted}, offered { ({tuple(used.get(name) for name in wanted) for _, used in offered}) }"
+        )
+        return found[:1]
+
+    with options(algorithm=algorithm):
+        return check_chosen(SITES["hopper"], choose, function, *args, **arguments)[0]

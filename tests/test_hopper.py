@@ -1,0 +1,223 @@
+"""Each mechanism of the sm_90 kernels, on a GPU or in the PTX emulator. Every case names what its schedule must use."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support import SITES, random
+from support.checking import check_chosen, operands, run
+from support.hopper import check_using, launches
+from support.problems import passes
+from support.sites import GPU
+
+import convolt
+from convolt import settings
+from convolt.problem import ConvCall
+
+SITE = SITES["hopper"]
+slow = pytest.mark.skipif(not GPU, reason="too many kernels to compile and emulate")
+
+
+def cases(*rows):
+    """Rows of (name, wanted mechanisms, problem), each perhaps followed by a mark."""
+    listed = [pytest.param(wanted, problem, id=name, marks=marks) for name, wanted, problem, *marks in rows]
+    return pytest.mark.parametrize(("wanted", "problem"), listed)
+
+
+def product(m, n, k, how="nt", dtype="bfloat16", batch=(), fused=False, **arguments):
+    a = random((*batch, *((k, m) if how[0] == "t" else (m, k))), dtype)
+    b = random((n, k) if how[1] == "t" else (k, n), dtype, seed=1)
+    if fused:
+        kind = arguments.get("out_dtype", dtype)
+        arguments |= {"c": random((m, n), kind, seed=2), "bias": random((n,), kind), "activation": "leaky_relu"}
+        arguments |= {"alpha": 0.5, "beta": -2.0}
+    return convolt.gemm, (a, b), arguments | {"trans_a": how[0] == "t", "trans_b": how[1] == "t"}
+
+
+def layer(input, weight, want="output", dtype="bfloat16", layout="last", fused=False, spoil=(), **arguments):
+    """One pass. The values in `spoil` go to random places of the activation that it reads."""
+    activation = "leaky_relu" if fused else None
+    call = ConvCall.parse(
+        "conv", len(input) - 2, arguments.pop("transposed", False), activation=activation, **arguments
+    )
+    output = call.geometry(input, weight)[2]
+    shapes = input, weight, output, output[1:2], output
+    needed = want != "input", want != "weight", want != "output", fused, fused
+    arrays = [random(s, dtype, layout, seed) if need else None for seed, (s, need) in enumerate(zip(shapes, needed))]
+    read, rng = arrays[2 if want == "input" else 0], np.random.default_rng(0)
+    for value in spoil:
+        read[tuple(rng.integers(read.shape))] = value
+    return partial(passes, call._replace(wanted=(want,), input_shape=input, weight_shape=weight)), arrays, {}
+
+
+def check(algorithm, wanted, problem):
+    function, args, arguments = problem()
+    return check_using(algorithm, wanted, function, *args, **arguments)
+
+
+P, L = partial(partial, product), partial(partial, layer)  # the arrays are made only when a case runs
+BAD = (np.nan, np.inf, -np.inf)
+SAME, HALVE = {"padding": "same"}, {"stride": 2, "padding": 1}
+E4, E5, F16, F32 = "float8_e4m3fn", "float8_e5m2", "float16", "float32"
+
+
+@cases(
+    ("nt", dict(transposed="", drain="bulk", copies=False), P(330, 72, 136, fused=True)),
+    ("nn", dict(transposed="b", drain="staged"), P(70, 24, 40, "nn", F16, batch=(2, 3))),
+    ("tt", dict(transposed="a", drain="direct", vector=2), P(136, 40, 72, "tt", out_dtype=F32, fused=True)),
+    ("tn cluster", dict(transposed="ab", cluster=2), P(328, 96, 80, "tn")),
+    ("nt cluster", dict(transposed="", cluster=2, tiles=2), P(600, 112, 72), slow),
+    ("unaligned", dict(copies=True, drain="direct", vector=1), P(67, 35, 21, fused=True)),
+    ("split", dict(split=True), P(40, 24, 1100, fused=True)),
+    ("three consumers", dict(consumers=3, tiles=2), P(800, 96, 200), slow),
+    ("four tiles", dict(tiles=4), P(1100, 64, 32, "tn"), slow),
+    ("a narrow last band", dict(columns=128), P(260, 2136, 64), slow),
+    ("float8", dict(promotes=True), P(70, 40, 400, dtype=E4, alpha=0.25)),
+    ("float8 copied", dict(promotes=True, copies=True), P(130, 72, 100, "tn", E5, out_dtype=F32), slow),
+    ("float32", dict(pieces=3, transposed="ab", split=True), P(70, 40, 600, "tn", F32, fused=True), slow),
+)
+def test_gemm(wanted, problem):
+    check("pipeline", wanted | {"kernel": "gemm"}, problem)
+
+
+def test_rows_past_the_last_whole_wave_are_a_launch_of_their_own():
+    schedule = check("pipeline", {"tail": True}, P(1540, 128, 1024, fused=True))
+    assert schedule.category == "stream_k"
+    assert len(launches(schedule)) == 2
+
+
+def test_float32_pieces_keep_infinite_huge_and_tiny_values():
+    function, (a, b), arguments = product(70, 24, 40, dtype=F32)
+    a[0, 3], a[1, 5], a[2, 7] = BAD
+    a[3], a[4], a[5] = 0, a[4] * 1e-36, a[5] * 1e30
+    a[3, 0], b[:, 0] = np.finfo(F32).max, b[:, 0] / 8  # rounds to an infinity in bfloat16
+    b[0] *= 1e6 * (np.arange(40) > 0)
+    check_using("pipeline", {"pieces": 3, "repaired": True}, function, a, b, **arguments)
+
+
+def test_tf32_operands_are_rounded_to_nearest():
+    """The tensor cores alone would truncate them, which biases every sum."""
+    a, b = np.full((64, 32), 1 + 0.75 * 2**-10, F32), np.ones((8, 32), F32)
+    call, specs, arrays = operands(convolt.gemm, a, b, trans_b=True)
+    program = SITE.program(call, specs, settings.current()._replace(algorithm="pipeline", precision="fast"))
+    assert launches(program.schedule)[0].arguments["P"].pieces == 1
+    np.testing.assert_array_equal(run(SITE, program, arrays)[0], np.float32(32 * (1 + 2**-10)))
+
+
+@cases(
+    ("strided", dict(drain="bulk"), L((2, 72, 13, 11), (64, 72, 3, 2), fused=True, spoil=BAD, **HALVE)),
+    ("skipped taps", dict(skips=True), L((2, 16, 3, 12, 16), (8, 16, 3, 1, 1), dilation=(2, 1, 1), **SAME)),
+    ("skips in a cluster", dict(skips=True, cluster=2), L((2, 32, 4, 16, 24), (96, 32, 5, 1, 3), **SAME), slow),
+    ("groups", dict(repaired=True), L((1, 24, 90), (24, 8, 3), groups=3, spoil=BAD, fused=True)),
+    ("channels first", dict(drain="bulk across"), L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
+    ("odd planes", dict(drain="staged across", vector=1), L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
+    (
+        "short planes",
+        dict(drain="staged across", vector=4),
+        L((3, 8, 38), (70, 8, 3), layout="first", fused=True),
+        slow,
+    ),
+    ("float32", dict(drain="direct across", pieces=3), L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
+    ("flipped", dict(transposed="b"), L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0)), slow),
+    ("split", dict(split=True), L((1, 128, 5, 5), (16, 128, 3, 3), fused=True, **SAME), slow),
+    (
+        "far corners",
+        dict(copies=True),
+        L((1, 5, 3, 4, 40), (7, 5, 1, 2, 2), stride=(1, 1, 8), padding=(0, 15, 9)),
+        slow,
+    ),
+    ("apart", dict(phases="apart"), L((2, 24, 9, 10), (16, 24, 3, 3), "input", spoil=BAD, **HALVE)),
+    (
+        "side by side",
+        dict(phases="side by side", repaired=True),
+        L((2, 16, 5, 6), (16, 3, 3, 4), transposed=True, stride=(2, 3), padding=1, fused=True, spoil=BAD),
+    ),
+    (
+        "interleaved",
+        dict(phases="interleaved"),
+        L((2, 16, 37), (16, 5, 8), transposed=True, layout="first", stride=4, padding=2, fused=True),
+        slow,
+    ),
+)
+def test_windows(wanted, problem):
+    check("pipeline", wanted | {"kernel": "windows"}, problem)
+
+
+@cases(
+    ("patches", dict(height=8, march="d"), L((1, 16, 5, 9, 10), (16, 16, 3, 3, 2), fused=True, spoil=BAD, **SAME)),
+    ("lines", dict(height=1, drain="staged across"), L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
+    ("dilated", dict(height=8), L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5), slow),
+    ("two tiles", dict(tiles=2, consumers=3), L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
+    ("merged", dict(merged=True, repaired=True), L((1, 15, 6, 20), (9, 5, 2, 3), groups=3, fused=True, spoil=BAD)),
+    ("depthwise", dict(merged=True, blocks=2), L((1, 40, 6, 9), (40, 1, 3, 3), groups=40, spoil=BAD, **SAME)),
+    ("phases", dict(phases="side by side"), L((1, 8, 11, 12), (16, 8, 3, 3), "input", spoil=BAD, **HALVE)),
+    (
+        "interleaved",
+        dict(phases="interleaved"),
+        L((1, 16, 5, 9), (16, 3, 4, 4), transposed=True, layout="first", fused=True, **HALVE),
+    ),
+    ("tf32", dict(drain="direct"), L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME), slow),
+)
+def test_halo(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("halo", wanted | {"kernel": "halo_kernel"}, problem)
+
+
+@cases(
+    ("split", dict(split=True), L((4, 24, 23, 25), (16, 24, 2, 1), "weight", **HALVE)),
+    ("groups", dict(split=False), L((1, 16, 3, 4, 5), (48, 8, 2, 2, 3), "weight", F16, "first", groups=2), slow),
+    ("cluster", dict(cluster=2), L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME), slow),
+    ("two pieces", dict(pieces=2, repaired=True), L((2, 8, 70), (8, 8, 3), "weight", F32, spoil=BAD[:2])),
+)
+def test_weight_gradient_by_windows(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("pipeline", wanted | {"kernel": "windows_weight"}, problem)
+
+
+@cases(
+    ("three axes", dict(split=True), L((2, 16, 5, 9, 10), (16, 16, 2, 3, 3), "weight", **SAME)),
+    ("merged", dict(merged=True), L((2, 20, 7, 9), (20, 4, 2, 3), "weight", groups=5, dilation=2, spoil=BAD)),
+    ("long filter", dict(merged=False), L((2, 72, 300), (40, 72, 11), "weight", F16, "first", dilation=3), slow),
+    ("float32", dict(pieces=3), L((2, 8, 9, 20), (8, 8, 3, 3), "weight", F32, spoil=BAD, **SAME), slow),
+)
+def test_weight_gradient_by_patches(wanted, problem):
+    check("halo", wanted | {"kernel": "halo_weight"}, problem)
+
+
+@cases(
+    (
+        "stem",
+        dict(kernel="halo_kernel", repaired=True),
+        L((1, 3, 14, 15), (16, 3, 5, 5), fused=True, spoil=BAD, **HALVE),
+    ),
+    ("stem's weight", dict(kernel="halo_weight"), L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
+    ("patches", dict(repaired=False), L((2, 3, 18, 27), (16, 3, 9, 9), layout="first", stride=9, fused=True), slow),
+    ("patches' input", dict(repaired=False), L((2, 3, 16, 12), (16, 3, 4, 4), "input", stride=4)),
+    ("patches' weight", dict(repaired=False), L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4), slow),
+)
+def test_folding(wanted, problem):
+    assert "stride phases become channels" in check("folded", wanted, problem).why
+
+
+@slow
+@pytest.mark.parametrize(
+    ("algorithm", "problem"),
+    [
+        ("pipeline", P(1500, 520, 1000, "nn", fused=True)),
+        ("pipeline", L((4, 96, 28, 28), (136, 96, 3, 3), fused=True, **SAME)),
+        ("pipeline", L((4, 64, 30, 30), (128, 64, 3, 3), "input", **HALVE)),
+        ("pipeline", L((8, 96, 28, 28), (128, 96, 3, 3), "weight", **SAME)),
+        ("halo", L((2, 32, 12, 24, 40), (32, 32, 3, 3, 3), fused=True, **SAME)),
+        ("halo", L((2, 32, 12, 24, 40), (32, 32, 3, 3, 3), "weight", **SAME)),
+    ],
+)
+def test_all_tiles_on_the_whole_gpu(algorithm, problem):
+    """Up to 40 schedules, spread evenly from the cheapest to the dearest."""
+
+    def choose(program):
+        found = [schedule for schedule in program.candidates(exhaustive=True) if launches(schedule)]
+        return found[:: -(-len(found) // 40)]
+
+    function, args, arguments = problem()
+    with convolt.options(algorithm=algorithm):
+        assert len(check_chosen(SITE, choose, function, *args, **arguments)) > 1
