@@ -62,19 +62,19 @@ E4, E5, F16, F32 = "float8_e4m3fn", "float8_e5m2", "float16", "float32"
 
 
 @cases(
-    ("nt", dict(transposed="", drain="bulk", copies=False), P(330, 72, 136, fused=True)),
-    ("nn", dict(transposed="b", drain="staged"), P(70, 24, 40, "nn", F16, batch=(2, 3))),
-    ("tt", dict(transposed="a", drain="direct", vector=2), P(136, 40, 72, "tt", out_dtype=F32, fused=True)),
-    ("tn cluster", dict(transposed="ab", cluster=2), P(328, 96, 80, "tn")),
-    ("nt cluster", dict(transposed="", cluster=2, tiles=2), P(600, 112, 72), slow),
-    ("unaligned", dict(copies=True, drain="direct", vector=1), P(67, 35, 21, fused=True)),
-    ("split", dict(split=True), P(40, 24, 1100, fused=True)),
-    ("three consumers", dict(consumers=3, tiles=2), P(800, 96, 200), slow),
-    ("four tiles", dict(tiles=4), P(1100, 64, 32, "tn"), slow),
-    ("a narrow last band", dict(columns=128), P(260, 2136, 64), slow),
-    ("float8", dict(promotes=True), P(70, 40, 400, dtype=E4, alpha=0.25)),
-    ("float8 copied", dict(promotes=True, copies=True), P(130, 72, 100, "tn", E5, out_dtype=F32), slow),
-    ("float32", dict(pieces=3, transposed="ab", split=True), P(70, 40, 600, "tn", F32, fused=True), slow),
+    ("nt", {"transposed": "", "drain": "bulk", "copies": False}, P(330, 72, 136, fused=True)),
+    ("nn", {"transposed": "b", "drain": "staged"}, P(70, 24, 40, "nn", F16, batch=(2, 3))),
+    ("tt", {"transposed": "a", "drain": "direct", "vector": 2}, P(136, 40, 72, "tt", out_dtype=F32, fused=True)),
+    ("tn cluster", {"transposed": "ab", "cluster": 2}, P(328, 96, 80, "tn")),
+    ("nt cluster", {"transposed": "", "cluster": 2, "tiles": 2}, P(600, 112, 72), slow),
+    ("unaligned", {"copies": True, "drain": "direct", "vector": 1}, P(67, 35, 21, fused=True)),
+    ("split", {"split": True}, P(40, 24, 1100, fused=True)),
+    ("three consumers", {"consumers": 3, "tiles": 2}, P(800, 96, 200), slow),
+    ("four tiles", {"tiles": 4}, P(1100, 64, 32, "tn"), slow),
+    ("a narrow last band", {"columns": 128}, P(260, 2136, 64), slow),
+    ("float8", {"promotes": True}, P(70, 40, 400, dtype=E4, alpha=0.25)),
+    ("float8 copied", {"promotes": True, "copies": True}, P(130, 72, 100, "tn", E5, out_dtype=F32), slow),
+    ("float32", {"pieces": 3, "transposed": "ab", "split": True}, P(70, 40, 600, "tn", F32, fused=True), slow),
 )
 def test_gemm(wanted, problem):
     check("pipeline", wanted | {"kernel": "gemm"}, problem)
@@ -105,36 +105,36 @@ def test_tf32_operands_are_rounded_to_nearest():
 
 
 @cases(
-    ("strided", dict(drain="bulk"), L((2, 72, 13, 11), (64, 72, 3, 2), fused=True, spoil=BAD, **HALVE)),
-    ("skipped taps", dict(skips=True), L((2, 16, 3, 12, 16), (8, 16, 3, 1, 1), dilation=(2, 1, 1), **SAME)),
-    ("skips in a cluster", dict(skips=True, cluster=2), L((2, 32, 4, 16, 24), (96, 32, 5, 1, 3), **SAME), slow),
-    ("groups", dict(repaired=True), L((1, 24, 90), (24, 8, 3), groups=3, spoil=BAD, fused=True)),
-    ("channels first", dict(drain="bulk across"), L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
-    ("odd planes", dict(drain="staged across", vector=1), L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
+    ("strided", {"drain": "bulk"}, L((2, 72, 13, 11), (64, 72, 3, 2), fused=True, spoil=BAD, **HALVE)),
+    ("skipped taps", {"skips": True}, L((2, 16, 3, 12, 16), (8, 16, 3, 1, 1), dilation=(2, 1, 1), **SAME)),
+    ("skips in a cluster", {"skips": True, "cluster": 2}, L((2, 32, 4, 16, 24), (96, 32, 5, 1, 3), **SAME), slow),
+    ("groups", {"repaired": True}, L((1, 24, 90), (24, 8, 3), groups=3, spoil=BAD, fused=True)),
+    ("channels first", {"drain": "bulk across"}, L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
+    ("odd planes", {"drain": "staged across", "vector": 1}, L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
     (
         "short planes",
-        dict(drain="staged across", vector=4),
+        {"drain": "staged across", "vector": 4},
         L((3, 8, 38), (70, 8, 3), layout="first", fused=True),
         slow,
     ),
-    ("float32", dict(drain="direct across", pieces=3), L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
-    ("flipped", dict(transposed="b"), L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0)), slow),
-    ("split", dict(split=True), L((1, 128, 5, 5), (16, 128, 3, 3), fused=True, **SAME), slow),
+    ("float32", {"drain": "direct across", "pieces": 3}, L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
+    ("flipped", {"transposed": "b"}, L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0)), slow),
+    ("split", {"split": True}, L((1, 128, 5, 5), (16, 128, 3, 3), fused=True, **SAME), slow),
     (
         "far corners",
-        dict(copies=True),
+        {"copies": True},
         L((1, 5, 3, 4, 40), (7, 5, 1, 2, 2), stride=(1, 1, 8), padding=(0, 15, 9)),
         slow,
     ),
-    ("apart", dict(phases="apart"), L((2, 24, 9, 10), (16, 24, 3, 3), "input", spoil=BAD, **HALVE)),
+    ("apart", {"phases": "apart"}, L((2, 24, 9, 10), (16, 24, 3, 3), "input", spoil=BAD, **HALVE)),
     (
         "side by side",
-        dict(phases="side by side", repaired=True),
+        {"phases": "side by side", "repaired": True},
         L((2, 16, 5, 6), (16, 3, 3, 4), transposed=True, stride=(2, 3), padding=1, fused=True, spoil=BAD),
     ),
     (
         "interleaved",
-        dict(phases="interleaved"),
+        {"phases": "interleaved"},
         L((2, 16, 37), (16, 5, 8), transposed=True, layout="first", stride=4, padding=2, fused=True),
         slow,
     ),
@@ -144,19 +144,19 @@ def test_windows(wanted, problem):
 
 
 @cases(
-    ("patches", dict(height=8, march="d"), L((1, 16, 5, 9, 10), (16, 16, 3, 3, 2), fused=True, spoil=BAD, **SAME)),
-    ("lines", dict(height=1, drain="staged across"), L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
-    ("dilated", dict(height=8), L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5), slow),
-    ("two tiles", dict(tiles=2, consumers=3), L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
-    ("merged", dict(merged=True, repaired=True), L((1, 15, 6, 20), (9, 5, 2, 3), groups=3, fused=True, spoil=BAD)),
-    ("depthwise", dict(merged=True, blocks=2), L((1, 40, 6, 9), (40, 1, 3, 3), groups=40, spoil=BAD, **SAME)),
-    ("phases", dict(phases="side by side"), L((1, 8, 11, 12), (16, 8, 3, 3), "input", spoil=BAD, **HALVE)),
+    ("patches", {"height": 8, "march": "d"}, L((1, 16, 5, 9, 10), (16, 16, 3, 3, 2), fused=True, spoil=BAD, **SAME)),
+    ("lines", {"height": 1, "drain": "staged across"}, L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
+    ("dilated", {"height": 8}, L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5), slow),
+    ("two tiles", {"tiles": 2, "consumers": 3}, L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
+    ("merged", {"merged": True, "repaired": True}, L((1, 15, 6, 20), (9, 5, 2, 3), groups=3, fused=True, spoil=BAD)),
+    ("depthwise", {"merged": True, "blocks": 2}, L((1, 40, 6, 9), (40, 1, 3, 3), groups=40, spoil=BAD, **SAME)),
+    ("phases", {"phases": "side by side"}, L((1, 8, 11, 12), (16, 8, 3, 3), "input", spoil=BAD, **HALVE)),
     (
         "interleaved",
-        dict(phases="interleaved"),
+        {"phases": "interleaved"},
         L((1, 16, 5, 9), (16, 3, 4, 4), transposed=True, layout="first", fused=True, **HALVE),
     ),
-    ("tf32", dict(drain="direct"), L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME), slow),
+    ("tf32", {"drain": "direct"}, L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME), slow),
 )
 def test_halo(wanted, problem):
     with convolt.options(precision="fast"):
@@ -164,10 +164,10 @@ def test_halo(wanted, problem):
 
 
 @cases(
-    ("split", dict(split=True), L((4, 24, 23, 25), (16, 24, 2, 1), "weight", **HALVE)),
-    ("groups", dict(split=False), L((1, 16, 3, 4, 5), (48, 8, 2, 2, 3), "weight", F16, "first", groups=2), slow),
-    ("cluster", dict(cluster=2), L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME), slow),
-    ("two pieces", dict(pieces=2, repaired=True), L((2, 8, 70), (8, 8, 3), "weight", F32, spoil=BAD[:2])),
+    ("split", {"split": True}, L((4, 24, 23, 25), (16, 24, 2, 1), "weight", **HALVE)),
+    ("groups", {"split": False}, L((1, 16, 3, 4, 5), (48, 8, 2, 2, 3), "weight", F16, "first", groups=2), slow),
+    ("cluster", {"cluster": 2}, L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME), slow),
+    ("two pieces", {"pieces": 2, "repaired": True}, L((2, 8, 70), (8, 8, 3), "weight", F32, spoil=BAD[:2])),
 )
 def test_weight_gradient_by_windows(wanted, problem):
     with convolt.options(precision="fast"):
@@ -175,10 +175,10 @@ def test_weight_gradient_by_windows(wanted, problem):
 
 
 @cases(
-    ("three axes", dict(split=True), L((2, 16, 5, 9, 10), (16, 16, 2, 3, 3), "weight", **SAME)),
-    ("merged", dict(merged=True), L((2, 20, 7, 9), (20, 4, 2, 3), "weight", groups=5, dilation=2, spoil=BAD)),
-    ("long filter", dict(merged=False), L((2, 72, 300), (40, 72, 11), "weight", F16, "first", dilation=3), slow),
-    ("float32", dict(pieces=3), L((2, 8, 9, 20), (8, 8, 3, 3), "weight", F32, spoil=BAD, **SAME), slow),
+    ("three axes", {"split": True}, L((2, 16, 5, 9, 10), (16, 16, 2, 3, 3), "weight", **SAME)),
+    ("merged", {"merged": True}, L((2, 20, 7, 9), (20, 4, 2, 3), "weight", groups=5, dilation=2, spoil=BAD)),
+    ("long filter", {"merged": False}, L((2, 72, 300), (40, 72, 11), "weight", F16, "first", dilation=3), slow),
+    ("float32", {"pieces": 3}, L((2, 8, 9, 20), (8, 8, 3, 3), "weight", F32, spoil=BAD, **SAME), slow),
 )
 def test_weight_gradient_by_patches(wanted, problem):
     check("halo", wanted | {"kernel": "halo_weight"}, problem)
@@ -187,13 +187,13 @@ def test_weight_gradient_by_patches(wanted, problem):
 @cases(
     (
         "stem",
-        dict(kernel="halo_kernel", repaired=True),
+        {"kernel": "halo_kernel", "repaired": True},
         L((1, 3, 14, 15), (16, 3, 5, 5), fused=True, spoil=BAD, **HALVE),
     ),
-    ("stem's weight", dict(kernel="halo_weight"), L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
-    ("patches", dict(repaired=False), L((2, 3, 18, 27), (16, 3, 9, 9), layout="first", stride=9, fused=True), slow),
-    ("patches' input", dict(repaired=False), L((2, 3, 16, 12), (16, 3, 4, 4), "input", stride=4)),
-    ("patches' weight", dict(repaired=False), L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4), slow),
+    ("stem's weight", {"kernel": "halo_weight"}, L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
+    ("patches", {"repaired": False}, L((2, 3, 18, 27), (16, 3, 9, 9), layout="first", stride=9, fused=True), slow),
+    ("patches' input", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "input", stride=4)),
+    ("patches' weight", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4), slow),
 )
 def test_folding(wanted, problem):
     assert "stride phases become channels" in check("folded", wanted, problem).why
