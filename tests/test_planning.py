@@ -62,7 +62,7 @@ def test_a_repeated_choice_is_nearly_the_best(name, last):
 
 @pytest.mark.parametrize("name", ["dilated", "thin", "depthwise", "transposed"])
 def test_a_representative_gets_what_a_full_search_finds(name):
-    planned = program(name, 4096, False)
+    planned = program(name, 4095, False)
     best = planned.candidates()[0]
     assert (planned.schedule.cost, kernels(planned.schedule)) == (best.cost, kernels(best))
 
@@ -81,9 +81,10 @@ def test_a_guide_that_does_not_apply_gives_way_to_a_search():
     assert kernels(planned.candidates(guide=guide)[0]) == kernels(planned.candidates()[0])
 
 
-def test_short_sliced_and_2d_inputs_have_no_representative():
+def test_short_round_sliced_and_2d_inputs_have_no_representative():
     for function, x, w in (
         (convolt.conv1d, Spec((2, 8, 20)), Spec((8, 8, 3))),
+        (convolt.conv1d, Spec((2, 8, 512)), Spec((8, 8, 3))),
         (convolt.conv1d, Spec((2, 8, 500), strides=(8000, 1000, 1)), Spec((8, 8, 3))),
         (convolt.conv2d, Spec((2, 8, 1, 500)), Spec((8, 8, 1, 3))),
     ):

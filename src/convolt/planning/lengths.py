@@ -5,6 +5,7 @@ import math
 from ..problem import Call, ConvCall, Operands, Spec, round_up
 from ..problem.views import dense_strides
 
+Similar = tuple[Call, tuple[Spec | None, ...], Spec | None]
 SHORTEST = 64  # shorter convolutions differ too much from their neighbours
 RANGES = 2  # of lengths in an octave; a power of two
 
@@ -12,6 +13,11 @@ RANGES = 2  # of lengths in an octave; a power of two
 def _alignment(length: int) -> int:
     """What kernels make of a length: whole vectors of up to 8 elements, or whole boxes of 64."""
     return 64 if length % 64 == 0 else math.gcd(length, 8)
+
+
+def _longest(length: int) -> int:
+    """The end of the range that holds a length."""
+    return round_up(length, max((1 << length.bit_length()) // (2 * RANGES), 1))
 
 
 def _stretched(spec: Spec, length: int) -> Spec | None:
@@ -23,17 +29,17 @@ def _stretched(spec: Spec, length: int) -> Spec | None:
     return Spec(shape, spec.dtype, dense_strides(shape, order), device=spec.device, align=spec.align)
 
 
-def representative(call: Call, specs: Operands, out: Spec | None) -> tuple[Call, Operands, Spec | None] | None:
+def representative(call: Call, specs: Operands, out: Spec | None) -> Similar | None:
     """A valid 1-D convolution at the longest length of its class, which is a little longer and aligned alike."""
     if not isinstance(call, ConvCall) or call.rank != 1:
         return None
     input, weight = (s.shape if s else shape or () for s, shape in zip(specs, (call.input_shape, call.weight_shape)))
     (axis,), _, _ = call.geometry(input, weight)
-    if axis.out < SHORTEST:
+    if axis.out < SHORTEST or input[-1] == _longest(input[-1]):  # such round lengths seldom vary
         return None
     if not call.transposed and axis.after < 0:  # how much input is left over matters little
         axis = axis._replace(size=axis.size - (-axis.after - 1) // 8 * 8)
-    for count in range(round_up(axis.out, (1 << axis.out.bit_length() - 1) // RANGES), axis.out - 1, -1):
+    for count in range(_longest(axis.out), axis.out - 1, -1):
         size = axis.size + (count - axis.out) * axis.stride
         if _alignment(count) == _alignment(axis.out) and _alignment(size) == _alignment(axis.size):
             break

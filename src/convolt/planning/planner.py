@@ -82,7 +82,7 @@ class NoFit(Exception):
 class Planner(Generic[D]):
     """`limit` is the workspace still free. `forced` is the algorithm asked for. `exhaustive` lists every tile.
 
-    A rewrite is told the `ceiling`, the cost of the best schedule so far, so that it can give up early.
+    An algorithm is told the `ceiling`, the cost of the best schedule so far, so that it can give up early.
     Given a `guide`, the route of a similar problem, only its choices are tried, unless they lead nowhere.
     """
 
@@ -117,9 +117,8 @@ class Planner(Generic[D]):
                 continue
             if algorithm.when == "cramped" and not (cramped and (not found or missed < WORTH_CUTTING * ceiling)):
                 continue
-            helper = (
-                replace(self, ceiling=math.inf if self.exhaustive else ceiling) if algorithm.wraps else self.unforced
-            )
+            forced = self.forced if algorithm.wraps else None
+            helper = replace(self, forced=forced, ceiling=math.inf if self.exhaustive else ceiling)
             try:
                 for schedule in algorithm.propose(problem, helper):
                     if schedule.workspace > self.limit and lay_out(schedule.steps, self.held).nbytes > self.limit:

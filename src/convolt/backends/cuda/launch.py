@@ -1,6 +1,6 @@
 """The CUDA back end's step: a kernel, its grid, and arguments that have no addresses yet."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -73,7 +73,7 @@ class Flat(NamedTuple):
     """Arguments, in one quick pass: the values `passed` at run time, and the `form`, which is all but those."""
 
     passed: list[Any]
-    form: list[Hashable]
+    form: list[object]
 
     def add(self, values: Iterable[Any]) -> None:
         passed, form = self

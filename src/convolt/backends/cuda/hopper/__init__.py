@@ -31,6 +31,8 @@ def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     folded = fold(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
     if folded is None or (folded.sparse and pieces_for(problem) > 1):
         return
+    if (problem.bytes + 2 * folded.problem.x.nbytes) / planner.device.bandwidth > planner.ceiling:
+        return
     inner = planner.beside(folded.problem.x, folded.problem.w).without("relayout")
     before, after = ([planner.best(part) for part in parts] for parts in (folded.before, folded.after))
     for main in halo.schedules(folded.problem, inner, problem) if folded.sparse else inner.variants(folded.problem):
