@@ -5,7 +5,7 @@ import math
 from ..problem import Call, ConvCall, Operands, Spec, round_up
 from ..problem.views import dense_strides
 
-Similar = tuple[Call, tuple[Spec | None, ...], Spec | None]
+Similar = tuple[ConvCall, tuple[Spec | None, ...], Spec | None]
 SHORTEST = 64  # shorter convolutions differ too much from their neighbours
 RANGES = 2  # of lengths in an octave; a power of two
 
