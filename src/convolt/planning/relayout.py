@@ -57,11 +57,11 @@ def propose_shared(problem: Together, planner: Planner) -> Iterator[Schedule]:
     passes = [part for part in problem.parts if isinstance(part, Conv)]
     bias = next((part for part in problem.parts if isinstance(part, Gather)), None)
     transposed = passes[0].x.buffer is bias.source.buffer if bias and bias.source else passes[0].role == "forward"
-    name = "x" if transposed else "y"
-    shared = getattr(passes[0], name)
+    shared = passes[0].x if transposed else passes[0].y
     copy = arranged(shared, LAST)
     if copy is not shared and copy.size:
-        inner, parts = planner.beside(copy), tuple(part._replace(**{name: copy}) for part in reversed(passes))
+        parts = tuple(part._replace(x=copy) if transposed else part._replace(y=copy) for part in reversed(passes))
+        inner = planner.beside(copy)
         copying = inner.unforced.best(SummedCopy(shared, copy, bias.result) if bias else Gather.copy(shared, copy))
         main = inner.best(Together(parts) if len(parts) > 1 else parts[0])
         why = "one shared copy of dy" + ", which also sums the bias gradient" * bool(bias)
