@@ -100,6 +100,11 @@ def test_causal_filter_reads_a_slice_of_channels_in_place():
     assert len(schedule.steps) == 1
 
 
+def test_small_weight_gradient_needs_no_partial_sums():
+    x, y = random((1, 20, 300), "bfloat16"), random((1, 20, 300), "bfloat16", seed=1)
+    assert check(convolt.grad.conv1d_weight, x, (20, 1, 7), y, padding=3, groups=20).workspace == 0
+
+
 def test_filter_too_large_for_the_registers_runs_in_slices():
     x, w = random((2, 2, 12, 12), "float32"), random((2, 1, 16, 15), "float32")
     schedule = check(convolt.conv2d, x, w, random((2,), "float32"), padding="same", groups=2, activation="relu")

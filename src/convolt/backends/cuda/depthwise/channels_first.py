@@ -9,10 +9,10 @@ from ....planning import Planner, Schedule
 from ....problem import Conv, View, cdiv, round_up, temporary
 from ..device import Gpu
 from ..epilogue import finishing, strided
-from ..launch import Launch, Written
+from ..launch import LAUNCH_COST, Launch, Written
 from ..portable.tiling import divisor
 from .dealing import Deal, Dealing, Tensor, sharing, tensors
-from .finals import repaired, summed
+from .finals import partial_sums, repaired, summed
 from .patches import BLOCK, Band, Shape, patch
 from .planes import depthwise_planes, depthwise_planes_weight
 from .runs import Split
@@ -119,7 +119,7 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
         halo=max(copied(deal) - needed / steps, 0),
         fresh=(needed - own) / steps,
         ahead=stages - 1,
-        setup=400 + counts.held * (8 if dealing.shape.banded else 3) + 400 * dealing.weight,
+        setup=400 + counts.held * (8 if dealing.shape.banded else 3) + 250 * dealing.weight,
         partial=dealing.weight * 4 * taps * deal.pack * (THREADS // deal.lanes) / dealing.together(deal),
         registers=registers,
         shared=shared,
@@ -129,12 +129,19 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
     return [Tile(dealing, deal, stages, work, *chunking) for chunking in chunkings[:LENGTHS_TIMED]]
 
 
+def _rank(tile: Tile) -> float:
+    """A weight gradient in several parts takes one more launch."""
+    dealing, deal = tile.dealing, tile.deal
+    several = tile.steps < dealing.total or dealing.parts(deal) > dealing.together(deal)
+    return tile.cost + LAUNCH_COST * (dealing.weight and several)
+
+
 def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], planner: Planner[Gpu]) -> list[Tile]:
     if problem.taps > 4096:
         return []
     wanted, gpu = filter(planner.allows, shapes(rules, parts)), planner.device
     dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in wanted)
-    return sorted((tile for dealing in dealings for tile in rated(dealing, rules, gpu)), key=lambda tile: tile.cost)
+    return sorted((tile for dealing in dealings for tile in rated(dealing, rules, gpu)), key=_rank)
 
 
 def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planner: Planner[Gpu]) -> Schedule:
@@ -174,7 +181,7 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         )
 
     if dealing.weight:
-        partials = temporary("partials", (chunks * parts // together, dealing.channels, problem.taps), "float32")
+        partials = partial_sums(problem, chunks * parts // together, (0, 1, 2))
         teams = {
             "team": divisor(dealing.patches if deal.pack > 1 else deal.lanes * together),
             "together": divisor(together),
@@ -200,6 +207,6 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     rules, w, parts = laid
     ranked = tiles(problem, rules, parts, planner)
     plain = [tile for tile in ranked if not tile.dealing.shape.banded][:1]  # it needs no workspace
-    chosen = planner.shortlist(ranked[:TIMED], lambda tile: tile.cost)
+    chosen = planner.shortlist(ranked[:TIMED], _rank)
     for tile in chosen + [tile for tile in plain if tile not in chosen]:
         yield planner.marked(schedule(problem, rules, w, tile, planner), tile.dealing.shape)

@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule
-from ....problem import Conv, cdiv, round_up, temporary
+from ....problem import Conv, cdiv, round_up
 from ..device import Gpu
 from ..epilogue import finishing, strided
 from ..launch import Launch, Wide, Written
 from ..portable.tiling import divisor
-from .finals import summed
+from .finals import partial_sums, summed
 from .pixels import Image, Spread, depthwise_pixels, depthwise_pixels_weight
 from .stencil import Stencil, reach, whole_periods
 from .sums import table_bytes
@@ -168,7 +168,7 @@ class Sliding:
             )
 
         if self.weight:
-            partials = temporary("partials", (parts, self.views[1].shape[1], problem.taps), "float32", (0, 2, 1))
+            partials = partial_sums(problem, parts, (0, 2, 1))
             main = launched(depthwise_pixels_weight, dense=self.image(1, stack), partials=strided(partials, True))
             return summed(problem, main, partials, planner)
         return launched(

@@ -1,7 +1,7 @@
 """The steps that follow a depthwise kernel."""
 
 from ....planning import Planner, Schedule, chain
-from ....problem import Conv, Gather, View
+from ....problem import Conv, Epilogue, Gather, View, temporary
 from ..device import Gpu
 from ..portable.repair import repair
 
@@ -11,8 +11,18 @@ def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Sch
     return chain(main, repair(problem, flags, gpu), main=main)
 
 
+def partial_sums(problem: Conv, parts: int, order: tuple[int, ...]) -> View:
+    """Where a weight gradient's kernel writes, by part, channel of y and tap: the result itself, if one part is all."""
+    rows = problem.w.merge(2, 6)
+    whole = rows and rows.merge(0, 2)
+    if parts == 1 and whole and problem.epilogue == Epilogue():
+        return whole.insert(0, 1)
+    return temporary("partials", (parts, problem.groups * problem.k, problem.taps), "float32", order)
+
+
 def summed(problem: Conv, main: Schedule, partials: View, planner: Planner[Gpu]) -> Schedule:
-    """`main` writes `partials`, whose axes are the part, the channel of y and the tap."""
-    source = partials.permute(1, 2, 0).split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
-    adding = planner.beside(partials).best(Gather.copy(source, problem.w, problem.epilogue))
-    return repaired(problem, chain(main, adding, main=main), None, planner.device)
+    """Follow `main`, which writes `partial_sums`, with their total."""
+    if partials.buffer is not problem.w.buffer:
+        source = partials.permute(1, 2, 0).split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
+        main = chain(main, planner.beside(partials).best(Gather.copy(source, problem.w, problem.epilogue)), main=main)
+    return repaired(problem, main, None, planner.device)

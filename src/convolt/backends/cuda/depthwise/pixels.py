@@ -251,4 +251,4 @@ def depthwise_pixels_weight(
         total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes.size)
         at = (part, me.vector * P.vector + register % P.vector, register // P.vector)
         inside = (member < team) & (first + member == register) & (me.vector < spread.vectors)
-        t.store(address(partials, at), (total,), inside)
+        t.store(address(partials, at), (total.to(partials.pointer.dtype.element_ty),), inside)

@@ -203,4 +203,4 @@ def depthwise_planes_weight(
         tap = first + member
         total = _tap_sum(table, team.size, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
         inside = tl.where(split.pack > 1, me.live, me.exists) & (tap < P.filter_rows * P.taps)
-        t.store(address(partials, (part, me.own.channel, tap)), (total,), inside)
+        t.store(address(partials, (part, me.own.channel, tap)), (total.to(partials.pointer.dtype.element_ty),), inside)
