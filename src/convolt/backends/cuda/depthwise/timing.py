@@ -60,7 +60,7 @@ class Work(NamedTuple):
         # Multiprocessors get unequal shares of memory's speed. Many short blocks even that out.
         memory *= 1.08 + 0.9 * (busiest / max(each, 1) - 1) if waves == 1 else 1 + 0.25 / waves
         waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
-        return 2 * LAUNCH_COST + _blended((busy, memory, waiting))
+        return LAUNCH_COST + LATENCY + _blended((busy, memory, waiting))
 
     def chunkings(self, gpu: Gpu, blocks: int, total: int, lag: float, overlap: float) -> list[tuple[float, int]]:
         """The time and the steps of each way to cut up `total` steps. Every chunk takes `lag` more, and reads
