@@ -71,7 +71,7 @@ E4, E5, F16, F32 = "float8_e4m3fn", "float8_e5m2", "float16", "float32"
     ("split", {"split": True}, P(40, 24, 1100, fused=True)),
     ("three consumers", {"consumers": 3, "tiles": 2}, P(800, 96, 200), slow),
     ("four tiles", {"tiles": 4}, P(1100, 64, 32, "tn"), slow),
-    ("a narrow last band", {"columns": 128}, P(260, 2136, 64), slow),
+    ("a narrow last band", {"columns": 128}, P(260, 2136, 64)),
     ("float8", {"promotes": True}, P(70, 40, 400, dtype=E4, alpha=0.25)),
     ("float8 copied", {"promotes": True, "copies": True}, P(130, 72, 100, "tn", E5, out_dtype=F32), slow),
     ("float32", {"pieces": 3, "transposed": "ab", "split": True}, P(70, 40, 600, "tn", F32, fused=True), slow),
@@ -111,14 +111,9 @@ def test_tf32_operands_are_rounded_to_nearest():
     ("groups", {"repaired": True}, L((1, 24, 90), (24, 8, 3), groups=3, spoil=BAD, fused=True)),
     ("channels first", {"drain": "bulk across"}, L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
     ("odd planes", {"drain": "staged across", "vector": 1}, L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
-    (
-        "short planes",
-        {"drain": "staged across", "vector": 4},
-        L((3, 8, 38), (70, 8, 3), layout="first", fused=True),
-        slow,
-    ),
+    ("short planes", {"drain": "staged across", "vector": 4}, L((3, 8, 38), (70, 8, 3), layout="first", fused=True)),
     ("float32", {"drain": "direct across", "pieces": 3}, L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
-    ("flipped", {"transposed": "b"}, L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0)), slow),
+    ("flipped", {"transposed": "b"}, L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0))),
     ("split", {"split": True}, L((1, 128, 5, 5), (16, 128, 3, 3), fused=True, **SAME), slow),
     (
         "far corners",
@@ -136,7 +131,6 @@ def test_tf32_operands_are_rounded_to_nearest():
         "interleaved",
         {"phases": "interleaved"},
         L((2, 16, 37), (16, 5, 8), transposed=True, layout="first", stride=4, padding=2, fused=True),
-        slow,
     ),
 )
 def test_windows(wanted, problem):
@@ -146,7 +140,7 @@ def test_windows(wanted, problem):
 @cases(
     ("patches", {"height": 8, "march": "d"}, L((1, 16, 5, 9, 10), (16, 16, 3, 3, 2), fused=True, spoil=BAD, **SAME)),
     ("lines", {"height": 1, "drain": "staged across"}, L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
-    ("dilated", {"height": 8}, L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5), slow),
+    ("dilated", {"height": 8}, L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5)),
     ("two tiles", {"tiles": 2, "consumers": 3}, L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
     ("merged", {"merged": True, "repaired": True}, L((1, 15, 6, 20), (9, 5, 2, 3), groups=3, fused=True, spoil=BAD)),
     ("depthwise", {"merged": True, "blocks": 2}, L((1, 40, 6, 9), (40, 1, 3, 3), groups=40, spoil=BAD, **SAME)),
@@ -156,7 +150,7 @@ def test_windows(wanted, problem):
         {"phases": "interleaved"},
         L((1, 16, 5, 9), (16, 3, 4, 4), transposed=True, layout="first", fused=True, **HALVE),
     ),
-    ("tf32", {"drain": "direct"}, L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME), slow),
+    ("tf32", {"drain": "direct"}, L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME)),
 )
 def test_halo(wanted, problem):
     with convolt.options(precision="fast"):
@@ -166,7 +160,7 @@ def test_halo(wanted, problem):
 @cases(
     ("split", {"split": True}, L((4, 24, 23, 25), (16, 24, 2, 1), "weight", **HALVE)),
     ("groups", {"split": False}, L((1, 16, 3, 4, 5), (48, 8, 2, 2, 3), "weight", F16, "first", groups=2), slow),
-    ("cluster", {"cluster": 2}, L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME), slow),
+    ("cluster", {"cluster": 2}, L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME)),
     ("two pieces", {"pieces": 2, "repaired": True}, L((2, 8, 70), (8, 8, 3), "weight", F32, spoil=BAD[:2])),
 )
 def test_weight_gradient_by_windows(wanted, problem):
@@ -193,10 +187,29 @@ def test_weight_gradient_by_patches(wanted, problem):
     ("stem's weight", {"kernel": "halo_weight"}, L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
     ("patches", {"repaired": False}, L((2, 3, 18, 27), (16, 3, 9, 9), layout="first", stride=9, fused=True), slow),
     ("patches' input", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "input", stride=4)),
-    ("patches' weight", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4), slow),
+    ("patches' weight", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4)),
 )
 def test_folding(wanted, problem):
     assert "stride phases become channels" in check("folded", wanted, problem).why
+
+
+@cases(
+    (
+        "forward",
+        {"kernel": "windows", "repaired": True},
+        L((2, 32, 9, 12), (24, 32, 3, 3), fused=True, spoil=BAD, **HALVE),
+    ),
+    ("weight", {"kernel": "windows_weight"}, L((2, 32, 9, 12), (24, 32, 3, 3), "weight", spoil=BAD, **HALVE)),
+)
+def test_pixels_in_pairs(wanted, problem):
+    assert "read as one pixel" in check("folded", wanted, problem).why
+
+
+@pytest.mark.parametrize("algorithm", ["pipeline", "halo"])
+def test_chunks_of_a_float32_weight_gradient_add_to_a_running_total(algorithm):
+    function, args, _ = layer((4, 16, 16, 16), (16, 16, 3, 3), "weight", "float32", **SAME)
+    with convolt.options(algorithm=algorithm, workspace_limit=140_000):
+        assert len(launches(check_chosen(SITE, lambda program: [program.schedule], function, *args)[0])) > 1
 
 
 @slow

@@ -45,6 +45,11 @@ def contests(rows: Iterable[Row], layout: str | None = None) -> list[Contest]:
     return found
 
 
+def _alike(rows: Iterable[Row]) -> list[Contest]:
+    """Each row against the peer in the same layout, where no loss can hide behind the other layout."""
+    return [contest for row in rows for contest in contests([row])]
+
+
 def score(rows: Iterable[Row], layout: str | None = None) -> float | None:
     """The geometric mean of the peer's time over ours: in one layout, or each side in its faster one."""
     found = contests(rows, layout)
@@ -87,7 +92,7 @@ def _by_family(rows: Sequence[Row]) -> Table:
             cells = [str(name), str(len(group)), *(times(score(group, layout)) for layout in (None, *layouts))]
             if found := contests(group):
                 peer, ours = sum(c.peer_us for c in found), sum(c.convolt_us for c in found)
-                cells += times(min(c.speedup for c in found)), f"{peer / 1e3:.2f}", f"{ours / 1e3:.2f}"
+                cells += times(min(c.speedup for c in _alike(group))), f"{peer / 1e3:.2f}", f"{ours / 1e3:.2f}"
                 cells.append(times(peer / ours))
                 if floors := [c.convolt_us / c.row.floor_us for c in found if c.row.floor_us]:
                     cells.append(times(geometric_mean(floors)))
@@ -98,7 +103,7 @@ def _by_family(rows: Sequence[Row]) -> Table:
 
 def _worst(rows: Sequence[Row]) -> Table:
     made = table("weakest rows", "pass", "layout", "algorithm", "peer us", "ours us", "speed-up", words=4)
-    for c in sorted(contests(rows), key=lambda contest: contest.speedup)[:WORST_ROWS]:
+    for c in sorted(_alike(rows), key=lambda contest: contest.speedup)[:WORST_ROWS]:
         words = c.row.name, c.row.direction, c.row.layout, c.row.algorithm
         made.add_row(*words, f"{c.peer_us:.1f}", f"{c.convolt_us:.1f}", times(c.speedup))
     return made

@@ -3,11 +3,13 @@
 from ...planning.relayout import RELAYOUT, RELAYOUT_ONCE
 from ...planning.rewrites import REWRITES
 from . import depthwise, hopper, normalisation, portable
+from .stream_k import STREAM_K
 
 ALGORITHMS = (
     *REWRITES,
     RELAYOUT,
     RELAYOUT_ONCE,
+    STREAM_K,
     *portable.ALGORITHMS,
     *depthwise.ALGORITHMS,
     *hopper.ALGORITHMS,

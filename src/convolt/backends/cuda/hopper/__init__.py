@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ....planning import Algorithm, Planner, Schedule, chain
-from ....planning.folding import fold
+from ....planning.folding import fold, pair
 from ....problem import Conv
 from ..device import Gpu
 from . import halo, halo_weight, windows, windows_weight
@@ -11,6 +11,7 @@ from .gemm import GEMM
 from .precision import pieces_for, serves
 
 FEW_CHANNELS = 32
+LINE = 128  # bytes
 
 
 def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
@@ -39,9 +40,27 @@ def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         yield chain(*before, main, *after, main=main, why="stride phases become channels")
 
 
+def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    """TMA takes as long over a short row as over a whole line, so thin strided layers read pixels in pairs."""
+    thin = (
+        problem.c * problem.stride[2] * problem.x.itemsize <= LINE
+        and pieces_for(problem, problem.role == "weight") == 1
+    )
+    paired = pair(problem) if thin and serves(problem, planner.device) else None
+    if paired is None:
+        return
+    inner = planner.beside(paired.problem.w)
+    before, after = ([planner.best(part) for part in parts] for parts in (paired.before, paired.after))
+    for main in (
+        windows.schedules(paired.problem, inner, problem) if paired.sparse else _pipeline(paired.problem, inner)
+    ):
+        yield chain(*before, main, *after, main=main, why="neighbours along w are read as one pixel")
+
+
 ALGORITHMS = (
     GEMM,
     Algorithm("pipeline", Conv, _pipeline),
     Algorithm("halo", Conv, _halo),
     Algorithm("folded", Conv, _folded),
+    Algorithm("folded", Conv, _paired),
 )

@@ -140,6 +140,8 @@ class Client(ABC):
     def schedules(self, planner: Planner[Gpu]) -> Iterator[Schedule]:
         gpu, choices = planner.device, []
         room = planner.limit - sum(b.nbytes or 0 for part in self.before for b in part.steps[-1].writes)
+        if room < 0:  # only chunks can fit, and whether they are tried rests on the unhindered cost
+            room = planner.limit
         partial = self._partials(1).select(6, 0)
         drains: dict[tuple[int, bool], Drain] = {}
         self.allows = planner.allows

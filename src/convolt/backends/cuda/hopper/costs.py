@@ -18,6 +18,7 @@ class Rates(NamedTuple):
     straddling: float = 1.92  # how much dearer rows are that cross lines or the tensor's edge
     shared: float = 0.915  # over the time of moving 128 bytes a clock through shared memory
     latency: float = 434  # of a stage's copies
+    issuing: float = 120  # the least that a producer takes for a stage
     stage: float = 8.73  # a consumer's own time for each stage
     cluster: float = 1.04  # what keeping two blocks in step costs
     pairing: float = 0.716  # and the microseconds that starting them takes
@@ -85,7 +86,9 @@ class Piping(NamedTuple):
         if self.consumers == 1 and not self.overlapping:
             multiplying += r.stage + self.promotes * (100 + self.columns)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
-        step = _softly(r, multiplying, sum(copies.clocks(r) for copies in self.copies), waiting)
+        step = _softly(
+            r, multiplying, sum(copies.clocks(r) for copies in self.copies), waiting, r.issuing / (1 + self.overlapping)
+        )
         running, storing = self.steps * step * r.cluster ** (self.cluster - 1), r.tile + r.storing * self.storing
         tile = _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
         adding = r.summing + r.partials * self.partial_bytes / 1e6 if self.partial_bytes else 0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from ....planning import Algorithm, Planner, Schedule, chain
+from ....planning import Algorithm, Planner, Schedule
 from ....problem import Epilogue, Gemm, View, cdiv
 from ..categories import category
 from ..device import Gpu
@@ -137,23 +137,6 @@ def _two_batch_axes(problem: Gemm) -> Gemm | None:
     return None
 
 
-def _rows(problem: Gemm, start: int, count: int) -> Gemm:
-    return _mapped(problem, lambda view: view.narrow(2, start, count))._replace(b=problem.b)
-
-
-def _stream(problem: Gemm, whole: Schedule, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    """Whole waves take whole tiles; the rows left over are split along k, so that they fill the GPU too."""
-    rows, columns, cluster = (int(str(whole.tiles[name])) for name in ("rows", "columns", "cluster"))
-    across, wave = cdiv(problem.n, columns) * cluster, planner.device.multiprocessors
-    head = cdiv(problem.m, rows * cluster) * across // wave * wave // across * rows * cluster
-    if problem.batch == 1 and 0 < head < problem.m:
-        quick = replace(planner, exhaustive=False)
-        parts = _rows(problem, 0, head), _rows(problem, head, problem.m - head)
-        solved = [schedule for part in parts for schedule in Matrices(part, quick).schedules(quick)]
-        if len(solved) == 2:
-            yield chain(*solved, main=solved[0], why=f"the last {problem.m - head} rows are split along k")
-
-
 def propose(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
     flat = _two_batch_axes(problem)
     if flat is None or not serves(problem, planner.device):
@@ -161,10 +144,7 @@ def propose(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
     kind = category(problem, planner.device)
     upright = flat.transposed() if abs(flat.result.strides[2]) < abs(flat.result.strides[3]) else flat
     for way in (upright, upright.transposed()) if upright.m < min(upright.n, 256) else (upright,):
-        found = list(Matrices(way, planner).schedules(planner))
-        if kind == "stream_k" and found and not found[0].workspace:
-            found += _stream(way, found[0], planner)
-        yield from (replace(schedule, category=kind) for schedule in found)
+        yield from (replace(schedule, category=kind) for schedule in Matrices(way, planner).schedules(planner))
 
 
 GEMM = Algorithm("pipeline", Gemm, propose)

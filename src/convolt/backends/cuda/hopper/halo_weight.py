@@ -133,7 +133,11 @@ class Stacking(Client):
         self.axes = order
         axes = (Axis(problem.batch, problem.batch, 1, 1, 1, 0), *problem.axes)
         self.outer, self.third, self.down, self.along = (axes[i] for i in (*order, 3))
-        self.result, self.epilogue = problem.w.insert(3, 1).permute(0, 3 + order[1], 3 + order[2], 6, 2, 1), Epilogue()
+
+        def placed(view: View) -> View:
+            return view.insert(3, 1).permute(0, 3 + order[1], 3 + order[2], 6, 2, 1)
+
+        self.result, self.epilogue = placed(problem.w), problem.epilogue.map(placed)
         self.pieces = pieces_for(problem, transposed=True)
         self.promotes = self.pieces == 3
         self.x, self.before = prepared(problem.x.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
@@ -215,9 +219,8 @@ class Stacking(Client):
         )
 
     def drain(self, design: Design, result: View, epilogue: Epilogue) -> Drain:
-        return Drain(
-            False, False, 1, clocks=28 / result.itemsize if abs(result.strides[4]) == 1 or self.conv.c == 1 else 140
-        )
+        clocks = 28 / result.itemsize if abs(result.strides[4]) == 1 or self.conv.c == 1 else 140
+        return Drain(staged=False, across=False, vector=1, plain=epilogue == Epilogue(), clocks=clocks)
 
 
 def _operand(dtype: str, patch: Patch, channels: int, pitch: int, rows: int, shift: int, overhang: int) -> Operand:
@@ -233,7 +236,7 @@ def _operand(dtype: str, patch: Patch, channels: int, pitch: int, rows: int, shi
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     axes = (Axis(problem.batch, problem.batch, 1, 1, 1, 0), *problem.axes)
-    if axes[3].stride > 1 or problem.epilogue != Epilogue() or problem.taps == 1 or min(problem.c, problem.k) > 192:
+    if axes[3].stride > 1 or problem.taps == 1 or min(problem.c, problem.k) > 192:
         return
     for order in itertools.permutations(range(3)):
         outer, third, down = (axes[i] for i in order)

@@ -274,7 +274,8 @@ class Correlating(Client):
         return choose_drain(result, epilogue, design.columns, run, self.boxes, self.form.interleaved)
 
 
-def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None) -> Iterator[Schedule]:
+    """`suspect` is as in `halo.schedules`."""
     apart = correlation(problem, shifts=False)
     if apart is None or any(w.trivial and w.phases > 1 for w in apart.windows):
         return
@@ -286,5 +287,8 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     for form, abreast in forms:
         way = "abreast" if abreast else "apart", form.interleaved
         if planner.allows(way) and im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
-            for schedule in Correlating(problem, form, abreast, planner).schedules(planner):
+            client = Correlating(problem, form, abreast, planner)
+            if suspect:
+                client.problem, client.suspect = suspect, True
+            for schedule in client.schedules(planner):
                 yield planner.marked(schedule, way)

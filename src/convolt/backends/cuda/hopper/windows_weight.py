@@ -4,6 +4,7 @@ A tile's rows are slabs of input channels, each at a tap of its own, and its col
 sums over a run of output positions: TMA gathers every slab's windows, and all of them share one copy of dy.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -95,15 +96,20 @@ def place(work: Work, tile: Tile, row: tl.tensor, column: tl.tensor, within: tl.
     return land(work.spots, tile.group, (0, 0, tap, channel), tile.column + column, within)
 
 
+def _by_taps(view: View) -> View:
+    """(groups, k, c, taps...) over the coordinates that `place` gives."""
+    return (view.merge(3, 6) or view).permute(0, 3, 2, 1).insert(1, 1, 1)
+
+
 class Summing(Client):
     functions = find, load, place
     order = 0, 1, 2, 5, 3, 4
     why = "TMA gathers several taps' windows, which share each copy of dy"
 
-    def __init__(self, problem: Conv, result: View, planner: Planner[Gpu]) -> None:
+    def __init__(self, problem: Conv, planner: Planner[Gpu]) -> None:
         self.problem = self.conv = problem
         self.windows = [Window(*axis) for axis in problem.axes]
-        self.result, self.epilogue = result.permute(0, 3, 2, 1).insert(1, 1, 1), Epilogue()
+        self.result, self.epilogue = _by_taps(problem.w), problem.epilogue.map(_by_taps)
         self.pieces = pieces_for(problem, transposed=True)
         self.promotes, self.suspect = self.pieces == 3, self.pieces > 1
         self.sources, self.before = prepared(problem.x.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
@@ -114,15 +120,15 @@ class Summing(Client):
 
     def designs(self) -> Iterator[Design]:
         problem, dtype = self.conv, self.sources[0].dtype
-        depth = 64 if self.pieces == 1 else 32
-        steps = cdiv(problem.pixels, depth)
         widest = row_width(2 * problem.c)
-        for width in (w for w in WIDTHS if w == widest or (w < widest and -2 * problem.c % (2 * w) >= w)):
+        widths = (w for w in WIDTHS if w == widest or (w < widest and -2 * problem.c % (2 * w) >= w))
+        for width, depth in itertools.product(widths, (64, 128) if self.pieces == 1 else (32,)):
+            steps = cdiv(problem.pixels, depth)
             pitch = cdiv(2 * problem.c, width) * width // 2
             for consumers, tiles, columns, cluster in self.shapes(problem.taps * pitch, problem.k):
                 rows = 64 * consumers * tiles
                 slabs = 2 * rows // width
-                if slabs > 12:
+                if slabs > 12 or (depth > 64 and rows + columns > 256):
                     continue
                 b, b_bytes, b_copies = matrix_side(self.gradients[0], columns, 2 * depth, True, cluster)
                 copies = Copies(slabs * depth, width, straddles(self.sources[0], 3, width, problem)), b_copies
@@ -146,7 +152,7 @@ class Summing(Client):
 
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    result = problem.w.merge(3, 6)
+    merges = all(view.merge(3, 6) for view in (problem.w, *problem.epilogue.views))
     aligned = problem.groups == 1 or problem.c % 8 == problem.k % 8 == 0
-    if result and aligned and problem.epilogue == Epilogue() and im2col.reachable([Window(*a) for a in problem.axes]):
-        yield from Summing(problem, result, planner).schedules(planner)
+    if merges and aligned and im2col.reachable([Window(*a) for a in problem.axes]):
+        yield from Summing(problem, planner).schedules(planner)

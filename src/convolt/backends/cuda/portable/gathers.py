@@ -21,6 +21,7 @@ from .tiling import COLUMNS, DEPTH, ROWS, Tiling, integer, power_of_two
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
 DEPTHS = (1, 4, 16, 64, 256, 1024)
+PRODUCT_DELAY = 3.5  # microseconds by which a sum of products outlasts a copy's estimate
 RESIDENT = 8  # blocks on a multiprocessor
 
 
@@ -189,7 +190,8 @@ def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Sche
     folded = isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
     if problem.dtype not in FLOAT8S and not folded:
         for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
-            yield replace(schedule, category=category(problem, gpu)) if isinstance(problem, Gemm) else schedule
+            kind = category(problem, gpu) if isinstance(problem, Gemm) else schedule.category
+            yield replace(schedule, cost=schedule.cost + PRODUCT_DELAY, category=kind)
 
 
 GATHER = Algorithm("gather", Gather, propose_gather)
