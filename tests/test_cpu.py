@@ -77,7 +77,7 @@ class TestManyBoxes:
         assert "implicit_gemm" in {schedule.algorithm for schedule in check_pass(which, **layer)}
 
     @pytest.mark.parametrize("which", PASSES)
-    @given(layers([32, 19], [1], [1]))
+    @given(layers([32, 19, 5], [1], [1]))
     def test_depthwise(self, which, layer):
         with convolt.options(algorithm="depthwise"):
             assert {schedule.algorithm for schedule in check_pass(which, **layer)} == {"depthwise"}

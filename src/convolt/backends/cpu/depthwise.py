@@ -167,7 +167,8 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
 
     def direct(operand: Operand) -> bool:
         usable = operand.view.dtype == dtype if weight else sums_in_place(operand.view, conv.epilogue, dtype)
-        return usable and groups % lanes == 0 and operand.view.strides[0] == 1
+        whole = groups % lanes == 0 or (not weight and box.extents[GROUP] == groups > lanes)
+        return usable and whole and operand.view.strides[0] == 1
 
     box.grains[GROUP], box.grains[OUTS[2]] = lanes, _widths(host.isa, conv.sizes[OUTS[2]])[0]
     box.grow(TAPS, taps)

@@ -2,8 +2,8 @@
 
 from ...problem import ITEMSIZE
 from .jit.compiler import routine
-from .jit.language import Int, Rows, Variable, isa, loop, opaque, when
-from .jit.vectors import constant, fma, read, vector, write
+from .jit.language import Int, Rows, Variable, isa, loop, maximum, minimum, opaque, when
+from .jit.vectors import constant, fma, prefetch, read, vector, write
 
 
 @routine
@@ -15,17 +15,21 @@ def slide(
     """A tile is `width` neighbouring outputs of one vector of channels, held in registers.
 
     For each of the filter's `rows` (offsets in x and w), up to eight taps are held too, and each column of the image
-    is loaded once for every output and tap that meet there. Columns in the padding are skipped. With `weight`, the
-    outputs are read and the taps are summed into.
+    is loaded once for every output and tap that meet there. Columns in the padding are skipped, and the next
+    tile's are prefetched. With `weight`, the outputs are read and the taps are summed into.
     """
     wide = vector(dtype)
     together = min(8, isa().registers - width - 1)
     for tile in loop(tiles):
         first = column + tile * (width * move)
-        for lane in loop(channels * ITEMSIZE[dtype], step=wide.count * ITEMSIZE[dtype]):
+        for channel in loop(channels, step=wide.count):
+            # Outputs can be written twice, so a last, partial vector steps back and stays within the array.
+            lane = (channel if weight else maximum(minimum(channel, channels - wide.count), 0)) * ITEMSIZE[dtype]
             y_at = [y + lane + tile * width * y_step]
             for _ in range(width - 1):
                 y_at.append(y_at[-1] + y_step)
+            for at in y_at:
+                prefetch(at + y_step * width, 2)
             outs = [Variable(read(at, dtype, wide) if weight else constant(0, wide)) for at in y_at]
             for row in loop(row_count):
                 in_x, in_w = Rows(rows, 2)[row]
@@ -42,6 +46,7 @@ def slide(
                         at, before = opaque(at + x_step * (offset - before)), offset
                         with when((where + offset).below(size)):
                             value = read(at, dtype, wide)
+                            prefetch(at + x_step * (width * move), 2)
                             for summed, factor in meetings[offset]:
                                 summed.value = fma(value, factor.value, summed.value)
                     for t in held if weight else ():
