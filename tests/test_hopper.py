@@ -205,35 +205,6 @@ def test_chunks_of_a_float32_weight_gradient_add_to_a_running_total(algorithm):
         assert len(launches(check_chosen(SITE, lambda program: [program.schedule], function, *args)[0])) > 1
 
 
-def test_thin_strided_weight_gradient_reads_pixel_pairs():
-    problem = L((2, 32, 7, 12), (16, 32, 3, 3), "weight", spoil=BAD, **HALVE)
-    assert "read as one pixel" in check("folded", {"kernel": "windows_weight"}, problem).why
-
-
-@pytest.mark.parametrize("algorithm", ["pipeline", "halo"])
-def test_chunks_of_a_float32_weight_gradient_add_to_a_running_total(algorithm):
-    function, args, _ = layer((4, 16, 16, 16), (16, 16, 3, 3), "weight", "float32", **SAME)
-    with convolt.options(algorithm=algorithm, workspace_limit=140_000):
-        assert len(launches(check_chosen(SITE, lambda program: [program.schedule], function, *args)[0])) > 1
-
-
-@cases(
-    ("forward", {"repaired": True}, L((2, 32, 7, 12), (16, 32, 3, 3), fused=True, spoil=BAD, **HALVE)),
-    ("weight", {"kernel": "windows_weight"}, L((2, 32, 7, 12), (16, 32, 3, 3), "weight", spoil=BAD, **HALVE)),
-)
-def test_pixel_pairs(wanted, problem):
-    assert "read as one pixel" in check("folded", wanted, problem).why
-
-
-@pytest.mark.parametrize("algorithm", ["pipeline", "halo"])
-def test_chunks_of_a_weight_gradient_add_to_a_running_total(algorithm):
-    function, arrays, _ = layer((3, 8, 24, 24), (8, 8, 2, 3), "weight", layout="first", padding=1)
-    with convolt.options(algorithm=algorithm, workspace_limit=30_000):
-        (schedule,) = check_chosen(SITE, lambda program: [program.schedule], function, *arrays)
-    assert len(launches(schedule)) > 1
-    assert any(launch.arguments["out"].how.residual for launch in launches(schedule))
-
-
 @slow
 @pytest.mark.parametrize(
     ("algorithm", "problem"),
