@@ -172,5 +172,5 @@ def test_the_result_is_channels_last_if_an_operand_is(x_layout, w_layout):
 
 
 def test_importing_convolt_loads_no_framework_and_no_compiler():
-    script = "import sys, convolt; print(sorted({'torch', 'triton', 'numba', 'wgpu', 'jax'} & set(sys.modules)))"
+    script = "import sys, convolt; print(sorted({'torch', 'triton', 'llvmlite', 'wgpu', 'jax'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

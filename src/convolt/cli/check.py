@@ -24,7 +24,7 @@ from ..verification.coverage import Coverage
 from .common import chosen_backend, console, progress, words
 
 TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
-PACKAGES = ("numpy", "numba", "triton", "cuda-bindings", "torch", "wgpu")
+PACKAGES = ("numpy", "llvmlite", "triton", "cuda-bindings", "torch", "wgpu")
 LISTED_FAILURES = 8  # for each algorithm
 Many = list[str] | None
 

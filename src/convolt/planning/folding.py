@@ -79,23 +79,21 @@ def fold(problem: Conv) -> Folded | None:
 
 
 def pair(problem: Conv) -> Folded | None:
-    """The last axis alone, with no copy: in dense channels-last memory, `stride` neighbours already are one pixel."""
+    """A weight gradient's last axis alone, with no copy: dense channels-last neighbours already are one pixel."""
     x, w, a, (groups, k, c, *taps) = problem.x, problem.w, problem.axes[2], problem.w.shape
     dense = x.strides[1] == 1 and x.strides[4] == c and a.size % a.stride == 0
-    if not dense or groups > 1 or problem.role == "data" or a.dilation > 1 or not 1 < a.stride <= a.taps:
+    if not dense or groups > 1 or problem.role != "weight" or a.dilation > 1 or not 1 < a.stride <= a.taps:
         return None
     before, shift = cdiv(a.before, a.stride), -a.before % a.stride
     count = cdiv(a.taps + shift, a.stride)
-    dtype = accumulator(w.dtype) if problem.role == "weight" else w.dtype
-    filter = temporary("paired filter", (1, k, c, *taps[:2], count * a.stride), dtype, (0, 1, 3, 4, 5, 2))
+    filter = temporary(
+        "paired filter", (1, k, c, *taps[:2], count * a.stride), accumulator(w.dtype), (0, 1, 3, 4, 5, 2)
+    )
     paired = problem._replace(
         x=x.restrided((problem.batch, a.stride * c, *x.shape[2:4], a.size // a.stride), (*x.strides[:4], a.stride * c)),
         w=filter.restrided((1, k, a.stride * c, *taps[:2], count), (*filter.strides[:5], a.stride * c)),
         stride=(*problem.stride[:2], 1),
         before=(*problem.before[:2], before),
+        epilogue=Epilogue(),
     )
-    if problem.role == "weight":
-        unpacking = Gather.copy(filter.narrow(5, shift, a.taps), w, problem.epilogue)
-        return Folded((), paired._replace(epilogue=Epilogue()), (unpacking,), False)
-    indices = tuple(_index(6, {axis: 1}, -shift * (axis == 5)) for axis in range(6))
-    return Folded((Gather(w, filter, indices),), paired, (), count * a.stride > a.taps)
+    return Folded((), paired, (Gather.copy(filter.narrow(5, shift, a.taps), w, problem.epilogue),), False)

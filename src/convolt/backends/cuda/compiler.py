@@ -2,7 +2,10 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
+import logging
+import multiprocessing
 import os
 import threading
 import zlib
@@ -36,6 +39,8 @@ TYPES = {
 # Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
 _variants: dict[tuple[Any, ...], str] = {}
+ANNOUNCED = 10  # one compile in this many is logged
+_log, _compiles = logging.getLogger("convolt"), itertools.count(1)
 _compiling = threading.Lock()  # Triton's code generator is not safe on several threads
 
 
@@ -154,12 +159,21 @@ def _write(path: Path, binary: Binary) -> None:
             partial.unlink()
 
 
+def _announce(launch: Launch) -> None:
+    """A network's first step compiles for a minute or more, which should not look like a hang."""
+    if (count := next(_compiles)) % ANNOUNCED == 0 and multiprocessing.parent_process() is None:
+        _log.warning(
+            "convolt: compiling kernel %d (%s); later runs load it from the cache", count, launch.kernel.__name__
+        )
+
+
 def compiled(launch: Launch, sm: int) -> Binary:
     digest = hashlib.sha256(_toolchain() + variant(launch, sm).encode()).hexdigest()[:32]
     path = cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
     binary = _read(path)
     if binary is None:
         with _compiling:
+            _announce(launch)
             binary = _build(launch, sm)
         _write(path, binary)
     return binary

@@ -41,20 +41,12 @@ def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
 
 
 def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    """TMA takes as long over a short row as over a whole line, so thin strided layers read pixels in pairs."""
-    thin = (
-        problem.c * problem.stride[2] * problem.x.itemsize <= LINE
-        and pieces_for(problem, problem.role == "weight") == 1
-    )
-    paired = pair(problem) if thin and serves(problem, planner.device) else None
-    if paired is None:
-        return
-    inner = planner.beside(paired.problem.w)
-    before, after = ([planner.best(part) for part in parts] for parts in (paired.before, paired.after))
-    for main in (
-        windows.schedules(paired.problem, inner, problem) if paired.sparse else _pipeline(paired.problem, inner)
-    ):
-        yield chain(*before, main, *after, main=main, why="neighbours along w are read as one pixel")
+    """TMA takes nearly as long over a short row as over a whole line, so thin strided layers read pixels in pairs."""
+    thin = problem.c * problem.stride[2] * problem.x.itemsize <= LINE and problem.dtype != "float32"
+    if thin and (paired := pair(problem)):
+        after = [planner.best(part) for part in paired.after]
+        for main in _pipeline(paired.problem, planner.beside(paired.problem.w)):
+            yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
 
 
 ALGORITHMS = (

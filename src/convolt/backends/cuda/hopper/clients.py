@@ -195,7 +195,7 @@ class Client(ABC):
         items = d.items
         # Where tiles differ in length, the short ones come last and even out the waves.
         waves = (
-            max(items / gpu.multiprocessors + 0.6, 1 / d.share, cdiv(items, gpu.multiprocessors))
+            max(items / gpu.multiprocessors + 0.35, 1 / d.share, cdiv(items, gpu.multiprocessors))
             if d.share < 1
             else cdiv(items * splits, gpu.multiprocessors)
         )
@@ -206,6 +206,7 @@ class Client(ABC):
             drain.clocks * min(tiles * d.columns, 1.5 * self.result.size / items / 64),
             self.problem.bytes,
             4 * self.result.size * splits * (splits > 1),
+            isinstance(self.problem, Conv),
         )
 
     def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:
@@ -261,4 +262,5 @@ def _order(design: Design, count: int, splits: Splits | None) -> Order:
     rows, columns = cdiv(design.row_tiles, design.cluster), design.column_tiles
     band = cdiv(columns, math.ceil(columns * design.columns / BAND))
     rest = columns // band * band
-    return Order(count, *map(divisor, (rows * columns, rows, band, max(columns - rest, 1))), rest * rows, rest, splits)
+    bands = divisor(band), divisor(max(columns - rest, 1))
+    return Order(count, divisor(rows * columns), divisor(rows), *bands, rest * rows, rest, splits)

@@ -17,14 +17,14 @@ class Spots(NamedTuple):
 
     With a `pitch`, columns count (group, phase, `pitch` channels): a row's position p stands for the `phases`
     positions from p * phases - shift on. If they are `interleaved`, the phase along w comes last, after the
-    channel. Without a `pitch`, they count channels.
+    channel. Without a `pitch`, they count channels. The last four are constants.
     """
 
     sizes: tuple[Any, ...]
-    groups: int | None = None
-    pitch: Const | None = None
-    phases: tuple[Const, ...] | None = None
-    shifts: tuple[Const, ...] | None = None
+    groups: Any = None
+    pitch: Any = None
+    phases: Any = None
+    shifts: Any = None
     interleaved: Const | None = None
 
 

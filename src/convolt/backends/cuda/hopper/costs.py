@@ -8,45 +8,47 @@ from ..device import Gpu
 class Rates(NamedTuple):
     """In clocks, unless said otherwise."""
 
-    clock: float = 1740  # in a microsecond, under load
-    start: float = 4.46  # microseconds until the first stage is full
-    memory: float = 0.883  # of the bandwidth
-    softness: float = 4.79  # the power by which overlapping activities add up
-    blend: float = 2.99  # the same for a kernel's own time and the memory's
-    row: float = 1.82  # the least that TMA takes for one row
-    cache: float = 64.2  # bytes that the second-level cache delivers in a clock
-    straddling: float = 1.92  # how much dearer rows are that cross lines or the tensor's edge
-    shared: float = 0.915  # over the time of moving 128 bytes a clock through shared memory
-    latency: float = 434  # of a stage's copies
-    issuing: float = 120  # the least that a producer takes for a stage
-    stage: float = 8.73  # a consumer's own time for each stage
-    cluster: float = 1.04  # what keeping two blocks in step costs
-    pairing: float = 0.716  # and the microseconds that starting them takes
-    rows: float = 2.48  # more for each 64 bytes of them
-    tile: float = 883  # between one tile's last product and the next one's first
-    storing: float = 1.1  # over `Drain.clocks`
-    summing: float = 3.56  # microseconds for the kernel that adds partial sums
-    partials: float = 0.457  # and more for each megabyte of them
+    clock: float = 1810  # in a microsecond, under load
+    start: float = 4.59  # microseconds until the first stage is full
+    memory: float = 0.914  # of the bandwidth
+    softness: float = 8.58  # the power by which overlapping activities add up
+    blend: float = 2.5  # the same for a kernel's own time and the memory's
+    row: float = 1.7  # the least that TMA takes for one row
+    cache: float = 72.1  # bytes that the second-level cache delivers in a clock
+    straddling: float = 2.05  # how much dearer rows are that cross lines or the tensor's edge
+    shared: float = 0.909  # over the time of moving 128 bytes a clock through shared memory
+    latency: float = 336  # of a stage's copies
+    traffic: float = 0.175  # the share of the copies' time that no product hides
+    sharing: float = 1.05  # what two blocks on one multiprocessor lose to each other
+    stage: float = 43.3  # a consumer's own time for each stage
+    cluster: float = 1.04  # what keeping two blocks in step costs when they gather windows
+    pairing: float = 0.822  # and the microseconds that starting them takes
+    rows: float = 2.76  # more for each 64 bytes of them
+    tile: float = 393  # between one tile's last product and the next one's first
+    storing: float = 1.17  # over `Drain.clocks`
+    summing: float = 3.79  # microseconds for the kernel that adds partial sums
+    partials: float = 0.306  # and more for each megabyte of them
+    spilling: float = 68.8  # megabytes at which, having left the cache, they cost twice that
     plane: float = 100  # the halo kernel's time for each plane, beside its products and stores
-    moving: float = 0.634  # and for each column of its sums
-    refetch: float = 966  # from handing a stage back to having it full again
+    moving: float = 0.314  # and for each column of its sums
+    refetch: float = 825  # from handing a stage back to having it full again
     filter: float = 200  # bytes in a clock while all multiprocessors load their filters
-    narrow: float = 9.96  # bytes that memory wastes on each row that is only part of a pixel
-    overlap: float = 0.346  # the share of rows that two segments both load and memory serves twice
+    narrow: float = 9.37  # bytes that memory wastes on each row that is only part of a pixel
+    overlap: float = 0.228  # the share of rows that two segments both load and memory serves twice
 
 
 H100 = Rates()
 
 
 class Copies(NamedTuple):
-    """What TMA brings to a stage: `rows` of `width` bytes, which may be `straddling`."""
+    """What TMA brings to a stage: `rows` of `width` bytes, which may be `straddling` lines or an edge."""
 
     rows: float
     width: int
-    straddling: bool = False
+    straddling: float = 0
 
     def clocks(self, r: Rates) -> float:
-        return self.rows * max(r.row, self.width / r.cache) * (r.straddling if self.straddling else 1)
+        return self.rows * max(r.row, self.width / r.cache) * r.straddling**self.straddling
 
 
 def _softly(r: Rates, *times: float) -> float:
@@ -80,18 +82,22 @@ class Piping(NamedTuple):
     storing: float
     nbytes: float
     partial_bytes: int
+    gathers: bool = True
 
     def time(self, gpu: Gpu, r: Rates = H100) -> float:
         multiplying = _multiplying(r, self.products, self.columns, self.stage_bytes)
         if self.consumers == 1 and not self.overlapping:
             multiplying += r.stage + self.promotes * (100 + self.columns)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
-        step = _softly(
-            r, multiplying, sum(copies.clocks(r) for copies in self.copies), waiting, r.issuing / (1 + self.overlapping)
+        copying = sum(copies.clocks(r) for copies in self.copies)
+        step = _softly(r, multiplying, copying, waiting) + r.traffic * copying
+        running, storing = (
+            self.steps * step * r.cluster ** ((self.cluster - 1) * self.gathers),
+            r.tile + r.storing * self.storing,
         )
-        running, storing = self.steps * step * r.cluster ** (self.cluster - 1), r.tile + r.storing * self.storing
-        tile = _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
-        adding = r.summing + r.partials * self.partial_bytes / 1e6 if self.partial_bytes else 0
+        tile = r.sharing * _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
+        megabytes = self.partial_bytes / 1e6
+        adding = r.summing + r.partials * megabytes * (1 + megabytes / r.spilling) if megabytes else 0
         return _total(r, self.waves * tile, self.nbytes, gpu) + adding + r.pairing * (self.cluster - 1)
 
 

@@ -114,7 +114,7 @@ class Matrices(Client):
 
     def arguments(self, design: Design, pipe: Pipe) -> tuple[tuple[TensorMap, ...], Work]:
         (lefts, _), (rights, _) = self.sides
-        maps = []
+        maps: list[TensorMap] = []
         for a, b in zip(lefts, rights):
             maps += matrix_map(a, pipe.a, pipe.rows), matrix_map(b, pipe.b, pipe.columns, pipe.cluster)
         varies = tuple(tuple(Const(int(n > 1)) for n in view.shape[:2]) for view in (lefts[0], rights[0]))
@@ -125,7 +125,7 @@ class Matrices(Client):
 
 
 def _mapped(problem: Gemm, cut: Any) -> Gemm:
-    return Gemm(*map(cut, problem[:3]), problem.epilogue.map(cut), problem.precision)
+    return Gemm(cut(problem.a), cut(problem.b), cut(problem.result), problem.epilogue.map(cut), problem.precision)
 
 
 def _two_batch_axes(problem: Gemm) -> Gemm | None:

@@ -172,10 +172,18 @@ class Slicer:
         else:
             landing = phased_spots(self.result, form, merge.pitch, self.problem.groups)
         march = March(
-            *(divisor(choice.slices), divisor(cdiv(merge.columns, h.columns)), choice.workers),
-            *(outer * down * across * segments, divisor(across), divisor(down), divisor(segments)),
-            *(choice.length, along.positions, tuple(self.windows[axis].before for axis in (*h.axes[1:], 3))),
-            *(-0.0, landing),
+            slices=divisor(choice.slices),
+            parts=divisor(cdiv(merge.columns, h.columns)),
+            workers=choice.workers,
+            items=outer * down * across * segments,
+            across=divisor(across),
+            down=divisor(down),
+            segments=divisor(segments),
+            length=choice.length,
+            positions=along.positions,
+            befores=tuple(self.windows[axis].before for axis in (*h.axes[1:], 3)),
+            nothing=-0.0,
+            spots=landing,
         )
         blocks = choice.slices * choice.workers
         foreign = merge.groups > 1 or (self.count > 1 and merge.channels * h.itemsize % STEP != 0)

@@ -64,7 +64,7 @@ class Work(NamedTuple):
     taps: tuple[int, ...]
     c: Const
     k: Const
-    patch: Const
+    patch: Any  # a constant Patch
 
 
 class Tile(NamedTuple):

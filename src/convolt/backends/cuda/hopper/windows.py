@@ -59,7 +59,7 @@ class Padding(NamedTuple):
 class Work(NamedTuple):
     grid: Grid
     taps: tuple[Taps, ...]
-    padding: Padding | None
+    padding: Any  # a Padding, where taps are skipped
     channels: int
     blocks: int
     places: tuple[Any, ...]
@@ -176,7 +176,8 @@ class Correlating(Client):
     functions = find, load, place
 
     def __init__(self, problem: Conv, form: Correlation, abreast: bool, planner: Planner[Gpu]) -> None:
-        self.problem, self.form, self.abreast = problem, form, abreast
+        self.problem = self.conv = problem
+        self.form, self.abreast = form, abreast
         self.pieces = pieces_for(problem)
         self.result, self.epilogue, self.boxes = _flattened(form)
         self.sources, self.before = prepared(form.source.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
@@ -233,7 +234,7 @@ class Correlating(Client):
             for consumers, tiles, columns, cluster in self.shapes(self.rows, self.columns):
                 rows = 64 * consumers * tiles
                 b, b_bytes, b_copies = matrix_side(self.filters[0], columns, width, self.transposed, cluster)
-                copies = Copies(rows, width, straddles(source, 3, width, self.problem)), b_copies
+                copies = Copies(rows, width, straddles(source, 3, width, self.conv) + (nbytes < width) / 2), b_copies
                 counts = self.groups * phases, cdiv(self.rows, rows), cdiv(self.columns, columns)
                 design = (
                     consumers,
@@ -274,8 +275,7 @@ class Correlating(Client):
         return choose_drain(result, epilogue, design.columns, run, self.boxes, self.form.interleaved)
 
 
-def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None) -> Iterator[Schedule]:
-    """`suspect` is as in `halo.schedules`."""
+def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     apart = correlation(problem, shifts=False)
     if apart is None or any(w.trivial and w.phases > 1 for w in apart.windows):
         return
@@ -287,8 +287,5 @@ def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None)
     for form, abreast in forms:
         way = "abreast" if abreast else "apart", form.interleaved
         if planner.allows(way) and im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
-            client = Correlating(problem, form, abreast, planner)
-            if suspect:
-                client.problem, client.suspect = suspect, True
-            for schedule in client.schedules(planner):
+            for schedule in Correlating(problem, form, abreast, planner).schedules(planner):
                 yield planner.marked(schedule, way)

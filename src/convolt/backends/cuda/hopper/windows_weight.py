@@ -4,7 +4,6 @@ A tile's rows are slabs of input channels, each at a tap of its own, and its col
 sums over a run of output positions: TMA gathers every slab's windows, and all of them share one copy of dy.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -120,15 +119,15 @@ class Summing(Client):
 
     def designs(self) -> Iterator[Design]:
         problem, dtype = self.conv, self.sources[0].dtype
+        depth = 64 if self.pieces == 1 else 32
+        steps = cdiv(problem.pixels, depth)
         widest = row_width(2 * problem.c)
-        widths = (w for w in WIDTHS if w == widest or (w < widest and -2 * problem.c % (2 * w) >= w))
-        for width, depth in itertools.product(widths, (64, 128) if self.pieces == 1 else (32,)):
-            steps = cdiv(problem.pixels, depth)
+        for width in (w for w in WIDTHS if w == widest or (w < widest and -2 * problem.c % (2 * w) >= w)):
             pitch = cdiv(2 * problem.c, width) * width // 2
             for consumers, tiles, columns, cluster in self.shapes(problem.taps * pitch, problem.k):
                 rows = 64 * consumers * tiles
                 slabs = 2 * rows // width
-                if slabs > 12 or (depth > 64 and rows + columns > 256):
+                if slabs > 12:
                     continue
                 b, b_bytes, b_copies = matrix_side(self.gradients[0], columns, 2 * depth, True, cluster)
                 copies = Copies(slabs * depth, width, straddles(self.sources[0], 3, width, problem)), b_copies
