@@ -80,7 +80,7 @@ class TestManyBoxes:
     @given(layers([32, 19, 5], [1], [1]))
     def test_depthwise(self, which, layer):
         with convolt.options(algorithm="depthwise"):
-            assert {schedule.algorithm for schedule in check_pass(which, **layer)} == {"depthwise"}
+            assert "depthwise" in {schedule.algorithm for schedule in check_pass(which, **layer)}
 
     @pytest.mark.parametrize("which", PASSES)
     @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from ...planning import Algorithm, Planner, Schedule
 from ...problem import ITEMSIZE, Conv, accumulator, cdiv
 from .boxes import Blocking, Box, Tasks
 from .host import Host, Isa
-from .indices import BATCH, CHANNEL, FILTER, GROUP, OUTS, TAPS, Indexed, Phase, indexed, served
+from .indices import BATCH, CHANNEL, FILTER, GROUP, OUTS, TAPS, Indexed, Phase, Sweep, indexed, served
 from .jit.language import Int, Rows, Variable, loop, minimum, when
 from .jit.records import Many
 from .launch import BYTES_PER_CYCLE, Launch, useful_threads
@@ -141,11 +141,13 @@ class WeightJob(NamedTuple):
             target.finish(box, total)
 
 
-def _widths(isa: Isa, outs: int) -> tuple[int, ...]:
-    """Outputs to a tile. Networks' maps are mostly multiples of seven or of eight wide."""
-    if isa.registers == 32:
-        return (14, 7, 1) if outs % 7 == 0 else (16, 4, 1)
-    return (7, 4, 1) if outs % 7 == 0 else (8, 4, 1)
+def _widths(isa: Isa, sweep: Sweep) -> tuple[int, ...]:
+    """Outputs to a tile. Networks' maps are mostly multiples of seven or of eight wide. A short filter waits on
+    memory, where a narrow tile has fewer lines in flight."""
+    short = sweep.taps <= 4
+    if sweep.outs % 7 == 0 and not (short and sweep.outs > 14):
+        return (14, 7, 1) if isa.registers == 32 else (7, 4, 1)
+    return (16, 4, 1) if isa.registers == 32 and not short else (8, 4, 1)
 
 
 def _walk(conv: Indexed, layouts: list[Layout], weight: bool, isa: Isa) -> _Walk:
@@ -154,7 +156,7 @@ def _walk(conv: Indexed, layouts: list[Layout], weight: bool, isa: Isa) -> _Walk
         phases = []
         for phase in sweep.phases:
             shape = phase.taps, sweep.move, sweep.reach
-            widths = [n for n in _widths(isa, sweep.outs) if n <= sweep.outs and axis == 2]
+            widths = [n for n in _widths(isa, sweep) if n <= sweep.outs and axis == 2]
             phases.append((phase, Many([_Strip(slide(dtype, weight, n, *shape), n) for n in widths], _Strip(0, 0))))
         axes.append(_Axis(*sweep[:5], Many(phases), tuple(layout.strides[3 + axis] for layout in layouts)))  # type: ignore[call-arg,arg-type]
     return _Walk(tuple(axes), (layouts[0].strides[1], layouts[2].strides[1]), ITEMSIZE[dtype])  # type: ignore[arg-type]
@@ -170,7 +172,7 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
         whole = groups % lanes == 0 or (not weight and box.extents[GROUP] == groups > lanes)
         return usable and whole and operand.view.strides[0] == 1
 
-    box.grains[GROUP], box.grains[OUTS[2]] = lanes, _widths(host.isa, conv.sizes[OUTS[2]])[0]
+    box.grains[GROUP], box.grains[OUTS[2]] = lanes, _widths(host.isa, conv.sweeps[2])[0]
     box.grow(TAPS, taps)
     side_by_side = conv.image.view.strides[0] == 1  # then whole pixels are read, in the order of memory
     box.grow([GROUP], min(max(STAGED_BYTES // (4 * taps * size), lanes), 1024) if side_by_side else lanes)
@@ -202,15 +204,15 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
     x, w, y = layouts
     cycles += box.boxes([GROUP, *PIXELS]) * (x.cycles + y.cycles + 500) + box.boxes([GROUP]) * w.cycles
     cycles += sum(operand.view.nbytes for operand in operands) / BYTES_PER_CYCLE
-    shared = _walk(conv, layouts, weight, host.isa), work, (0, x.nbytes + y.nbytes, x.nbytes)
+    walk, stages = _walk(conv, layouts, weight, host.isa), (0, x.nbytes + y.nbytes, x.nbytes)
     image = Source.of(conv.image, x)
     job: Job | WeightJob
     if weight:
         zero, add = mover("zero", dtype, dtype), mover("add", dtype, dtype)
-        ends = Target.of(conv.filter, w, conv.epilogue), Source.of(conv.outputs, y)
-        job = WeightJob(image, *ends, *shared, w.nbytes, zero, add)
+        filter, outputs = Target.of(conv.filter, w, conv.epilogue), Source.of(conv.outputs, y)
+        job = WeightJob(image, filter, outputs, walk, work, stages, w.nbytes, zero, add)
     else:
-        job = Job(image, Source.of(conv.filter, w), Target.of(conv.outputs, y, conv.epilogue), *shared)
+        job = Job(image, Source.of(conv.filter, w), Target.of(conv.outputs, y, conv.epilogue), walk, work, stages)
     result = conv.filter if weight else conv.outputs
     reads = *(operand.view for operand in operands if operand is not result), *conv.epilogue.views
     launch = Launch.of(job, work.count, x.nbytes + y.nbytes + 2 * w.nbytes, cycles, reads, result.view, "depthwise")
