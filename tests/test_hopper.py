@@ -73,7 +73,7 @@ E4, E5, F16, F32 = "float8_e4m3fn", "float8_e5m2", "float16", "float32"
     ("four tiles", {"tiles": 4}, P(1100, 64, 32, "tn"), slow),
     ("a narrow last band", {"columns": 128}, P(260, 2136, 64)),
     ("float8", {"promotes": True}, P(70, 40, 400, dtype=E4, alpha=0.25)),
-    ("float8 copied", {"promotes": True, "copies": True}, P(130, 72, 100, "tn", E5, out_dtype=F32), slow),
+    ("float8 copied", {"promotes": True, "copies": True}, P(130, 72, 100, "tn", E5, out_dtype=F16), slow),
     ("float32", {"pieces": 3, "transposed": "ab", "split": True}, P(70, 40, 600, "tn", F32, fused=True), slow),
 )
 def test_gemm(wanted, problem):

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .problem import Activation, Axis, Call, ConvCall, GemmCall, UnfoldCall, accumulator
+from .problem import ITEMSIZE, Activation, Axis, Call, ConvCall, GemmCall, UnfoldCall, accumulator
 
 Array = np.ndarray
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -118,9 +118,10 @@ def evaluate(call: Call, arrays: Sequence[Any]) -> list[Array]:
     return [activate(getattr(call, "activation", None), total) for total, _ in _linear(call, _widened(arrays))]
 
 
-def spread(operands: str, terms: int, precision: str = "full") -> float:
+def spread(operands: str, result: str, terms: int, precision: str = "full") -> float:
     """How far a sum of `terms` products of this type may stray, as a share of Σ|x·w|."""
-    product = 2.0**-10 if (operands, precision) == ("float32", "fast") else 0
+    short = (operands, precision) == ("float32", "fast") or (ITEMSIZE[operands], ITEMSIZE[result]) == (1, 2)
+    product = 2.0**-10 if short else 0
     return product + (8 + math.sqrt(terms)) * float(np.finfo(accumulator(operands)).eps) / 2
 
 
@@ -135,7 +136,7 @@ def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "
     steepest, floor = (max(1.2, abs(activation.slope)), 8 * unit) if activation else (1, 0)
     sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
     tiniest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    return [steepest * spread(operands, terms, precision) * size + floor + tiniest for size, terms in sums]
+    return [steepest * spread(operands, dtype, terms, precision) * size + floor + tiniest for size, terms in sums]
 
 
 @np.errstate(all="ignore")

@@ -97,11 +97,11 @@ class Stream:
         """The convolution that makes a step's outputs of the inputs that they read, and the outputs' shape."""
         call, track = self._call, self._track
         (first, *others), _, output = call.geometry(resized(shape, call.rank, track.ample), tuple(self._weight.shape))
-        if slide.count == 0:
+        if slide.outputs == 0:
             return None, resized(output, call.rank, 0)
-        begin, stop = track.inputs(slide.start, slide.count, slide.held + slide.length)
-        first = track.axis(first, slide.start, slide.count, begin, stop)
-        return with_axes(call, (first, *others)), resized(output, call.rank, slide.count)
+        begin, stop = track.inputs(slide.start, slide.outputs, slide.held + slide.length)
+        first = track.axis(first, slide.start, slide.outputs, begin, stop)
+        return with_axes(call, (first, *others)), resized(output, call.rank, slide.outputs)
 
     def _step(self, slide: Slide, chunk: Array, residual: Array | None) -> Array:
         operands = chunk, self._weight, None, self._bias, residual
@@ -114,7 +114,7 @@ class Stream:
         if whole is None:
             result = self._cut(joined, 0, 0).reshape(shape)
         else:
-            begin, stop = self._track.inputs(slide.start, slide.count, slide.held + slide.length)
+            begin, stop = self._track.inputs(slide.start, slide.outputs, slide.held + slide.length)
             result = autodiff.apply(whole, (self._cut(joined, begin, stop), *operands[1:]))
         self._history, self._in_place = self._cut(joined, slide.drop, None), False
         return result
@@ -133,7 +133,7 @@ class Stream:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan.bind(weight, bias) if whole else plan, shape
         plan, shape = self._plans[key]
-        result = plan(chunk, history, residual) if slide.count else plan(chunk, history).reshape(shape)
+        result = plan(chunk, history, residual) if slide.outputs else plan(chunk, history).reshape(shape)
         self._history = history
         return result
 

@@ -13,12 +13,12 @@ from .views import Shape, cdiv
 
 
 class Slide(NamedTuple):
-    """After `held` inputs come `length` more, which give `count` outputs from position `start` and free `drop`."""
+    """After `held` inputs come `length` more, which give `outputs` from position `start` and free `drop`."""
 
     held: int
     start: int
     length: int
-    count: int
+    outputs: int
     drop: int
 
 
@@ -116,21 +116,24 @@ class Track(NamedTuple):
                 f"stream: reflect padding of {(self.before, self.after)} needs a longer input, got {held} in all"
             )
         length = cdiv(max(self.after, 0), self.scale) if held else 0
-        count = self.slide(held, start, length).count
+        count = self.slide(held, start, length).outputs
         if self.transposed and length:
             count = max(held * self.stride + self.after - start, 0)
         return Slide(held, start, length, count, held + length)
 
     def following(self, slide: Slide) -> tuple[int, int]:
         """`held` and `start` for the next chunk."""
-        return slide.held + slide.length - slide.drop, slide.start + slide.count * self.pitch - slide.drop * self.scale
+        return (
+            slide.held + slide.length - slide.drop,
+            slide.start + slide.outputs * self.pitch - slide.drop * self.scale,
+        )
 
     def seam(self, slide: Slide) -> int:
         """How many of the outputs read the history."""
         if slide.held == 0:
             return 0
         end = (slide.held - 1) * self.stride + max(self.span, self.stride) if self.transposed else slide.held
-        return min(max(cdiv(end - slide.start, self.pitch), 0), slide.count)
+        return min(max(cdiv(end - slide.start, self.pitch), 0), slide.outputs)
 
     def axis(self, taps: Axis, position: int, count: int, begin: int, stop: int) -> Axis:
         """The axis of a convolution that makes these outputs of inputs `begin` to `stop`."""

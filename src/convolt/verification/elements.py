@@ -95,7 +95,9 @@ def exact(
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
     share = max(TYPICAL_SHARE, len(terms) * 2.0**-31)  # tensor cores truncate, so the error of a vast sum adds up
-    tolerance = np.minimum(reference.spread(dtype, len(terms), precision) * size, share * np.sqrt(squares))
+    tolerance = np.minimum(
+        reference.spread(dtype, part.result.dtype, len(terms), precision) * size, share * np.sqrt(squares)
+    )
 
     bias, residual, activation, alpha, beta = part.epilogue
     scale, *added = (
@@ -103,7 +105,7 @@ def exact(
         for value in (alpha, bias, residual)
     )
     addends: Any = scale * total, added[0], beta * added[1]
-    tolerance = abs(scale) * tolerance + reference.spread(dtype, 0) * (sum(map(abs, addends)) + bool(activation))
+    tolerance = abs(scale) * tolerance + reference.spread(dtype, dtype, 0) * (sum(map(abs, addends)) + bool(activation))
     steepest = max(1.2, abs(activation.slope)) if activation else 1
     with np.errstate(over="ignore"):
         return reference.activate(activation, np.asarray(sum(addends))), steepest * tolerance

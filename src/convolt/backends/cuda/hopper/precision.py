@@ -26,6 +26,8 @@ MOST_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits
 def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
     """What all the Hopper kernels ask for."""
     if isinstance(problem, Gemm):
+        if problem.a.itemsize == 1 and problem.result.itemsize > 2:  # float8 wgmma keeps too few bits for these
+            return False
         rows = problem.batch * max(problem.m, problem.n, problem.k)
     elif problem.padding_mode == "zeros":
         rows = max(problem.x.size // problem.x.shape[1], problem.pixels)
