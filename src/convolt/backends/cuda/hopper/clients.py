@@ -192,21 +192,25 @@ class Client(ABC):
     def _counts(self, d: Design, drain: Drain, splits: int, stages: int, resident: int, gpu: Gpu) -> Piping:
         tiles, products = d.consumers * d.tiles, self.pieces * (self.pieces + 1) // 2
         depth = len(d.a.steps) - (len(d.a.steps) - d.tail) * d.tails / d.steps
-        items = d.items
-        # Where tiles differ in length, the short ones come last and even out the waves.
-        waves = (
-            max(items / gpu.multiprocessors + 0.35, 1 / d.share, cdiv(items, gpu.multiprocessors))
-            if d.share < 1
-            else cdiv(items * splits, gpu.multiprocessors)
-        )
+        waves: float = cdiv(d.items * splits, gpu.multiprocessors)
+        if d.share < 1:  # tiles differ in length, so the waves are ragged, and one of them is whole
+            waves = max(waves, d.items / gpu.multiprocessors + 0.35, 1 / d.share)
         return Piping(
-            *(waves, cdiv(d.steps, splits) * d.share, tiles * depth * products, d.columns, d.consumers),
-            *(self.pieces * d.arriving, d.copies * self.pieces, stages, d.cluster, self.promotes),
-            resident > 1,
-            drain.clocks * min(tiles * d.columns, 1.5 * self.result.size / items / 64),
-            self.problem.bytes,
-            4 * self.result.size * splits * (splits > 1),
-            isinstance(self.problem, Conv),
+            waves=waves,
+            steps=cdiv(d.steps, splits) * d.share,
+            products=tiles * depth * products,
+            columns=d.columns,
+            consumers=d.consumers,
+            stage_bytes=self.pieces * d.arriving,
+            copies=d.copies * self.pieces,
+            stages=stages,
+            cluster=d.cluster,
+            promotes=self.promotes,
+            overlapping=resident > 1,
+            storing=drain.clocks * min(tiles * d.columns, 1.5 * self.result.size / d.items / 64),
+            nbytes=self.problem.bytes,
+            partial_bytes=4 * self.result.size * splits * (splits > 1),
+            gathers=isinstance(self.problem, Conv),
         )
 
     def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:
@@ -220,16 +224,20 @@ class Client(ABC):
             result, epilogue = whole.select(6, 0), Epilogue()
             parts = Splits(divisor(items), cdiv(design.steps, splits), integer(whole.strides[6], whole.reach[1]))
         pipe = Pipe(
-            *(design.a, design.b, design.consumers, design.tiles, design.columns, stages, design.tail),
-            *(
-                design.arriving,
-                drain,
-                design.cluster,
-                self.pieces,
-                self.promotes,
-                design.producers,
-                splits == 1,
-            ),
+            a=design.a,
+            b=design.b,
+            consumers=design.consumers,
+            tiles=design.tiles,
+            columns=design.columns,
+            stages=stages,
+            tail=design.tail,
+            arriving=design.arriving,
+            drain=drain,
+            cluster=design.cluster,
+            pieces=self.pieces,
+            promotes=self.promotes,
+            producers=design.producers,
+            hastens=splits == 1,
         )
         blocks = min(items * splits, gpu.multiprocessors * resident // design.cluster) * design.cluster
         flags = temporary("flags", (blocks * design.consumers * 4,), "int32") if self.suspect else None

@@ -49,9 +49,6 @@ class Drain:
         """Shared memory for one warpgroup."""
         return self.buffers * self.buffer_bytes
 
-    def width(self, columns: int, start: int) -> int:
-        return min(self.chunk, columns - start)
-
     def lanes(self, width: int) -> int:
         """How many threads read one staged row."""
         return 64 // self.vector if self.across else 1 << (width // 8 - 1).bit_length()

@@ -125,16 +125,20 @@ class Slicer:
         segments = {max(rounds * crews // patches, 1) for rounds in range(1, 9)} | {1, 2, 3}
         length = min({cdiv(along.positions, count) for count in segments}, key=planes)
         columns, source = h.tiles * h.blocks * h.columns, self.form.source
+        outputs = self.form.phases * self.problem.result.shape[1]
         counts = Marching(
-            planes(length) * cdiv(slices, self.gpu.multiprocessors),
-            *(issued * h.taps[1] * h.taps[2], h.wide, columns * h.taps[0], h.consumers),
-            Copies(h.chunks * h.box[0] * h.box[1], h.width, source.shape[1] * h.itemsize % h.width != 0),
-            stages,
-            h.drain.clocks * columns * min(1, self.form.phases * self.problem.result.shape[1] / (h.blocks * h.columns)),
-            h.blocks * h.block_bytes,
-            self.problem.bytes,
-            self.problem.bytes / (h.chunks * h.width) * (self.count > h.blocks),
-            source.nbytes * warming / length * (length < along.positions),
+            planes=planes(length) * cdiv(slices, self.gpu.multiprocessors),
+            products=issued * h.taps[1] * h.taps[2],
+            columns=h.wide,
+            sums=columns * h.taps[0],
+            consumers=h.consumers,
+            copies=Copies(h.chunks * h.box[0] * h.box[1], h.width, source.shape[1] * h.itemsize % h.width != 0),
+            stages=stages,
+            storing=h.drain.clocks * min(columns, h.tiles * outputs),
+            filter_bytes=h.blocks * h.block_bytes,
+            nbytes=self.problem.bytes,
+            sliced_rows=self.problem.bytes / (h.chunks * h.width) * (self.count > h.blocks),
+            reloaded_bytes=source.nbytes * warming / length * (length < along.positions),
         )
         return Choice(counts.time(self.gpu), counts, replace(h, stages=stages), slices, workers, length)
 
