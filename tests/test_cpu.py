@@ -120,8 +120,16 @@ def test_narrower_vectors(isa, monkeypatch):
     for which in PASSES:
         check_pass(which, (2, 19, 9, 21), (35, 19, 3, 3), padding=1, dtype="float16")
         check_pass(which, (1, 16, 6, 14), (16, 1, 3, 3), "last", padding=1, groups=16)
+    check_pass("transposed", (1, 16, 5, 31), (16, 1, 3, 3), "last", stride=2, padding=1, groups=16)
     with convolt.options(precision="fast", algorithm="winograd"):
         check(CPU, convolt.conv2d, random((1, 9, 8, 8)), random((10, 9, 3, 3)), padding=1, activation="silu")
+
+
+@pytest.mark.parametrize(("stride", "taps", "dilation"), [(2, 12, 1), (2, 3, 2), (3, 2, 1), (4, 9, 1), (5, 7, 1)])
+@pytest.mark.parametrize("length", [117, 120])
+def test_depthwise_stride_phases(stride, taps, dilation, length):
+    with convolt.options(algorithm="depthwise"):
+        check_pass("transposed", (1, 19, length), (19, 1, taps), "last", "float32", stride, 1, dilation, 19)
 
 
 def test_neon_compiles(monkeypatch):
