@@ -39,6 +39,8 @@ class Fit:
         if self.possible and self._rows_adjoin():
             self.tile = Tile(self.lanes, 1, adjacent=True)
             self.multiplying *= 0.8
+        elif self.tile.columns == 1 and not problem.dot:  # each multiply-add needs a load through its own register
+            self.multiplying *= 1.1
         self.tasks, self.cycles = self.box.boxes(self.kept) * parts, self._cycles() if self.possible else 0
         self.cost = cost(self.cycles, self.tasks, host)
 
