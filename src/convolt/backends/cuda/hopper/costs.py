@@ -19,7 +19,7 @@ class Rates(NamedTuple):
     shared: float = 0.909  # over the time of moving 128 bytes a clock through shared memory
     latency: float = 336  # of a stage's copies
     traffic: float = 0.175  # the share of the copies' time that no product hides
-    sharing: float = 1.05  # what two blocks on one multiprocessor lose to each other
+    sharing: float = 1.12  # what two blocks on one multiprocessor lose to each other
     stage: float = 43.3  # a consumer's own time for each stage
     cluster: float = 1.04  # what keeping two blocks in step costs when they gather windows
     pairing: float = 0.822  # and the microseconds that starting them takes
