@@ -2,7 +2,7 @@
 
 from ...planning.relayout import RELAYOUT, RELAYOUT_ONCE
 from ...planning.rewrites import REWRITES
-from . import depthwise, hopper, normalisation, portable
+from . import depthwise, grouped, hopper, normalisation, portable
 from .stream_k import STREAM_K
 
 ALGORITHMS = (
@@ -12,6 +12,7 @@ ALGORITHMS = (
     STREAM_K,
     *portable.ALGORITHMS,
     *depthwise.ALGORITHMS,
+    *grouped.ALGORITHMS,
     *hopper.ALGORITHMS,
     *normalisation.ALGORITHMS,
 )

@@ -1,0 +1,268 @@
+"""The kernels: one for forward passes, and one for weight gradients.
+
+A block keeps one slab of groups and takes bands of rows, whose copies run ahead of the arithmetic. A warp keeps the
+filter of one `Unit`, or its sums, in registers. Pixels may lie in a tensor-core operand in any order, so each thread
+has a patch of its own: a tap is another register, and what the thread reads once serves every tap that meets it.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from .. import threads as t
+from ..depthwise.runs import following
+from ..epilogue import Finish, Strided, address, combine
+from ..portable.tiles import divide
+from ..portable.tiling import Divisor
+from .staging import Item, Side, Window, corners, inside, move, read, spot
+
+RESERVED = tl.constexpr(128)  # bytes at the start of shared memory
+
+
+class Share(NamedTuple):
+    """A kernel argument: how the work is dealt out.
+
+    The `units` are cut into `slabs`. For each, `workers` blocks take turns at the `items`, which are `bands` in each
+    image. A band has `down` x `across` patches, and an image has `rows` of them. A tile takes `stage` bytes.
+    """
+
+    units: int
+    slabs: Divisor
+    workers: int
+    items: int
+    bands: Divisor
+    down: int
+    across: Divisor
+    rows: int
+    stage: int
+
+
+class Warp(NamedTuple):
+    """`unit` is counted within the slab; `idle` if the last slab has fewer."""
+
+    worker: Any
+    slab: Any
+    member: Any
+    unit: Any
+    part: Any
+    idle: Any
+
+
+@gluon.jit
+def _warp(share: Share, P: tl.constexpr) -> Warp:
+    worker, slab = divide(tl.program_id(0), share.slabs)
+    warp = t.warp_id()
+    unit = warp // P.parts % P.units
+    return Warp(worker, slab, warp // (P.parts * P.units), unit, warp % P.parts, slab * P.units + unit >= share.units)
+
+
+@gluon.jit
+def _item(share: Share, me: Warp, index: tl.tensor) -> Item:
+    image, band = divide(index, share.bands)
+    return Item(me.slab, image, band)
+
+
+@gluon.jit
+def _fetch(x: Side, y: Side, stage: tl.tensor, share: Share, me: Warp, index: tl.tensor, P: tl.constexpr) -> None:
+    if index < share.items:
+        move(x, stage, _item(share, me, index), True, P.source)
+        if y is not None:
+            move(y, stage + y.offset, _item(share, me, index), True, P.dense)
+    t.effect("cp.async.commit_group;")
+
+
+@gluon.jit
+def _patches(share: Share, me: Warp, item: Item) -> tl.tensor:
+    return tl.where(me.idle, 0, tl.minimum(share.down, share.rows - item.band * share.down) * share.across.size)
+
+
+@gluon.jit
+def _window(
+    side: Side, start: tl.tuple, top: tl.tensor, row: tl.tensor, column: tl.tensor, live: tl.tensor, L: tl.constexpr
+) -> Window:
+    """The window at a row and column of the band that starts at row `top`. Unless it is `live`, it is all edges."""
+    shift = spot(side, row * side.width + column, 0, L)
+    return Window(t.added(start, shift), top + row, tl.where(live, column, -(2**30)))
+
+
+@gluon.jit
+def _filter(w: Strided, room: tl.tensor, origin: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
+    """This thread's fragments of the slab's filter, which lies in `room`. Merged groups make it block-diagonal."""
+    lane, held = t.thread_id() & 31, t.filled(0, 0)
+    for n in tl.static_range(P.outputs):
+        out = (me.part * P.outputs + n) * 8 + (lane >> 2)
+        group = out // P.k if P.merged > 1 else 0
+        start = origin + (me.unit * P.merged + group) * w.strides[0] + (out - group * P.k) * w.strides[1]
+        for i in tl.static_range(len(P.chunks)):
+            tap, halves = start + P.chunks[i][0] * w.strides[3] + P.chunks[i][1] * w.strides[4], t.filled(0, 0)
+            for half in tl.static_range(2):
+                channel = P.chunks[i][2] * 8 + (lane & 3) * 2 + half - group * P.c
+                own = inside(channel, P.c) if P.merged > 1 else True
+                value = t.load_shared(room + 2 * (tap + tl.where(own, channel, 0) * w.strides[2]), 2)[0]
+                halves += (tl.where(own, value, 0).to(tl.int16),)
+            held += (t.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, halves[0], halves[1]),)
+    return held
+
+
+@gluon.jit
+def _write(y: Side, to: Window, values: tl.tuple, PAIR: tl.constexpr, OCTET: tl.constexpr, P: tl.constexpr) -> None:
+    """The values of two channels at the first pixel of a pair, and then at the second."""
+    for i in tl.static_range(2):
+        if P.dense.planar and P.dense.words:
+            at = to.corners[i] + spot(y, P.pairs[PAIR][0][0] * y.width + P.pairs[PAIR][0][1], 8 * OCTET, P.dense)
+            t.store_shared(at, t.packed((values[i], values[2 + i]), P.kind), to.column + P.pairs[PAIR][0][1] < y.width)
+        else:
+            at = spot(y, P.pairs[PAIR][i][0] * y.width + P.pairs[PAIR][i][1], 8 * OCTET, P.dense)
+            word, exists = t.packed(t.part(values, 2 * i, 2), P.kind)[0], to.column + P.pairs[PAIR][i][1] < y.width
+            if P.dense.words:
+                t.store_shared(to.corners[0] + at, (word,), exists)
+            else:
+                t.store_shared(to.corners[0] + at, (word.to(tl.int16),), exists)
+                t.store_shared(to.corners[1] + at, ((word >> 16).to(tl.int16),), exists)
+
+
+@gluon.jit
+def _finished(
+    sums: tl.tuple,
+    how: Finish,
+    biases: tl.tuple,
+    y: Side,
+    to: Window,
+    at: tl.tuple,
+    PAIR: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """The epilogue of what `_write` takes. `at` is the image and the first channel."""
+    values = t.filled(0, 0)
+    for i in tl.static_range(4):
+        residual = None
+        if how.residual is not None:
+            row, column = to.row + P.pairs[PAIR][i // 2][0], to.column + P.pairs[PAIR][i // 2][1]
+            exists = (column < y.width) & (row * y.width < y.size)
+            residual = tl.load(address(how.residual, (at[0], at[1] + i % 2, row, column)), exists, 0)
+        values += (combine(sums[i], how, None if how.bias is None else biases[i % 2], residual),)
+    return values
+
+
+@gluon.jit
+def grouped_forward(
+    x: Side,
+    y: Side,
+    w: Strided,
+    origin: tl.tensor,
+    how: Finish,
+    flags: tl.tensor,
+    share: Share,
+    P: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    """The filter's first element is `origin` past its lowest. It passes through the last stage and y's tile."""
+    shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
+    SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
+    room, first = shared + (P.stages - 1) * share.stage, me.slab * P.units
+    if WAITS:
+        t.grid_wait()
+    for start in tl.static_range(0, P.units * SIZE, 8 * P.threads):
+        at = start + 8 * t.thread_id()
+        wanted = at < tl.minimum(share.units - first, P.units) * SIZE
+        t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at - origin), 16, wanted)
+    t.effect("cp.async.commit_group;")
+    for early in range(P.stages - 1):
+        _fetch(x, None, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
+    own = (me.unit * P.parts + me.part) * P.outputs * 8 + (lane & 3) * 2
+    channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), t.filled(2 * P.outputs, 0.0)
+    if how.bias is not None:
+        biases = t.filled(0, 0)
+        for i in tl.static_range(2 * P.outputs):
+            biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
+    t.copies_wait(P.stages - 1)
+    t.sync(0, P.threads)
+    taps = _filter(w, room, origin, me, P)
+    t.sync(0, P.threads)
+
+    witness, stage, spare = 0.0, 0, P.stages - 1
+    for index in range(me.worker, share.items + share.workers, share.workers):
+        _fetch(x, None, shared + spare * share.stage, share, me, index + (P.stages - 1) * share.workers, P)
+        if index > me.worker:
+            move(y, shared + y.offset, _item(share, me, index - share.workers), False, P.dense)
+        if index < share.items:
+            item = _item(share, me, index)
+            source = corners(x, shared + stage * share.stage, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
+            result = corners(y, shared + y.offset, item, own, P.dense)
+            patches, top = _patches(share, me, item), item.band * share.down * P.rows
+            t.copies_wait(P.stages - 1)
+            t.sync(0, P.threads)
+            for patch in range(8 * me.member, patches, 8 * P.team):
+                down, across = divide(tl.minimum(patch + (lane >> 2), patches - 1), share.across)
+                row, column = down * P.rows, across * P.columns
+                seen = _window(
+                    x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, True, P.source
+                )
+                to = _window(y, result, top, row, column, True, P.dense)
+                held, sums = (t.filled(0, 0),) * 3, t.filled(4 * P.outputs * len(P.pairs), 0.0)
+                for s in tl.static_range(len(P.terms)):
+                    held = read(x, seen, held, s, P.source)
+                    sums = t.products(sums, held[2], taps, P.terms[s], P.kind)
+                    for i in tl.static_range(len(P.ends[s])):
+                        for n in tl.static_range(P.outputs):
+                            four = t.part(sums, 4 * (P.ends[s][i] * P.outputs + n), 4)
+                            if flags is not None:  # what spoils one channel of a unit leaves none of them finite
+                                witness += (four[0] + four[2]) * 0.0
+                            where = item.image, channel + 8 * n
+                            four = _finished(four, how, t.part(biases, 2 * n, 2), y, to, where, P.ends[s][i], P)
+                            _write(y, to, four, P.ends[s][i], n, P)
+            t.sync(0, P.threads)
+        stage, spare = following(stage, P.stages), stage
+    if flags is not None:
+        spoilt = t.any_lane(witness != witness).to(tl.int32)
+        t.store(flags + tl.program_id(0) * (P.threads // 32) + (t.thread_id() >> 5), (spoilt,), lane == 0)
+
+
+@gluon.jit
+def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.constexpr, WAITS: tl.constexpr) -> None:
+    """Each block writes one partial sum of its slab's filter, by unit, tap, channel of x and channel of y."""
+    shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
+    if WAITS:
+        t.grid_wait()
+    for early in range(P.stages - 1):
+        _fetch(x, y, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
+
+    sums, stage, spare = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0), 0, P.stages - 1
+    for index in range(me.worker, share.items, share.workers):
+        _fetch(x, y, shared + spare * share.stage, share, me, index + (P.stages - 1) * share.workers, P)
+        item, tile = _item(share, me, index), shared + stage * share.stage
+        source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
+        dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
+        patches, top = _patches(share, me, item), item.band * share.down * P.rows
+        t.copies_wait(P.stages - 1)
+        t.sync(0, P.threads)
+        for patch in range(4 * me.member, patches, 4 * P.team):
+            down, across = divide(tl.minimum(patch + (lane & 3), patches - 1), share.across)
+            row, column, live = down * P.rows, across * P.columns, patch + (lane & 3) < patches
+            seen = _window(x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, live, P.source)
+            given = _window(y, dense, top, row, column, live, P.dense)
+            left, right = (t.filled(0, 0),) * 3, (t.filled(0, 0),) * 3
+            for s in tl.static_range(len(P.terms)):
+                left, right = read(x, seen, left, s, P.source), read(y, given, right, s, P.dense)
+                sums = t.products(sums, left[2], right[2], P.terms[s], P.kind)
+        t.sync(0, P.threads)
+        stage, spare = following(stage, P.stages), stage
+
+    C: tl.constexpr = P.merged * P.c
+    K: tl.constexpr = P.merged * P.k
+    SIZE: tl.constexpr = P.high * P.wide * C * K
+    table = (me.member * P.units + me.unit) * SIZE + (me.part * P.inputs * 8 + (lane >> 2)) * K + (lane & 3) * 2
+    for i in tl.static_range(len(P.chunks)):
+        for n in tl.static_range(P.outputs):
+            at = ((P.chunks[i][0] * P.wide + P.chunks[i][1]) * C + 8 * P.chunks[i][2]) * K + 8 * n
+            t.store_shared(shared + 4 * (table + at), t.part(sums, 4 * (i // 2 * P.outputs + n) + i % 2 * 2, 2), True)
+    t.sync(0, P.threads)
+    first = me.slab * P.units
+    count = tl.minimum(share.units - first, P.units) * SIZE
+    for start in range(0, count, 4 * P.threads):
+        at, total = start + 4 * t.thread_id(), t.filled(4, 0.0)
+        for member in tl.static_range(P.team):
+            words = t.load_shared(shared + 4 * (member * P.units * SIZE + tl.minimum(at, count - 4)), 16)
+            total = t.added(total, t.widened(words, tl.float32))
+        t.store(partials + ((me.worker * share.units + first) * SIZE + at), total, at < count)

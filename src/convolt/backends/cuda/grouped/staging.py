@@ -1,0 +1,139 @@
+"""Moves tiles between global and shared memory, and reads them as tensor-core fragments.
+
+A tile is a run of consecutive pixels, in a slab of channels. It keeps the tensor's own layout, so it moves in wide
+copies; pixels above and below the image arrive as zeros, and columns beside it are masked as they are read.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from .. import threads as t
+
+
+class Side(NamedTuple):
+    """A kernel argument: one tensor. `stride` separates its planes, or its pixels, and `pitch` bytes do in a tile.
+
+    The tile of band b has `pixels` pixels from b * `advance` + `lead` on, and lies `offset` bytes into a stage.
+    """
+
+    pointer: Any
+    batch_stride: int
+    stride: int
+    channels: int
+    size: int
+    width: Any
+    lead: int
+    advance: int
+    pixels: int
+    pitch: Any
+    offset: int
+
+
+class Item(NamedTuple):
+    slab: Any
+    image: Any
+    band: Any
+
+
+@gluon.jit
+def inside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.cast(index, tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@gluon.jit
+def spot(side: Side, pixel: tl.tensor, channel: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Bytes from a tile's start."""
+    return channel * side.pitch + pixel * 2 if L.planar else pixel * side.pitch + channel * 2
+
+
+@gluon.jit
+def _offset(side: Side, pixel: tl.tensor, channel: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Elements from an image's start."""
+    return channel * side.stride + pixel if L.planar else pixel * side.stride + channel
+
+
+@gluon.jit
+def _skew(side: Side, item: Item, channel: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """The pixels that a plane's copy takes before the tile's first, so as to start on a whole vector."""
+    first = item.band * side.advance + side.lead
+    if L.ragged:
+        first += item.image * side.batch_stride.to(tl.int32) + channel * side.stride
+    return first & (L.vector - 1 if L.planar else 0)
+
+
+@gluon.jit
+def move(side: Side, tile: tl.tensor, item: Item, IN: tl.constexpr, L: tl.constexpr) -> None:
+    """Start copying a tile in, or copy it out."""
+    if L.planar:
+        lane, place = t.thread_id() // L.along, t.thread_id() % L.along * L.vector
+    else:
+        lane, place = t.thread_id() % L.lanes * 8, t.thread_id() // L.lanes
+    channel, first = item.slab * L.channels + lane, item.band * side.advance + side.lead - _skew(side, item, lane, L)
+    pointer = side.pointer + item.image * side.batch_stride + _offset(side, first + place, channel, L)
+    count = side.pixels if IN else tl.minimum(side.pixels, side.size - first)
+    STEP: tl.constexpr = L.along * (L.vector if L.planar else 1)
+    for start in range(0, count, STEP):
+        pixel, wanted = first + place + start, place + start < count
+        if L.planar:
+            kept = tl.where(pixel > -L.vector, tl.minimum(tl.maximum(side.size - pixel, 0), L.vector) * 2, 0)
+        else:
+            kept = tl.where(inside(pixel, side.size), 16, 0)
+        near = tile + spot(side, tl.minimum(place + start, side.pixels - (L.vector if L.planar else 1)), lane, L)
+        for i in tl.static_range(0, L.repeats * L.lanes, L.lanes):
+            far, mask = pointer + _offset(side, 0, i, L), wanted & (channel + i < side.channels)
+            if IN:
+                t.copy_in(near + spot(side, 0, i, L), far, 2 * L.vector, mask, kept)
+            else:
+                t.copy_out(far, near + spot(side, 0, i, L), 2 * L.vector, mask)
+        pointer += _offset(side, STEP, 0, L)
+
+
+class Window(NamedTuple):
+    """What one thread sees of a tile: the addresses of its first pixel in two channels, and its place in the image."""
+
+    corners: Any
+    row: Any
+    column: Any
+
+
+@gluon.jit
+def corners(side: Side, tile: tl.tensor, item: Item, channel: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """The addresses of a band's first pixel, in a channel of the slab and in the next."""
+    even = spot(side, _skew(side, item, channel, L) - side.lead, channel, L)
+    return tile + even, tile + spot(side, _skew(side, item, channel + 1, L) - side.lead, channel + 1, L)
+
+
+@gluon.jit
+def read(side: Side, window: Window, held: tl.tuple, STRETCH: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    """Add a stretch's to the words loaded so far, whether each lies in the image, and the fragments made of them."""
+    words, exist, fragments = held
+    for i in tl.static_range(len(L.loads[STRETCH])):
+        word, exists = _load(side, window, tl.constexpr(L.loads[STRETCH][i]), L)
+        words, exist = words + (word,), exist + (exists,)
+    for i in tl.static_range(len(L.joins[STRETCH])):
+        fragments += (_join(words, exist, tl.constexpr(L.joins[STRETCH][i]), L),)
+    return words, exist, fragments
+
+
+@gluon.jit
+def _load(side: Side, window: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    address = window.corners[AT.channel % 2] + spot(side, AT.row * side.width + AT.column, AT.channel // 2 * 2, L)
+    exists = inside(window.column + AT.column, side.width) if AT.beside else True
+    if AT.above:
+        exists &= window.row + AT.row >= 0
+    if L.words:
+        return tl.where(exists, t.load_shared(address, 4)[0], 0), exists
+    else:
+        return t.load_shared(address, 2)[0].to(tl.uint16).to(tl.int32), exists
+
+
+@gluon.jit
+def _join(words: tl.tuple, exist: tl.tuple, J: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    fragment, selector = words[J.low], J.selector
+    if not L.words:  # the upper bytes are zero, so masking costs nothing
+        selector = tl.where(exist[J.low], 0x10, 0x22) + tl.where(exist[J.high], 0x5400, 0x2200)
+    if J.low != J.high:
+        fragment = t.instruction("prmt.b32 {0}, {1}, {2}, {3};", tl.int32, fragment, words[J.high], selector)
+    return fragment

@@ -1,0 +1,88 @@
+"""The CUDA kernels for small groups. A GPU checks a spread of tilings in every pass of every layer; the emulator
+checks one tiling, in the passes that each layer names."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import SITES, random
+from support.checking import check_chosen
+from support.sites import GPU
+
+import convolt
+from convolt import Spec
+
+PASSES = ("forward", "input", "weight")
+
+
+class Layer(NamedTuple):
+    passes: str
+    input: tuple
+    weight: tuple
+    layouts: tuple = ("first", "first")  # of x and y
+    geometry: tuple = (1, 1, 1)  # stride, padding, dilation
+    dtype: str = "bfloat16"
+
+    @property
+    def groups(self):
+        return self.input[1] // self.weight[1]
+
+
+LAST = ("last", "last")
+LAYERS = {
+    "planes": Layer("forward weight", (5, 48, 14, 14), (48, 16, 3, 3)),
+    "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16"),
+    "pixels": Layer("input weight", (3, 120, 9, 11), (120, 24, 3, 3), LAST),
+    "merged": Layer("forward weight", (3, 40, 17, 12), (40, 4, 3, 3), LAST),
+    "strided": Layer("forward", (2, 24, 19, 20), (48, 8, 3, 3), geometry=(2, 1, 1)),
+    "dilated": Layer("weight", (2, 24, 12, 13), (16, 6, 2, 3), ("last", "first"), (1, (3, 0), (2, 3))),
+    "wide groups": Layer("forward", (2, 96, 6, 8), (96, 48, 3, 3), LAST),
+    "lines": Layer("forward weight", (2, 24, 1001), (48, 8, 11), geometry=(2, 5, 1)),
+}
+
+
+def check(function, *args, site="hopper", **arguments):
+    def choose(program):
+        found = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
+        assert found
+        return found[:: len(found) // 3 + 1] if GPU else found[:1]
+
+    with convolt.options(algorithm="grouped"):
+        return check_chosen(SITES[site], choose, function, *args, **arguments)[0]
+
+
+def check_pass(name, layer, spoil=lambda array: array):
+    rank, geometry = len(layer.input) - 2, (*layer.geometry, layer.groups)
+    forward = getattr(convolt, f"conv{rank}d")
+    x, w = random(layer.input, layer.dtype, layer.layouts[0]), random(layer.weight, layer.dtype, layer.layouts[0], 1)
+    shape = convolt.plan(forward, Spec(x.shape), Spec(w.shape), None, *geometry, target="sm_90").output_shape
+    y = random(shape, layer.dtype, layer.layouts[1], seed=2)
+    if name == "forward":
+        return check(forward, spoil(x), w, None, *geometry)
+    operands = (x.shape, w, spoil(y)) if name == "input" else (spoil(x), w.shape, y)
+    return check(getattr(convolt.grad, f"conv{rank}d_{name}"), *operands, *geometry)
+
+
+def _passes(layer):
+    return [name for name in PASSES if name in layer.passes or (GPU and (name != "input" or layer.geometry[0] == 1))]
+
+
+@pytest.mark.parametrize(("layer", "name"), [(key, name) for key, layer in LAYERS.items() for name in _passes(layer)])
+def test_pass(layer, name):
+    check_pass(name, LAYERS[layer])
+
+
+@pytest.mark.parametrize("name", ["forward", "weight"])
+@pytest.mark.parametrize("layer", ["planes", "merged"])
+def test_nan_and_infinity_stay_inside_their_windows_and_groups(layer, name):
+    def spoil(array):
+        array[0, 0, 0, 0], array[-1, -1, -1, -1], array[1, 9, 3, -1] = np.nan, np.inf, -np.inf
+        return array
+
+    check_pass(name, LAYERS[layer], spoil)
+
+
+def test_epilogue_on_sm_80():
+    x, w = random((3, 24, 9, 10), "bfloat16"), random((24, 8, 3, 3), "bfloat16")
+    bias, residual = random((24,), "bfloat16"), random((3, 24, 9, 10), "bfloat16", "last", 1)
+    check(convolt.conv2d, x, w, bias, padding=1, groups=3, activation="silu", residual=residual, site="portable")
