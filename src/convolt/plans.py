@@ -157,7 +157,7 @@ class Plan:
         named = {name: library.plain(named[name]) for name in call.operands if name in named}
         inspected = [library.inspect(array) for array in named.values()]
         addresses = [address for _, address in inspected]
-        key: tuple[Any, ...] = tuple((traits, address % ALIGNMENT) for traits, address in inspected)
+        key: tuple[Any, ...] = tuple([traits for traits, _ in inspected])
         if out is not None or workspace is not None:
             self._check_targets(library, named, addresses, out, workspace)
             key += (out is not None and library.spec(out),)

@@ -1,6 +1,7 @@
 """Picks the back end, looks the program up and runs it."""
 
 import contextlib
+import operator
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
@@ -145,12 +146,13 @@ class Program:
 _programs: dict[Hashable, Program] = {}
 
 
-def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> None:
+def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> Program:
     """Keep a program, dropping the oldest so that memory stays flat over any number of shapes."""
     if len(programs) >= MOST_PROGRAMS:
         with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
             del programs[next(iter(programs))]
     programs[key] = program
+    return program
 
 
 def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
@@ -175,31 +177,38 @@ def effective(call: Call, library: Library, like: Any) -> Options:
     return options
 
 
+def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:
+    """A new program for these plain arrays, under the options in force."""
+    specs = [None if array is None else library.spec(array) for array in arrays]
+    program = Program(call, specs, effective(call, library, like))
+    if program.options.tune:
+        program.tune(library, like, addresses)
+    return program
+
+
 def run(call: Call, arrays: Sequence[Any]) -> Any:
     """The call's result, or a tuple of several, from arrays in the order of `call.operands`. No autograd."""
-    library = like = None
+    library: Any = None
     key: list[Any] = [call, settings.current()]
-    addresses, held = [], []
+    like, addresses = None, []
     for array in arrays:
         if array is None:
             key.append(None)
             continue
-        if library is None or (type(array) is not type(like) and find(type(array)) is not library):
-            first = None if library else find(type(array))
-            library, like = (first, array) if first else library_for(call, arrays)
-        held.append(array := library.plain(array))
+        if like is None:
+            library, like = find(type(array)) or library_for(call, arrays)[0], array
+        elif type(array) is not type(like) and find(type(array)) is not library:
+            library_for(call, arrays)  # refuses the mix
         traits, address = library.inspect(array)
-        key += traits, address & 15
+        key.append(traits)
         addresses.append(address)
-    if library is None:
-        library, like = library_for(call, arrays)
+    if like is None:
+        library_for(call, arrays)
     key.append(library.precision(like, type(call) is GemmCall))
     program = _programs.get(found := tuple(key))
     if program is None:
-        operands = iter(held)
-        specs = [None if array is None else library.spec(next(operands)) for array in arrays]
-        program = Program(call, specs, effective(call, library, like))
-        if program.options.tune:
-            program.tune(library, like, addresses)
-        remember(_programs, found, program)
+        plain = [None if array is None else library.plain(array) for array in arrays]
+        if any(map(operator.is_not, plain, arrays)):
+            return run(call, plain)
+        program = remember(_programs, found, planned(call, library, like, arrays, addresses))
     return program.run(library, like, addresses)

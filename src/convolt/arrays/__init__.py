@@ -22,7 +22,7 @@ class Library(Protocol):
     """What each module of this package provides."""
 
     def inspect(self, array: Any) -> tuple[Hashable, int]:
-        """Quickly: a value that differs wherever `spec` does, apart from alignment, and the first element's address."""
+        """Quickly: a value that differs wherever `spec` or the need for `plain` does, and the first address."""
 
     def spec(self, array: Any) -> Spec: ...
 

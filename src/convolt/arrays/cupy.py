@@ -15,7 +15,8 @@ from ..problem import ITEMSIZE, Spec
 
 def inspect(array: cupy.ndarray) -> tuple[Hashable, int]:
     data = array.data
-    return (array.shape, array.strides, array.dtype, data.device_id), data.ptr
+    address = data.ptr
+    return (array.shape, array.strides, array.dtype, data.device_id, address & 15), address
 
 
 def spec(array: cupy.ndarray) -> Spec:

@@ -13,7 +13,8 @@ _LINE = 64  # bytes; vector stores that straddle cache lines are slow
 
 
 def inspect(array: np.ndarray) -> tuple[Hashable, int]:
-    return (array.shape, array.strides, array.dtype), array.ctypes.data
+    address = array.ctypes.data
+    return (array.shape, array.strides, array.dtype, address & 15), address
 
 
 def spec(array: np.ndarray) -> Spec:

@@ -1,26 +1,51 @@
 """PyTorch tensors: its allocator, its current stream and its TF32 settings."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (registers the type names)
 import numpy as np
 import torch
+from torch import _C
 
 from ..errors import ArgumentError, ArgumentTypeError, DeviceError
 from ..problem import ITEMSIZE, Spec
 
 DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_guards: Any = torch._C._dynamo.guards
+_guards: Any = _C._dynamo.guards
 
 
 def inspect(array: torch.Tensor) -> tuple[Hashable, int]:
     address = array.data_ptr()
     if not address and array.numel():
         raise ArgumentError(f"convolt needs tensors that have memory, got one on {array.device} with none")
-    return (array.shape, array.stride(), array.dtype, array.get_device()), address
+    return (array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg(), address & 15), address
+
+
+def survey(arrays: Sequence[Any], key: list[Any]) -> tuple[torch.Tensor | None, list[int]]:
+    """`inspect` for all of a call's arrays in one pass: their traits go to `key`. Gives the first and the addresses.
+
+    The first is None unless all are plain tensors with memory, none of which autograd is following.
+    """
+    addresses: list[int] = []
+    like, recording = None, _C.is_grad_enabled()
+    try:
+        for array in arrays:
+            if array is None:
+                key.append(None)
+                continue
+            if type(array) not in PLAIN or (recording and array.requires_grad):
+                return None, addresses
+            if not (address := array.data_ptr()) or array.is_neg():
+                return None, addresses
+            key += array.shape, array.stride(), array.dtype, array.get_device(), address & 15
+            addresses.append(address)
+            like = array if like is None else like
+    except RuntimeError:  # no storage, or no strides
+        return None, addresses
+    return like, addresses
 
 
 def spec(array: torch.Tensor) -> Spec:
@@ -50,9 +75,10 @@ def writable(array: torch.Tensor) -> bool:
 
 def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:
     """Through Inductor's allocation calls, which take a third of the time of `torch.empty_strided`."""
-    if like.is_cpu:
+    device = like.get_device()
+    if device < 0:
         return _guards._empty_strided_cpu(shape, strides, dtype)
-    if like.get_device() == torch._C._cuda_getDevice():
+    if device == _C._cuda_getDevice():
         return _guards._empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
 
@@ -68,21 +94,22 @@ def scratch(nbytes: int, like: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 
 def stream(array: torch.Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
+    device = array.get_device()
+    return 0 if device < 0 else _C._cuda_getCurrentRawStream(device)
 
 
 def precision(array: torch.Tensor, gemm: bool) -> str:
     if array.dtype is not torch.float32 or not array.is_cuda:
         return "full"
     # What torch.backends.cuda.matmul.fp32_precision and torch.backends.cudnn.conv.fp32_precision read
-    return "fast" if torch._C._get_fp32_precision_getter("cuda", "matmul" if gemm else "conv") == "tf32" else "full"
+    return "fast" if _C._get_fp32_precision_getter("cuda", "matmul" if gemm else "conv") == "tf32" else "full"
 
 
 def settings(array: torch.Tensor) -> Hashable:
     """PyTorch's switches that bear on how it would convolve this tensor."""
     if array.is_cuda:
-        return torch._C._get_cudnn_enabled(), precision(array, gemm=False)
-    return torch._C._get_mkldnn_enabled(), torch.get_num_threads()
+        return _C._get_cudnn_enabled(), precision(array, gemm=False)
+    return _C._get_mkldnn_enabled(), torch.get_num_threads()
 
 
 def to_numpy(array: torch.Tensor) -> np.ndarray:

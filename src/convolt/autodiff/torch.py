@@ -1,7 +1,7 @@
 """PyTorch's registration: autocast, autograd, and the way around both when neither has anything to do."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,13 @@ from ..problem import Activation, Call, GemmCall, UnfoldCall
 from . import rules, torch_operator
 from .torch_vmap import mapped_call
 
+LIBRARY: Any = tensors
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+_programs: dict[Hashable, runtime.Program] = {}
+
+
+def _intercepted() -> bool:
+    return _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
 def ordinary(arrays: Sequence[Any]) -> bool:
@@ -29,17 +35,28 @@ def ordinary(arrays: Sequence[Any]) -> bool:
                 return False
     except RuntimeError:  # no storage
         return False
-    return not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())
+    return not _intercepted()
 
 
 def records(arrays: Sequence[Any]) -> bool:
     """Whether autograd, in either direction, must know of a call on these."""
-    return (_C.is_grad_enabled() and _C._any_requires_grad(*arrays)) or forward_ad._current_level >= 0
+    if _C.is_grad_enabled():
+        for array in arrays:
+            if array is not None and array.requires_grad:
+                return True
+    return forward_ad._current_level >= 0
 
 
 def apply(call: Call, arrays: Sequence[Any]) -> Any:
-    if ordinary(arrays) and not (records(arrays) or _C._is_any_autocast_enabled()):
-        return runtime.run(call, arrays)
+    if not (_intercepted() or _C._is_any_autocast_enabled() or forward_ad._current_level >= 0):
+        # `runtime.run` with the checks of `differentiable` in the same pass, which saves a fifth of a small call
+        key: list[Any] = [call, settings.current()]
+        like, addresses = tensors.survey(arrays, key)
+        if like is not None:
+            key.append(tensors.precision(like, type(call) is GemmCall))
+            if (program := _programs.get(found := tuple(key))) is None:
+                program = runtime.remember(_programs, found, runtime.planned(call, LIBRARY, like, arrays, addresses))
+            return program.run(LIBRARY, like, addresses)
     _, like = runtime.library_for(call, arrays)
     arrays = autocast(call, arrays, like.device.type)
     if any(type(array).__name__ == "DTensor" for array in arrays):

@@ -12,7 +12,7 @@ from .device import Gpu, described
 from .driver import seconds
 from .hosted import Block as allocate
 from .launch import Launch
-from .runner import Runner as load
+from .runner import load
 
 __all__ = ["ALGORITHMS", "allocate", "device", "load", "seconds", "source", "unverified"]
 VERIFIED = {(90, "3.6")}  # the architectures and Triton versions on which the tests have run

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ...errors import DeviceError
-from .. import Slots
+from .. import Runner, Slots
 from . import driver
 from .compiler import compiled, type_of, variant
 from .device import Gpu
@@ -77,38 +77,42 @@ class _Prepared:
             else:
                 self.cells[i] = struct.unpack("i", struct.pack("f", value))[0] if type_of(value) == "fp32" else value
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def run(self, addresses: Sequence[int], stream: int) -> None:
         cells = self.cells
         for i, slot, offset in self.pointers:
             cells[i] = addresses[slot] + offset
         for entry in self.maps:
             i, slot, offset, tensor, encoded, last = entry
             address = addresses[slot] + offset
+            if address == last:
+                continue
             if encoded is None:
                 entry[4] = driver.encode(tensor, address)
                 self.table[i] = entry[4].getPtr()
-            elif address != last:
-                driver.checked(cu.cuTensorMapReplaceAddress(encoded, address))
+            elif (result := cu.cuTensorMapReplaceAddress(encoded, address))[0]:
+                driver.checked(result)
             entry[5] = address
         if stream != self.stream:
             self.config.hStream = self.stream = stream
-        result = cu.cuLaunchKernelEx(self.config, self.function, self.table_address, 0)
-        if result[0]:
+        if (result := cu.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))[0]:
             driver.checked(result)
 
 
-class Runner:
-    def __init__(self, steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> None:
-        if gpu.ordinal is None:
-            raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
-        self.ordinal, self.context = gpu.ordinal, int(driver.context(gpu.ordinal))
-        self.launches = [_Prepared(step, slots, gpu) for step in steps]
+def load(steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> Runner:
+    if gpu.ordinal is None:
+        raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
+    return _Launches([_Prepared(step, slots, gpu) for step in steps], gpu.ordinal).run
+
+
+class _Launches:
+    def __init__(self, launches: list[_Prepared], ordinal: int) -> None:
+        self.launches, self.ordinal, self.context = launches, ordinal, int(driver.context(ordinal))
         self.lock = threading.Lock()
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def run(self, addresses: Sequence[int], stream: int) -> None:
         if int(cu.cuCtxGetCurrent()[1] or 0) != self.context:
             with driver.current(self.ordinal):
-                return self(addresses, stream)
+                return self.run(addresses, stream)
         with self.lock:
             for launch in self.launches:
-                launch(addresses, stream)
+                launch.run(addresses, stream)
