@@ -46,6 +46,7 @@ def present(ordinal: int) -> Gpu:
 @cache
 def context(ordinal: int) -> Any:
     """The device's primary context, which PyTorch, CuPy and JAX use too."""
+    present(ordinal)  # starts the driver, in a process that was only told of the GPU
     return checked(cu.cuDevicePrimaryCtxRetain(ordinal))
 
 
