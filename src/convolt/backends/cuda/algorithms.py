@@ -4,6 +4,7 @@ from ...planning.relayout import RELAYOUT, RELAYOUT_ONCE
 from ...planning.rewrites import REWRITES
 from . import depthwise, grouped, hopper, normalisation, portable
 from .stream_k import STREAM_K
+from .thin import THIN
 
 ALGORITHMS = (
     *REWRITES,
@@ -15,4 +16,5 @@ ALGORITHMS = (
     *grouped.ALGORITHMS,
     *hopper.ALGORITHMS,
     *normalisation.ALGORITHMS,
+    THIN,
 )
