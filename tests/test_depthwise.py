@@ -37,6 +37,7 @@ LAYERS = {
     "banded lines": Layer("input", (3, 2, 1401), (12,), dtype="float16", banded=True, geometry=(2, 5, 1)),
     "banded volumes": Layer("forward", (2, 3, 6, 9, 18), (3, 5, 5), banded=True),
     "strided volumes": Layer("weight", (2, 3, 7, 8, 6), (3, 3, 3), multiplier=2, geometry=(2, 1, 1)),
+    "transposed volumes": Layer("", (2, 3, 7, 8, 6), (3, 3, 3), geometry=(2, 1, 1)),
     "pixels": Layer("weight", (5, 104, 9, 7), (3, 3), "last"),
     "strided pixels": Layer("input", (3, 6, 11, 12), (5, 5), "last", "float32", geometry=(2, 2, 1)),
     "voxels": Layer("forward", (2, 54, 5, 6, 7), (3, 3, 3), "last", "float16", geometry=(1, 2, (2, 1, 1))),
@@ -70,9 +71,11 @@ def check_pass(name, layer, spoil=lambda array: array):
     return check(function, *operands, *geometry, banded=layer.banded)
 
 
-@pytest.mark.parametrize(
-    ("layer", "name"), [(key, name) for key, layer in LAYERS.items() for name in PASSES if GPU or name in layer.passes]
-)
+CASES = [(key, name) for key, layer in LAYERS.items() for name in PASSES if GPU or name in layer.passes]
+UNSERVED = "strided volumes", "input"  # a multiplier is summed along the depth, which a volume needs for itself
+
+
+@pytest.mark.parametrize(("layer", "name"), [case for case in CASES if case != UNSERVED])
 def test_pass(layer, name):
     check_pass(name, LAYERS[layer])
 

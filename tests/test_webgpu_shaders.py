@@ -92,9 +92,9 @@ def test_a_nan_stays_in_its_windows(algorithm):
 
 def test_the_smaller_factor_is_packed_only_if_there_is_room():
     x, w = random((8, 16, 40, 40)), random((31, 16, 3, 3))
-    assert len(check(SITE, convolt.conv2d, x, w).steps) == 2
+    assert len(check(Posing(units=4), convolt.conv2d, x, w).steps) == 2
     with convolt.options(workspace_limit=0):
-        assert len(check(SITE, convolt.conv2d, x, w).steps) == 1
+        assert len(check(Posing(units=4), convolt.conv2d, x, w).steps) == 1
 
 
 @pytest.mark.parametrize("limit", [None, 0])

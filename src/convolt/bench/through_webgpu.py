@@ -1,6 +1,7 @@
 """A layer on arrays that stay on the WebGPU device, beside PyTorch."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -19,6 +20,7 @@ from .cases import Case, Setup
 
 PERIOD = 2 * 1_000_003  # operands repeat this many random values, so that gigabytes need not cross the bus
 SLICES, SLICE = 8, 1 << 15  # of the result, compared with the peer's
+TIMINGS = 3  # the first may pay for clearing new buffers
 TOLERANCE = {"float32": 1e-3, "float16": 3e-2}  # of the root mean square
 
 
@@ -85,4 +87,5 @@ def measure(case: Case, time_peer: bool, setup: Setup) -> dict[str, Any]:
         torch.cuda.empty_cache()
     schedule = program.schedule
     found |= {"algorithm": schedule.algorithm, "category": schedule.category, "tiles": report.tiles(schedule)}
-    return found | {"convolt_us": 1e6 * program.backend.seconds(ours, program.device, 0), "estimate_us": schedule.cost}
+    seconds = statistics.median(program.backend.seconds(ours, program.device, 0) for _ in range(TIMINGS))
+    return found | {"convolt_us": 1e6 * seconds, "estimate_us": schedule.cost}
