@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import ArgumentError
+from .symbols import gcd
 
 Shape = tuple[int, ...]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
-ITEMSIZE = dict(zip(FLOATS + FLOAT8S, (2, 2, 4, 8, 1, 1)), int32=4)
+ITEMSIZE = dict(zip(FLOATS + FLOAT8S, (2, 2, 4, 8, 1, 1)), int32=4, int64=8)
 ALIGNMENT = 16  # the widest access a kernel makes, in bytes
 
 
@@ -121,7 +122,7 @@ class View(NamedTuple):
     @property
     def align(self) -> int:
         """The power of two, at most 16 bytes, that divides the first element's address."""
-        return math.gcd(self.buffer.align, self.offset * self.itemsize)
+        return gcd(self.buffer.align, self.offset * self.itemsize)
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -135,7 +136,7 @@ class View(NamedTuple):
             return 0
         axis %= len(self.shape)
         others = (s for i, (n, s) in enumerate(zip(self.shape, self.strides)) if i != axis and n > 1)
-        return math.gcd(max(self.align // self.itemsize, 1), *others)
+        return gcd(max(self.align // self.itemsize, 1), *others)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "View":
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)

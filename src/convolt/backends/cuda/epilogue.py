@@ -33,9 +33,10 @@ class Finish(NamedTuple):
 def strided(view: View, written: bool = False) -> Strided:
     """Offsets come out in 64 bits only for a view that needs them."""
     low, high = view.reach
-    kind = Wide if max(-low, high) >= 2**30 else int
+    wide = max(-low, high) >= 2**30
     strides = tuple(
-        Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else kind(s) for n, s in zip(view.shape, view.strides)
+        Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else Wide(s) if wide else s
+        for n, s in zip(view.shape, view.strides)
     )
     return Strided(Written(view) if written else view, strides)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from triton import JITFunction
 
 from ...problem import Buffer, View
+from ...problem.symbols import Symbol, apply
 
 LAUNCH_COST = 2.0  # microseconds that one more kernel adds
 
@@ -21,6 +22,9 @@ class Const:
 
 class Wide(int):
     """An integer passed in 64 bits whatever its value."""
+
+    def __new__(cls, value: int) -> "Wide":
+        return apply(cls, value) if type(value) is Symbol else super().__new__(cls, value)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Flat(NamedTuple):
     def add(self, values: Iterable[Any]) -> None:
         passed, form = self
         for value in values:
-            kind = type(value)
+            kind = value.__class__
             if kind is Const:
                 form.append(value.value if type(value.value) is int else text_of(value.value))
             elif kind is View or kind is Written:
