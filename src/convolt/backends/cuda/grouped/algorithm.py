@@ -18,7 +18,6 @@ from .tables import Layout, Unit, plan
 from .tiling import Layer, Tensor, Tiling, tasks, tilings
 
 MOST_OCTETS = 8  # of a unit
-TIMED = 8  # tilings of each patch that are worth timing
 
 
 def _flattened(view: View, lines: bool) -> View:
@@ -159,7 +158,8 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     found: list[Tiling] = []
     for task in tasks(layer, gpu):
         if planner.allows((task.patch, task.parts)):
-            found += sorted(tilings(layer, task, gpu), key=lambda tiling: tiling.cost)[:TIMED]
+            ranked = sorted(tilings(layer, task, gpu), key=lambda tiling: -tiling.cost)
+            found += [*{(tiling.crew, tiling.resident > 1): tiling for tiling in ranked}.values()]
     for tiling in planner.shortlist(found, lambda tiling: tiling.cost):
         yield planner.marked(schedule(problem, layer, tiling, planner), (tiling.task.patch, tiling.task.parts))
 

@@ -146,6 +146,42 @@ def _finished(
 
 
 @gluon.jit
+def _convolve(
+    x: Side,
+    seen: Window,
+    y: Side,
+    to: Window,
+    taps: tl.tuple,
+    how: Finish,
+    biases: tl.tuple,
+    at: tl.tuple,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """One patch. Returns NaN if a sum is not finite: what spoils one channel of a unit spoils them all."""
+    held, sums, witness = (t.filled(0, 0),) * 3, t.filled(4 * P.outputs * len(P.pairs), 0.0), 0.0
+    for s in tl.static_range(len(P.terms)):
+        held = read(x, seen, held, s, P.source)
+        sums = t.products(sums, held[2], taps, P.terms[s], P.kind)
+        for i in tl.static_range(len(P.ends[s])):
+            for n in tl.static_range(P.outputs):
+                four = t.part(sums, 4 * (P.ends[s][i] * P.outputs + n), 4)
+                if n == 0:
+                    witness += (four[0] + four[2]) * 0.0
+                four = _finished(four, how, t.part(biases, 2 * n, 2), y, to, (at[0], at[1] + 8 * n), P.ends[s][i], P)
+                _write(y, to, four, P.ends[s][i], n, P)
+    return witness
+
+
+@gluon.jit
+def _correlate(sums: tl.tuple, x: Side, seen: Window, y: Side, given: Window, P: tl.constexpr) -> tl.tuple:
+    left, right = (t.filled(0, 0),) * 3, (t.filled(0, 0),) * 3
+    for s in tl.static_range(len(P.terms)):
+        left, right = read(x, seen, left, s, P.source), read(y, given, right, s, P.dense)
+        sums = t.products(sums, left[2], right[2], P.terms[s], P.kind)
+    return sums
+
+
+@gluon.jit
 def grouped_forward(
     x: Side,
     y: Side,
@@ -157,10 +193,10 @@ def grouped_forward(
     P: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    """The filter's first element is `origin` past its lowest. It passes through the last stage and y's tile."""
+    """The filter's first element is `origin` past its lowest. It passes through y's tile."""
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
     SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
-    room, first = shared + (P.stages - 1) * share.stage, me.slab * P.units
+    room, first = shared + y.offset, me.slab * P.units
     if WAITS:
         t.grid_wait()
     for start in tl.static_range(0, P.units * SIZE, 8 * P.threads):
@@ -168,7 +204,7 @@ def grouped_forward(
         wanted = at < tl.minimum(share.units - first, P.units) * SIZE
         t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at - origin), 16, wanted)
     t.effect("cp.async.commit_group;")
-    for early in range(P.stages - 1):
+    for early in range(P.stages):
         _fetch(x, None, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
     own = (me.unit * P.parts + me.part) * P.outputs * 8 + (lane & 3) * 2
     channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), t.filled(2 * P.outputs, 0.0)
@@ -176,44 +212,28 @@ def grouped_forward(
         biases = t.filled(0, 0)
         for i in tl.static_range(2 * P.outputs):
             biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
-    t.copies_wait(P.stages - 1)
+    t.copies_wait(P.stages)
     t.sync(0, P.threads)
     taps = _filter(w, room, origin, me, P)
-    t.sync(0, P.threads)
 
-    witness, stage, spare = 0.0, 0, P.stages - 1
-    for index in range(me.worker, share.items + share.workers, share.workers):
-        _fetch(x, None, shared + spare * share.stage, share, me, index + (P.stages - 1) * share.workers, P)
-        if index > me.worker:
-            move(y, shared + y.offset, _item(share, me, index - share.workers), False, P.dense)
-        if index < share.items:
-            item = _item(share, me, index)
-            source = corners(x, shared + stage * share.stage, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
-            result = corners(y, shared + y.offset, item, own, P.dense)
-            patches, top = _patches(share, me, item), item.band * share.down * P.rows
-            t.copies_wait(P.stages - 1)
-            t.sync(0, P.threads)
-            for patch in range(8 * me.member, patches, 8 * P.team):
-                down, across = divide(tl.minimum(patch + (lane >> 2), patches - 1), share.across)
-                row, column = down * P.rows, across * P.columns
-                seen = _window(
-                    x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, True, P.source
-                )
-                to = _window(y, result, top, row, column, True, P.dense)
-                held, sums = (t.filled(0, 0),) * 3, t.filled(4 * P.outputs * len(P.pairs), 0.0)
-                for s in tl.static_range(len(P.terms)):
-                    held = read(x, seen, held, s, P.source)
-                    sums = t.products(sums, held[2], taps, P.terms[s], P.kind)
-                    for i in tl.static_range(len(P.ends[s])):
-                        for n in tl.static_range(P.outputs):
-                            four = t.part(sums, 4 * (P.ends[s][i] * P.outputs + n), 4)
-                            if flags is not None:  # what spoils one channel of a unit leaves none of them finite
-                                witness += (four[0] + four[2]) * 0.0
-                            where = item.image, channel + 8 * n
-                            four = _finished(four, how, t.part(biases, 2 * n, 2), y, to, where, P.ends[s][i], P)
-                            _write(y, to, four, P.ends[s][i], n, P)
-            t.sync(0, P.threads)
-        stage, spare = following(stage, P.stages), stage
+    witness, stage = 0.0, 0
+    for index in range(me.worker, share.items, share.workers):
+        item, tile = _item(share, me, index), shared + stage * share.stage
+        source = corners(x, tile, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
+        result = corners(y, room, item, own, P.dense)
+        patches, top = _patches(share, me, item), item.band * share.down * P.rows
+        t.copies_wait(P.stages - 1)
+        t.sync(0, P.threads)
+        for patch in range(8 * me.member, patches, 8 * P.team):
+            down, across = divide(tl.minimum(patch + (lane >> 2), patches - 1), share.across)
+            row, column = down * P.rows, across * P.columns
+            seen = _window(x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, True, P.source)
+            to = _window(y, result, top, row, column, True, P.dense)
+            witness += _convolve(x, seen, y, to, taps, how, biases, (item.image, channel), P)
+        t.sync(0, P.threads)
+        _fetch(x, None, tile, share, me, index + P.stages * share.workers, P)
+        move(y, room, item, False, P.dense)
+        stage = following(stage, P.stages)
     if flags is not None:
         spoilt = t.any_lane(witness != witness).to(tl.int32)
         t.store(flags + tl.program_id(0) * (P.threads // 32) + (t.thread_id() >> 5), (spoilt,), lane == 0)
@@ -225,12 +245,11 @@ def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.co
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
     if WAITS:
         t.grid_wait()
-    for early in range(P.stages - 1):
+    for early in range(P.stages):
         _fetch(x, y, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
 
-    sums, stage, spare = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0), 0, P.stages - 1
+    sums, stage = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0), 0
     for index in range(me.worker, share.items, share.workers):
-        _fetch(x, y, shared + spare * share.stage, share, me, index + (P.stages - 1) * share.workers, P)
         item, tile = _item(share, me, index), shared + stage * share.stage
         source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
         dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
@@ -242,12 +261,10 @@ def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.co
             row, column, live = down * P.rows, across * P.columns, patch + (lane & 3) < patches
             seen = _window(x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, live, P.source)
             given = _window(y, dense, top, row, column, live, P.dense)
-            left, right = (t.filled(0, 0),) * 3, (t.filled(0, 0),) * 3
-            for s in tl.static_range(len(P.terms)):
-                left, right = read(x, seen, left, s, P.source), read(y, given, right, s, P.dense)
-                sums = t.products(sums, left[2], right[2], P.terms[s], P.kind)
+            sums = _correlate(sums, x, seen, y, given, P)
         t.sync(0, P.threads)
-        stage, spare = following(stage, P.stages), stage
+        _fetch(x, y, tile, share, me, index + P.stages * share.workers, P)
+        stage = following(stage, P.stages)
 
     C: tl.constexpr = P.merged * P.c
     K: tl.constexpr = P.merged * P.k

@@ -10,6 +10,9 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
+from . import tables
+
+WHOLE = tl.constexpr(tables.WHOLE)
 
 
 class Side(NamedTuple):
@@ -113,7 +116,9 @@ def read(side: Side, window: Window, held: tl.tuple, STRETCH: tl.constexpr, L: t
         word, exists = _load(side, window, tl.constexpr(L.loads[STRETCH][i]), L)
         words, exist = words + (word,), exist + (exists,)
     for i in tl.static_range(len(L.joins[STRETCH])):
-        fragments += (_join(words, exist, tl.constexpr(L.joins[STRETCH][i]), L),)
+        low, has_low = words[L.joins[STRETCH][i].low], exist[L.joins[STRETCH][i].low]
+        high, has_high = words[L.joins[STRETCH][i].high], exist[L.joins[STRETCH][i].high]
+        fragments += (_join(low, has_low, high, has_high, L.joins[STRETCH][i].selector, L.joins[STRETCH][i].alike, L),)
     return words, exist, fragments
 
 
@@ -123,17 +128,26 @@ def _load(side: Side, window: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.t
     exists = inside(window.column + AT.column, side.width) if AT.beside else True
     if AT.above:
         exists &= window.row + AT.row >= 0
-    if L.words:
-        return tl.where(exists, t.load_shared(address, 4)[0], 0), exists
-    else:
-        return t.load_shared(address, 2)[0].to(tl.uint16).to(tl.int32), exists
+    return t.load_shared(address, 4)[0] if L.words else t.load_shared(address, 2)[0].to(tl.uint16).to(tl.int32), exists
 
 
 @gluon.jit
-def _join(words: tl.tuple, exist: tl.tuple, J: tl.constexpr, L: tl.constexpr) -> tl.tensor:
-    fragment, selector = words[J.low], J.selector
+def _join(
+    low: tl.tensor,
+    has_low: tl.tensor,
+    high: tl.tensor,
+    has_high: tl.tensor,
+    SELECTOR: tl.constexpr,
+    ALIKE: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tensor:
+    PRMT: tl.constexpr = "prmt.b32 {0}, {1}, {2}, {3};"
     if not L.words:  # the upper bytes are zero, so masking costs nothing
-        selector = tl.where(exist[J.low], 0x10, 0x22) + tl.where(exist[J.high], 0x5400, 0x2200)
-    if J.low != J.high:
-        fragment = t.instruction("prmt.b32 {0}, {1}, {2}, {3};", tl.int32, fragment, words[J.high], selector)
-    return fragment
+        selector = tl.where(has_low, 0x10, 0x22) + tl.where(has_high, SELECTOR - 0x10, 0x2200)
+        return t.instruction(PRMT, tl.int32, low, high, selector)
+    elif SELECTOR == WHOLE:
+        return tl.where(has_low, low, 0)
+    elif ALIKE:
+        return tl.where(has_low, t.instruction(PRMT, tl.int32, low, high, SELECTOR), 0)
+    else:
+        return t.instruction(PRMT, tl.int32, tl.where(has_low, low, 0), tl.where(has_high, high, 0), SELECTOR)

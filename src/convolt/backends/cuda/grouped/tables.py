@@ -11,6 +11,7 @@ import triton.language as tl
 from ..depthwise.stencil import Constants, Rule, Table
 
 Element = tuple[int, int, int]  # row, column and channel, counted from the thread's first
+WHOLE = 0x3210  # the selector for a word that is a fragment already
 PLANES = 8  # of a channels-first tile, that a block copies at once
 
 
@@ -70,11 +71,13 @@ class Load:
 
 @dataclass(frozen=True)
 class Join:
-    """A fragment: two loads, and the `prmt` selector that takes a half from each."""
+    """A fragment: two loads, and the `prmt` selector that takes a half from each. `alike` if both lie
+    at one pixel."""
 
     low: int
     high: int
     selector: int
+    alike: bool
 
 
 class Tile(Table):
@@ -104,9 +107,12 @@ class Reader:
         key = Load(row, column, channel, tile.ragged and row < 0, element[1] in tile.edges)
         return self.loads.setdefault(key, len(self.loads)), half
 
-    def fragment(self, low: Element, high: Element) -> int:
+    def fragment(self, low: Element, high: Element, copy: int = 0) -> int:
+        """Each `copy` is made anew, by a selector that differs only in unused bits. The assembler would otherwise
+        move a fragment that two operands share into place before every product."""
         (first, a), (second, b) = self._load(low), self._load(high)
-        return self.joins.setdefault(Join(first, second, 0x5410 + 0x22 * a + 0x2200 * b), len(self.joins))
+        selector = WHOLE if first == second else 0x5410 + 0x22 * a + 0x2200 * b + 0x10000 * copy
+        return self.joins.setdefault(Join(first, second, selector, low[:2] == high[:2]), len(self.joins))
 
     def end_stretch(self) -> None:
         tile = self.tile
@@ -145,6 +151,8 @@ class Plan(Table):
             self.inputs, self.outputs = unit.inputs // crew.parts, unit.outputs
         self.source, self.dense = (Tile(layout, crew.threads) for layout in layouts)
         self.pairs = tuple(_twos(list(itertools.product(*map(range, patch)))))
+        if self.columns == 1 < self.wide and not weight:  # few rows are then in both halves of an operand
+            self.pairs = tuple(((row, 0), (row + self.rows // 2, 0)) for row in range(self.rows // 2))
         self.chunks = tuple(itertools.product(range(self.high), range(self.wide), range(self.inputs)))
         self.terms: tuple[Any, ...] = ()
         if weight:
@@ -170,7 +178,8 @@ class Plan(Table):
         for _, products in sorted(stretches.items()):
             terms = []
             for p, depth in sorted(products, key=lambda product: product[1][0] % run):
-                a = [reader.fragment(self._met(o, i), self._met(o, i, 1)) for i in depth for o in self.pairs[p]]
+                met = [(o, i, half) for i in depth for half, o in enumerate(self.pairs[p])]
+                a = [reader.fragment(self._met(o, i), self._met(o, i, 1), half) for o, i, half in met]
                 for n in range(self.outputs):
                     terms.append((4 * (p * self.outputs + n), tuple(a), tuple(n * count + i for i in depth)))
             reader.end_stretch()

@@ -159,7 +159,7 @@ def _shared(layer: Layer, crew: Crew, stages: int, x: int, y: int) -> int:
     elements = crew.units * layer.taps * layer.unit.merged * layer.unit.c * layer.unit.k
     if layer.weight:
         return RESERVED.value + max(stages * (x + y), 4 * crew.team * layer.unit.merged * elements)
-    return RESERVED.value + (stages - 1) * x + max(x + y, 2 * elements)
+    return RESERVED.value + stages * x + max(y, 2 * elements)
 
 
 def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
@@ -202,8 +202,17 @@ def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
                 waiting = busy / together + 1.2 if stages == 1 else 1.2 / (stages - 1)
                 setup = (task.held * warps * together * 4 + 500) / CLOCK
                 traffic = 1.08 * memory * slabs * rounds * workers / gpu.bandwidth
-                traffic += layer.weight * slabs * workers * task.held * 128 * units * task.parts / gpu.bandwidth
+                traffic += (
+                    (1 if layer.weight else 0.5)
+                    * slabs
+                    * workers
+                    * task.held
+                    * 128
+                    * units
+                    * task.parts
+                    / gpu.bandwidth
+                )
                 time = _blended(traffic, waves * rounds * max(busy, waiting)) + waves * (setup + busy / 2)
                 registers = min(512 // cdiv(warps * resident, 4) // 8 * 8, 255)
                 sizes = resident, workers, registers, shared, pixels, nbytes
-                yield Tiling(LAUNCH_COST + 1 + time, task, crew, down, stages, *sizes)
+                yield Tiling(LAUNCH_COST + 1 + time + 0.02 * stages, task, crew, down, stages, *sizes)
