@@ -64,7 +64,7 @@ def layer_of(problem: Conv) -> Layer | None:
         or max(depth[:3]) > 1
         or depth.before
         or max(max(axis.span, axis.stride, abs(axis.before), axis.after) for axis in axes) > 256
-        or max(problem.w.size, problem.pixels) >= 2**28
+        or max(problem.w.size * unit.merged, problem.pixels) >= 2**30
     ):
         return None
     if not weight:

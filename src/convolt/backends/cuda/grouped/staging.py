@@ -74,7 +74,7 @@ def move(side: Side, tile: tl.tensor, item: Item, IN: tl.constexpr, L: tl.conste
     else:
         lane, place = t.thread_id() % L.lanes * 8, t.thread_id() // L.lanes
     channel, first = item.slab * L.channels + lane, item.band * side.advance + side.lead - _skew(side, item, lane, L)
-    pointer = side.pointer + item.image * side.batch_stride + _offset(side, first + place, channel, L)
+    pointer = side.pointer + item.image * side.batch_stride + _offset(side, (first + place).to(tl.int64), channel, L)
     count = side.pixels if IN else tl.minimum(side.pixels, side.size - first)
     STEP: tl.constexpr = L.along * (L.vector if L.planar else 1)
     for start in range(0, count, STEP):
@@ -90,7 +90,7 @@ def move(side: Side, tile: tl.tensor, item: Item, IN: tl.constexpr, L: tl.conste
                 t.copy_in(near + spot(side, 0, i, L), far, 2 * L.vector, mask, kept)
             else:
                 t.copy_out(far, near + spot(side, 0, i, L), 2 * L.vector, mask)
-        pointer += _offset(side, STEP, 0, L)
+        pointer += _offset(side, tl.cast(STEP, tl.int64), 0, L)
 
 
 class Window(NamedTuple):
