@@ -33,7 +33,7 @@ def by_torch(sets, activation, x, *affine):
     return activate(activation, y)
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("layout", ["first", "last", "turned"])
 @pytest.mark.parametrize(
     ("shape", "sets", "dtype", "activation"),
     [
@@ -48,35 +48,41 @@ def by_torch(sets, activation, x, *affine):
     ],
 )
 def test_forward_and_backward(shape, sets, dtype, activation, layout):
-    x, activation = random(shape, dtype, layout), arguments.activation("", activation)
+    """A turned result is channels-first, from an input that is not."""
+    x, activation = random(shape, dtype, "first" if layout == "first" else "last"), arguments.activation("", activation)
     affine = [random(shape[1:2], seed=seed) for seed in (1, 2)] if dtype != "float16" else []
-    dy = np.empty_like(x)
+    dy = np.empty_like(x, order="C" if layout == "turned" else "K")
     dy[...] = normal(*shape, dtype=torch.bfloat16, seed=7).double().numpy()
-    parameters = affine or [None, None]
-    y, moments = launch(NormalisationCall(sets, activation, 1e-5, 0.0, dtype), x, *parameters, None, None)
+    parameters = [np.zeros(shape[1], "float32"), *affine] if affine else [None] * 3
+    call = NormalisationCall(sets, activation, 1e-5, 0.0, dtype, layout == "turned")
+    y, moments = launch(call, x, *parameters, None, None, None)
     dx, *gradients = launch(NormalisationGradientCall(sets, activation), x, *parameters, moments, dy)
     expected = with_gradients(lambda *t: by_torch(sets, activation, *t), *map(tensor, (x, *affine)))
     assert_near(map(tensor, (y, dx)), expected[:2], ROUNDING[dtype])
-    assert_near(map(tensor, gradients), expected[2:], 1e-5)
+    assert_near(map(tensor, gradients[1:]), expected[2:], 1e-5)
+    assert y.flags.c_contiguous or layout == "last"
+    for dbias in gradients[:1]:
+        terms = expected[1].transpose(0, 1).flatten(1).numpy()
+        assert (abs(dbias - terms.sum(1)) <= 1e-5 * abs(terms).sum(1)).all()
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_statistics_stay_accurate_when_the_mean_is_large(layout):
     x = random((3, 4, 5000), "float32", layout)
     x += 1e4
-    _, moments = launch(NormalisationCall(Sets(4, True), None, 0.0, 0.0, "float32"), x, None, None, None, None)
+    _, moments = launch(NormalisationCall(Sets(4, True), None, 0.0, 0.0, "float32"), x, *[None] * 6)
     exact = x.astype("float64")
     np.testing.assert_allclose(moments[0, :, 0], exact.mean((0, 2)), rtol=1.2e-7)
     np.testing.assert_allclose(moments[0, :, 1], 1 / exact.std((0, 2)), rtol=5e-5)
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_tensors_move_in_16_byte_accesses(last):
+@pytest.mark.parametrize(("last", "turned"), [(False, False), (True, False), (True, True)])
+def test_tensors_move_in_16_byte_accesses(last, turned):
     x, scale = Spec((2, 32, 64, 64, 64), "bfloat16", channels_last=last), Spec((32,))
-    sets, relu = Sets(32, False), arguments.activation("", "relu")
+    sets, relu, dy = Sets(32, False), arguments.activation("", "relu"), Spec(x.shape, x.dtype) if turned else x
     for call, specs in (
-        (NormalisationCall(sets, relu, 1e-5, 0.0, "bfloat16"), [x, scale, scale, None, None]),
-        (NormalisationGradientCall(sets, relu), [x, scale, scale, Spec((2, 32, 2)), x]),
+        (NormalisationCall(sets, relu, 1e-5, 0.0, "bfloat16", turned), [x, None, scale, scale, None, None, None]),
+        (NormalisationGradientCall(sets, relu), [x, None, scale, scale, Spec((2, 32, 2)), dy]),
     ):
         program = runtime.Program(call, specs, Options(), "sm_90")
         for step in program.schedule.steps[::2]:
@@ -95,8 +101,10 @@ def test_a_tensor_that_fills_the_gpu_gives_the_same_bits_each_time(sets, last):
     silu = arguments.activation("", "silu")
 
     def both():
-        y, moments = runtime.run(NormalisationCall(sets, silu, 1e-5, 0.0, "bfloat16"), (x, *affine, None, None))
-        return y, *runtime.run(NormalisationGradientCall(sets, silu), (x, *affine, moments, dy))
+        y, moments = runtime.run(
+            NormalisationCall(sets, silu, 1e-5, 0.0, "bfloat16"), (x, None, *affine, None, None, None)
+        )
+        return y, *runtime.run(NormalisationGradientCall(sets, silu), (x, None, *affine, moments, dy))
 
     got = both()
     wide = [widened(t).detach().contiguous().cuda().requires_grad_() for t in (x, *affine)]

@@ -110,7 +110,7 @@ class ConvCall(NamedTuple):
         results = [result_spec(self.name, self.dense(shapes[want], dtype, last), out) for want in self.wanted]
         views = {name: View.of(name, spec) for name, spec in named.items()}
         written = [View.of("output" if w == "output" else f"grad_{w}", s) for w, s in zip(self.wanted, results)]
-        parts = [self._pass(want, view, views, axes, groups, precision) for want, view in zip(self.wanted, written)]
+        parts = [self.part(want, view, views, axes, groups, precision) for want, view in zip(self.wanted, written)]
         buffers = tuple(view.buffer for view in (*views.values(), *written))
         return Resolved(parts[0] if len(parts) == 1 else Together(tuple(parts)), buffers, tuple(results))
 
@@ -127,7 +127,7 @@ class ConvCall(NamedTuple):
             return Spec(shape, dtype, Spec((1, *shape), dtype, channels_last=last).strides[1:])
         return Spec(shape, dtype, channels_last=last and len(shape) > 1)
 
-    def _pass(
+    def part(
         self, want: str, result: View, views: Mapping[str, View], axes: tuple[Axis, ...], groups: int, precision: str
     ) -> Conv | Gather:
         if want == "bias":

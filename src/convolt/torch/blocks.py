@@ -1,15 +1,12 @@
-"""Finds runs of convolution, norm and activation among a `Sequential`'s layers, and computes one."""
+"""Finds runs of convolution, norm and activation among a `Sequential`'s layers."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..autodiff import torch as differentiation
-from ..convolution import parse
 from ..problem import Activation
-from . import normalisation
 
 _CONVOLUTIONS = {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 _BATCH_NORMS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
@@ -70,27 +67,6 @@ class Block(NamedTuple):
         for layer in self.layers[first:]:
             x = layer(x)
         return x
-
-    def __call__(self, x: Tensor) -> Tensor:
-        conv, norm = self.layers[:2]
-        rank = len(conv.kernel_size)
-        if x.ndim != rank + 2 or not x.is_floating_point() or x.numel() == 0:
-            return self.unfused(x)
-        geometry = conv.stride, conv.padding, conv.dilation, conv.groups, conv.output_padding, conv.padding_mode
-        call = parse(type(conv).__name__, rank, conv.transposed, *geometry)
-        if rank == 1:
-            call = call._replace(channels_last=False)  # as PyTorch's, even for a transposed view
-        if normalisation.is_frozen(norm):
-            weight, bias = normalisation.folded(conv, norm)
-            return differentiation.apply(call._replace(activation=self.activation), (x, weight, None, bias, None))
-        weight, bias, sets = conv.weight, conv.bias, normalisation.sets_of(norm)
-        if not (normalisation.has_kernels(x) and differentiation.ordinary([weight, bias, norm.weight, norm.bias])):
-            return self.unfused(differentiation.apply(call, (x, weight, None, bias, None)), first=1)
-        cancelled = bias if sets.groups == conv.out_channels else None
-        y = differentiation.apply(call, (x, weight, None, bias if cancelled is None else bias.detach(), None))
-        if y.numel() == sets.rows(len(y)) * sets.groups:
-            return self.unfused(y, first=1)  # PyTorch refuses sets of one element
-        return normalisation.normalise(norm, self.activation, y, cancelled)
 
 
 def grouped(layers: Sequence[nn.Module]) -> Iterator[Any]:

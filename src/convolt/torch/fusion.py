@@ -4,6 +4,7 @@ Nothing else changes, and blocks are found anew at each call, so a layer that is
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from ..autodiff.torch import ordinary
 from ..errors import ArgumentTypeError
 from . import aten, dropin
 from .blocks import Block, grouped, undisturbed
+from .execution import execute
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,14 +31,15 @@ class FusedSequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         if torch.compiler.is_compiling() or _has_any_global_hook() or forward_ad._current_level >= 0:
             return nn.Sequential.forward(self, input)
-        for step in grouped(list(_layers(self))):
+        steps, turned, options = list(grouped(list(_layers(self)))), False, dropin.in_force()
+        for step, following in zip(steps, [*steps[1:], None]):
             if not isinstance(step, Block):
                 input = step(input)
             elif isinstance(input, Tensor) and ordinary([input]) and aten.serves(input.device):
-                with settings.using(dropin.in_force() or settings.current()):
-                    input = step(input)
+                with settings.using(options) if options else nullcontext():
+                    input, turned = execute(step, input, turned, isinstance(following, Block))
             else:
-                input = step.unfused(input)
+                input, turned = step.unfused(input.contiguous() if turned else input), False
         return input
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -1,102 +1,138 @@
-"""A norm layer and its activation on our CUDA kernels, and an evaluating batch norm as part of a convolution."""
+"""A convolution, its norm and their activation on our CUDA kernels: one autograd node, and going forward one call."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from .. import runtime, settings
-from ..autodiff.torch import activate, ordinary, records
-from ..problem import Activation
-from ..problem.normalisation import FoldingCall, NormalisationCall, NormalisationGradientCall, Sets
+from ..autodiff.torch import activate, differentiable, ordinary, records
+from ..backends import backend
+from ..problem import ConvCall
+from ..problem.blocks import BlockCall, ConvGradientCall, FoldedCall
+from ..problem.normalisation import NormalisationGradientCall
 
-_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 _AUTOMATIC = settings.Options()
 
 
 def has_kernels(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype in _NAMES
+    return x.is_cuda and x.dtype in NAMES
+
+
+def _automatic() -> bool:
+    options = settings.current()
+    return options.workspace_limit is None and not (options.algorithm or options.backend or options.tune)
+
+
+@cache
+def _verified(ordinal: int) -> bool:
+    cuda: Any = backend("cuda")
+    return ordinal >= 0 and not cuda.unverified(cuda.device(f"cuda:{ordinal}", None, None))
+
+
+def _together(conv: ConvCall, x: Tensor) -> bool:
+    """The convolution stays a call of its own where options govern it, where its kernels are checked before their
+    first use, and in one dimension, where new lengths are planned quickly."""
+    return conv.rank > 1 and _automatic() and _verified(x.get_device())
 
 
 def _run(call: Any, *tensors: Tensor | None) -> Any:
-    """The options are about convolution: these calls have one algorithm, which needs room for its partial sums."""
+    """The options are about convolution: a norm has one algorithm, which needs room for its partial sums."""
+    if _automatic():
+        return runtime.run(call, tensors)
     with settings.using(_AUTOMATIC):
         return runtime.run(call, tensors)
 
 
-def _by_torch(call: NormalisationCall, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    scale, shift = (None if p is None else p.float() for p in (scale, shift))
-    if call.sets.pooled:
-        y = F.batch_norm(x.float(), None, None, scale, shift, True, 0.0, call.eps)
+def _forward(call: BlockCall, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Sequence[Tensor]:
+    """The result, the moments, the convolution's output and its weight in the input's type."""
+    if _together(call.conv, x):
+        return (*_run(call, x, weight, bias, *rest), weight)[:4]
+    added = None if bias is None or call.norm.sets.cancel_bias(len(bias)) else bias.to(x.dtype)
+    y = runtime.run(call.conv, (x, weight := weight.to(x.dtype), None, added, None))
+    return *_run(call.norm, y, bias, *rest), y, weight
+
+
+def _through_convolution(conv: ConvCall, x: Tensor, cast: Tensor, dy: Tensor, weight: Tensor) -> Sequence[Tensor]:
+    if _together(conv, x):
+        found = _run(ConvGradientCall(conv), x, cast, dy, weight)
     else:
-        y = F.group_norm(x.float().contiguous(), call.sets.groups, scale, shift, call.eps)
-    return activate(call.activation, y).to(getattr(torch, call.out_dtype))
+        found = runtime.run(conv, (x, cast, dy, None, None))
+    return found if len(conv.wanted) > 1 else [found]
 
 
-class _Normalise(torch.autograd.Function):
-    """Saves x and two numbers for each set. `cancelled` is a bias in x that the mean removes: its gradient is zero."""
+def _by_layers(call: BlockCall, x: Tensor, weight: Tensor, bias: Any, scale: Any, shift: Any) -> Tensor:
+    """The same block from operations that have derivatives of any order."""
+    bias = None if bias is None else bias.to(x.dtype)
+    y, norm = differentiable(call.conv, (x, weight.to(x.dtype), None, bias, None)).float(), call.norm
+    scale, shift = (None if p is None else p.float() for p in (scale, shift))
+    if norm.sets.pooled:
+        y = F.batch_norm(y, None, None, scale, shift, True, 0.0, norm.eps)
+    else:
+        y = F.group_norm(y.contiguous(), norm.sets.groups, scale, shift, norm.eps)
+    return activate(norm.activation, y).to(getattr(torch, norm.out_dtype))
+
+
+class _Block(torch.autograd.Function):
+    """Beyond what a convolution saves, it keeps that one's output and two numbers for each set."""
 
     @staticmethod
-    def forward(ctx: Any, call: NormalisationCall, running: tuple[Any, Any], cancelled: Any, *operands: Any) -> Tensor:
-        y, moments = _run(call, *operands, *running)
-        ctx.call = call
-        ctx.save_for_backward(cancelled, moments, *operands)
-        return y
+    def forward(ctx: Any, setting: tuple[BlockCall, bool, Any], *operands: Any) -> Tensor:
+        ctx.call, ctx.last, running = setting
+        ctx.options = settings.current()
+        result, *kept = _forward(ctx.call, *operands, *running)
+        ctx.save_for_backward(*kept, *operands)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        cancelled, moments, *operands = ctx.saved_tensors
-        call, x = ctx.call, operands[0]
-        if torch.is_grad_enabled() or not ordinary([dy]):  # the gradient is itself being differentiated or mapped
-            asked, deeper = ctx.needs_input_grad[3:], torch.is_grad_enabled()
-            inputs = [operand for operand, needed in zip(operands, asked) if needed]
-            with torch.enable_grad():
-                found = inputs and torch.autograd.grad(_by_torch(call, *operands), inputs, dy, create_graph=deeper)
-        else:
-            asked = [operand is not None for operand in operands]
-            dy = dy if dy.stride() == x.stride() else torch.empty_like(x, dtype=dy.dtype).copy_(dy)
-            found = _run(NormalisationGradientCall(call.sets, call.activation), *operands, moments, dy)
-        each = iter([found] if isinstance(found, Tensor) else found)
-        zero = torch.zeros_like(cancelled) if ctx.needs_input_grad[2] else None
-        return None, None, zero, *[next(each) if needed else None for needed in asked]
+    def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, ...]:
+        moments, y, cast, *operands = ctx.saved_tensors
+        (conv, norm), asked, deeper = ctx.call, ctx.needs_input_grad[1:], torch.is_grad_enabled()
+        with settings.using(ctx.options._replace(strict=False) if ctx.options.algorithm else ctx.options):
+            if deeper or not ordinary([change]):  # the gradient is itself being differentiated or mapped
+                inputs = [operand for operand, needed in zip(operands, asked) if needed]
+                with torch.enable_grad():
+                    found = [*torch.autograd.grad(_by_layers(ctx.call, *operands), inputs, change, create_graph=deeper)]
+            else:
+                x, weight, *small = operands
+                if change.stride() != y.stride() and not change.is_contiguous():
+                    change = torch.empty_like(y, dtype=change.dtype).copy_(change)
+                given = _run(NormalisationGradientCall(norm.sets, norm.activation), y, *small, moments, change)
+                dy, *found = given if isinstance(given, tuple) else [given]
+                ctx.maybe_clear_saved_tensors()
+                del y  # makes room for the input's gradient
+                if wanted := ("input",) * asked[0] + ("weight",) * asked[1]:
+                    conv = conv._replace(wanted=wanted, channels_last=ctx.last)
+                    found[:0] = _through_convolution(conv, x, cast, dy, weight)
+                asked = *asked[:2], *[operand is not None for operand in small]
+        each = iter(found)
+        return None, *[next(each) if needed else None for needed in asked]
 
 
-def is_frozen(norm: nn.Module) -> bool:
-    """Whether the layer normalises by its running statistics."""
-    return isinstance(norm, _BatchNorm) and not norm.training and norm.running_mean is not None
+def block(call: BlockCall, last: bool, operands: Sequence[Any], running: Sequence[Any]) -> Tensor:
+    """The `operands` and the `running` statistics are the call's. `last` is the layout of the input's gradient."""
+    if records(operands):
+        return _Block.apply((call, last, running), *operands)
+    return _forward(call, *operands, *running)[0]
 
 
-def sets_of(norm: Any) -> Sets:
-    if isinstance(norm, nn.GroupNorm):
-        return Sets(norm.num_groups, pooled=False)
-    return Sets(norm.num_features, pooled=isinstance(norm, _BatchNorm))
+def frozen_block(call: FoldedCall, x: Tensor, *parameters: Tensor | None) -> Tensor:
+    """With no gradient. The folded weight is made anew for every call."""
+    if _together(call.conv, x):
+        return _run(call, x, *parameters)
+    weight, bias = _run(call.folding, *parameters)
+    return runtime.run(call.conv, (x, weight, None, bias, None))
 
 
-def normalise(norm: Any, activation: Activation | None, x: Tensor, cancelled: Tensor | None) -> Tensor:
-    """activation(norm(x)) for a dense, batched x that `has_kernels`, with a norm that is not frozen."""
-    sets, running, momentum, dtype = sets_of(norm), (None, None), 0.0, _NAMES[x.dtype]
-    if sets.pooled and norm.training and norm.track_running_stats:
-        running, count = (norm.running_mean, norm.running_var), norm.num_batches_tracked
-        count = None if count is None else count.add_(1)
-        momentum = norm.momentum if norm.momentum is not None else 0.0 if count is None else 1 / float(count)
-    if isinstance(norm, nn.GroupNorm) and torch.is_autocast_enabled("cuda"):
-        dtype = "float32"  # as PyTorch's
-    call = NormalisationCall(sets, activation, norm.eps, momentum, dtype)
-    return _Normalise.apply(call, running, cancelled, x, norm.weight, norm.bias)
-
-
-def folded(conv: Any, norm: Any) -> tuple[Tensor, Tensor]:
-    """The weight and bias with which `conv` computes norm(conv(x)) for a frozen norm. Made anew for every call."""
-    operands = conv.weight, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
-    weight, bias, scale, shift, mean, variance = operands
-    dense = weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()
-    if has_kernels(weight) and dense and not conv.transposed and ordinary(operands) and not records(operands):
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
-        return _run(FoldingCall(norm.eps, _NAMES[dtype]), *operands)
+def folded(conv: Any, eps: float, *parameters: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias with which `conv` computes norm(conv(x)) for a frozen norm, by PyTorch's operations."""
+    weight, bias, scale, shift, mean, variance = parameters
     wide = torch.promote_types(weight.dtype, torch.float32)
-    gain = (variance.to(wide) + norm.eps).rsqrt() * (1 if scale is None else scale)
+    gain = (variance.to(wide) + eps).rsqrt() * (1 if scale is None else scale)
     bias = ((0 if bias is None else bias) - mean.to(wide)) * gain + (0 if shift is None else shift)
     taps = [1] * (weight.ndim - 2)
     if conv.transposed:

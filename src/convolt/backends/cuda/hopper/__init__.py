@@ -1,12 +1,13 @@
 """Kernels for sm_90, on TMA and wgmma. They read channels-last activations, and copy others first."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....planning.folding import fold, pair
-from ....problem import Conv
+from ....problem import Conv, Gemm
 from ..device import Gpu
-from . import halo, halo_weight, windows, windows_weight
+from . import gemm, halo, halo_weight, windows, windows_weight
 from .gemm import GEMM
 from .precision import pieces_for, serves
 
@@ -47,6 +48,16 @@ def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         after = [planner.best(part) for part in paired.after]
         for main in _pipeline(paired.problem, planner.beside(paired.problem.w)):
             yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
+
+
+def tallying(sets: int) -> tuple[Algorithm, ...]:
+    """For a forward pass that `serves`, with a 16-bit channels-last result: the algorithms as they are when they also
+    take each channel's statistics, over the whole batch or, with that many `sets`, in each sample."""
+    return (
+        Algorithm("pipeline", Gemm, partial(gemm.tallied, sets=sets)),
+        Algorithm("pipeline", Conv, partial(windows.tallied, sets=sets)),
+        Algorithm("halo", Conv, partial(halo.schedules, sets=sets)),
+    )
 
 
 ALGORITHMS = (

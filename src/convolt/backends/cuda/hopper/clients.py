@@ -12,11 +12,13 @@ from ..device import Gpu
 from ..launch import Launch, TensorMap
 from ..portable.repair import repair
 from ..portable.tiling import divisor, integer
+from . import ledgers
 from . import ring as rings
 from .costs import Copies, Piping
 from .drain import Drain, bulk_map, target
 from .operands import Operand, by_rows, by_slabs, row_width, straddles
 from .pipeline import Order, Pipe, Splits, pipeline
+from .tally import Turns
 
 SPARE_REGISTERS = 32  # that a consumer needs beside its sums
 STAGGER = 448  # elements
@@ -60,6 +62,7 @@ class Choice(NamedTuple):
     stages: int
     buffers: int
     resident: int
+    turns: Turns | None = None
 
 
 def shapes(rows: int, columns: int, promotes: bool) -> Iterator[tuple[int, int, int, int]]:
@@ -157,6 +160,32 @@ class Client(ABC):
         for choice in planner.shortlist(choices, lambda choice: choice.cost):
             yield self._schedule(choice, planner)
 
+    def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
+        """Schedules that also take each column's statistics, over each of `sets` equal runs of rows."""
+        self.allows = planner.allows
+        choices = filter(None, (self._tallying(design, sets, planner.device) for design in self.designs()))
+        return (self._schedule(choice, planner) for choice in planner.shortlist(choices, lambda choice: choice.cost))
+
+    def _tallying(self, d: Design, sets: int, gpu: Gpu) -> Choice | None:
+        """Blocks keep their columns from tile to tile if they come in whole teams, one for each tile of columns."""
+        channels, team = self.result.shape[5], d.column_tiles * d.cluster
+        tiles, ragged = divmod(self.result.size // channels // sets, 64 * d.consumers * d.tiles * d.cluster)
+        if self.suspect or d.batch > 1 or (ragged and sets > 1) or d.column_tiles * d.columns > BAND:
+            return None
+        drain = ledgers.tallying(self.drain(d, self.result, self.epilogue))
+        gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
+        if not (drain and gpu.multiprocessors and (fitted := self._fit(d, drain, 1, gpu))):
+            return None
+        registers = d.columns * d.tiles // 2 + SPARE_REGISTERS + ledgers.registers(drain, d.columns)
+        if registers > rings.ROLES[d.consumers].consumer:
+            return None
+        tiles += bool(ragged)
+        workers = min(sets * tiles, gpu.multiprocessors * fitted[2] // team)
+        pieces = ledgers.pieces(drain, channels, sets, min(tiles, workers) * d.cluster * d.consumers)
+        turns = Turns(ledgers.ledger(pieces), *map(divisor, (d.column_tiles, tiles, workers)), min(tiles, workers))
+        counts = self._counts(d, drain, 1, fitted[0], fitted[2], gpu)
+        return Choice(counts.time(gpu) + ledgers.cost(pieces), counts, d, drain, 1, *fitted, turns)
+
     def _partials(self, splits: int) -> View:
         """Room for the parts of a split sum, a little apart so that they do not contend for the same cache sets."""
         one = temporary("partials", self.result.shape, "float32", self.order)
@@ -214,7 +243,7 @@ class Client(ABC):
         )
 
     def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:
-        cost, _, design, drain, splits, stages, buffers, resident = choice
+        cost, _, design, drain, splits, stages, buffers, resident, turns = choice
         gpu, result, epilogue, after = planner.device, self.result, self.epilogue, []
         whole, parts, drain = result, None, replace(drain, buffers=buffers)
         items = design.items // design.cluster
@@ -240,12 +269,14 @@ class Client(ABC):
             hastens=splits == 1,
         )
         blocks = min(items * splits, gpu.multiprocessors * resident // design.cluster) * design.cluster
+        if turns:
+            blocks = turns.workers.size * design.column_tiles * design.cluster
         flags = temporary("flags", (blocks * design.consumers * 4,), "int32") if self.suspect else None
         if flags:
             after.append(repair(self.problem, flags, gpu))
         maps, work = self.arguments(design, pipe)
         out = target(result, epilogue, flags, whole)
-        order_of_items = _order(design, items * splits, parts)
+        order_of_items = _order(design, items * splits, parts)._replace(turns=turns)
         values = (maps + bulk_map(result, drain), work, order_of_items, out, pipe, *self.functions)
         launch = Launch(
             pipeline,

@@ -6,7 +6,7 @@ configuration, and `K.drain` its `Drain`.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from ....problem import Epilogue, View
 from .. import threads as t
 from ..epilogue import Finish, Strided, address, combine, finishing, strided
 from ..launch import TensorMap, Written
+from . import staging
 from .operands import mappable
+from .tally import Tally, admit, counted
 
 CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave the cache
 
@@ -38,6 +40,8 @@ class Drain:
     buffers: int = 1
     plain: bool = True  # there is no epilogue
     bias_repeats: bool = False  # along the rows
+    fetches: bool = False  # the residual, through the same buffers
+    tallies: bool = False  # the statistics of each column
     clocks: float = field(default=0, repr=False)  # for which each column of 64 rows occupies the path to memory
 
     @property
@@ -85,6 +89,12 @@ def target(result: View, epilogue: Epilogue, flags: View | None, whole: View | N
     return Target(written, finishing(epilogue, "float32"), flags and Written(flags))
 
 
+def _fetching(drain: Drain, residual: View | None) -> Drain:
+    """A residual that lies otherwise than the result is loaded element by element."""
+    vector = residual.vector(-2 if drain.across else -1) if residual and residual.itemsize == 2 else 0
+    return replace(drain, fetches=True) if vector >= drain.vector > 1 else drain
+
+
 def choose_drain(
     result: View, epilogue: Epilogue, columns: int, run: int, boxes: bool = False, interleaved: bool = False
 ) -> Drain:
@@ -103,13 +113,15 @@ def choose_drain(
         return make(False, False, 2, clocks=7 if sectors else 30)
     if result.itemsize == 2 and result.vector(-1) and along == 8:
         bulk, ragged = boxes and chunk == 64 and mappable(result), columns != k and columns % 16
-        return make(True, False, 8, chunk, bulk, clocks=1.2 if bulk else 3 + bool(ragged) * 500 / columns)
+        clocks = 1.2 if bulk else 3 + bool(ragged) * 500 / columns
+        return _fetching(make(True, False, 8, chunk, bulk, clocks=clocks), epilogue.residual)
     if result.strides[-2] == 1 and w > 1 and run > 1:
         if result.itemsize == 4:
             return make(False, True, 1, clocks=7 if across == 4 or cached else 20)
         bulk = boxes and chunk == 64 and mappable(result.swap(-1, -2))
         clocks = 1.2 if bulk else 70 if run < 16 else 24 / across if across > 2 or cached else 64
-        return make(True, True, across, chunk, bulk, clocks=clocks + 10 * (w < 128 and not (sectors or cached)))
+        clocks += 10 * (w < 128 and not (sectors or cached))
+        return _fetching(make(True, True, across, chunk, bulk, clocks=clocks), epilogue.residual)
     if not result.vector(-1):
         return make(False, False, 1, clocks=64 if result.strides[-2] == 1 and k < 64 else 130)
     vector = 2 - along % 2
@@ -125,24 +137,19 @@ def bulk_map(result: View, drain: Drain) -> tuple[TensorMap, ...]:
 
 
 @gluon.jit
-def _swizzled(offset: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
-    return offset ^ (((offset >> 7) & (PITCH // 16 - 1)) << 4)
-
-
-@gluon.jit
-def _meet(crew: Crew, K: tl.constexpr) -> None:
-    """The threads that share a staging buffer: a warp has rows of its own, but columns take the warpgroup."""
-    if K.drain.across:
-        t.sync(1 + crew.consumer, 128)
-    else:
-        t.effect("bar.warp.sync -1;")
-
-
-@gluon.jit
 def _finished(
-    sums: tl.tuple, out: Target, where: Where, crew: Crew, START: tl.constexpr, K: tl.constexpr, PLACE: tl.constexpr
+    sums: tl.tuple,
+    out: Target,
+    where: Where,
+    crew: Crew,
+    START: tl.constexpr,
+    TURN: tl.constexpr,
+    K: tl.constexpr,
+    PLACE: tl.constexpr,
 ) -> tl.tuple:
     """A thread holds, of each 8 columns, two in one row and the same two 8 rows down."""
+    if K.drain.fetches:
+        residuals = staging.fetched(out.how.residual, where, crew, START, 2 * len(sums), TURN, K, PLACE)
     row = where.row + 16 * crew.warp + (crew.lane >> 2)
     values = ()
     for i in tl.static_range(0, len(sums), 4):
@@ -160,16 +167,20 @@ def _finished(
                 biases = biases + (tl.load(address(out.how.bias, spots[j][0]), wanted, 0),)
         for j in tl.static_range(4):
             bias = None if out.how.bias is None else biases[j]
-            residual = (
-                None if out.how.residual is None else tl.load(address(out.how.residual, spots[j][0]), spots[j][1], 0)
-            )
+            residual = None
+            if K.drain.fetches:
+                residual = residuals[i + j]
+            elif out.how.residual is not None:
+                residual = tl.load(address(out.how.residual, spots[j][0]), spots[j][1], 0)
             values = values + (combine(sums[i + j], out.how, bias, residual),)
     return values
 
 
 @gluon.jit
-def prefetch_bias(out: Target, where: Where, crew: Crew, K: tl.constexpr, PLACE: tl.constexpr) -> None:
-    """At a tile's start, so that the epilogue finds it in the first-level cache."""
+def prefetch_epilogue(out: Target, where: Where, crew: Crew, K: tl.constexpr, PLACE: tl.constexpr) -> None:
+    """At a tile's start, so that the epilogue finds the bias and the residual in the caches."""
+    if K.drain.fetches:
+        staging.prefetch(out.how.residual, where, crew, K, PLACE)
     if K.drain.bias_repeats:
         index, exists = PLACE(where.work, where.tile, where.row, 8 * crew.lane, crew.lane * 0, K)
         t.effect("@{1} prefetch.global.L1 [{0}];", address(out.how.bias, index), exists)
@@ -194,49 +205,9 @@ def _store_direct(
 
 
 @gluon.jit
-def _stage(pairs: tl.tuple, buffer: tl.tensor, crew: Crew, K: tl.constexpr) -> None:
-    half, block, line = (crew.lane >> 3) & 1, crew.lane >> 4, crew.lane & 7
-    for i in tl.static_range(0, len(pairs), 4):
-        if K.drain.across:
-            offset = _swizzled((block * 8 + line) * 128 + crew.warp * 32 + half * 16, 128) + i * 512
-        else:
-            offset = _swizzled(
-                (16 * crew.warp + half * 8 + line) * 2 * K.drain.chunk + (block + i // 2) * 16, 2 * K.drain.chunk
-            )
-        t.store_matrices(buffer + offset, t.part(pairs, i, 4), K.drain.across)
-
-
-@gluon.jit
-def _store_staged(
-    buffer: tl.tensor,
-    out: Target,
-    where: Where,
-    crew: Crew,
-    START: tl.constexpr,
-    WIDTH: tl.constexpr,
-    K: tl.constexpr,
-    PLACE: tl.constexpr,
-) -> None:
-    LANES: tl.constexpr = K.drain.lanes(WIDTH)
-    thread = (crew.lane + 32 * crew.warp * K.drain.across).to(tl.uint32)
-    line, spot = (thread // LANES).to(tl.int32), (thread % LANES).to(tl.int32) * K.drain.vector
-    for first in tl.static_range(0, WIDTH if K.drain.across else 16, (128 if K.drain.across else 32) // LANES):
-        if K.drain.across:
-            k = first + line
-            index, exists = PLACE(where.work, where.tile, where.row + spot, START + (k & ~7), k & 7, K)
-            exists = exists & (k < WIDTH)
-            offset = _swizzled(k * 128 + 2 * spot, 128)
-        else:
-            row = 16 * crew.warp + ((first + line) & 15)
-            index, exists = PLACE(where.work, where.tile, where.row + row, START + spot, 0, K)
-            exists = exists & (spot < WIDTH) & (line < 16)
-            offset = _swizzled((row * K.drain.chunk + spot) * 2, 2 * K.drain.chunk)
-        t.store(address(out.result, index), t.load_shared(buffer + offset, 2 * K.drain.vector), exists)
-
-
-@gluon.jit
 def drain(
     sums: tl.tuple,
+    tally: Tally,
     out: Target,
     tensor: tl.tensor,
     where: Where,
@@ -244,18 +215,24 @@ def drain(
     TURN: tl.constexpr,
     K: tl.constexpr,
     PLACE: tl.constexpr,
-) -> None:
+) -> Tally:
     """Store 64 rows. `TURN` counts the calls made for this tile so far; `tensor` is the `bulk_map`."""
-    COLUMNS: tl.constexpr = 2 * len(sums)
-    CHUNKS: tl.constexpr = (COLUMNS + K.drain.chunk - 1) // K.drain.chunk
+    KIND: tl.constexpr = out.result.pointer.dtype.element_ty
+    CHUNKS: tl.constexpr = (2 * len(sums) + K.drain.chunk - 1) // K.drain.chunk
+    count, chunks = tally.count, ()
+    if K.drain.tallies:
+        count, rows = admit(count, where, crew, K, PLACE)
     for i in tl.static_range(CHUNKS):
         values = t.part(sums, i * K.drain.chunk // 2, K.drain.chunk // 2)
         if not K.drain.plain:
-            values = _finished(values, out, where, crew, i * K.drain.chunk, K, PLACE)
+            values = _finished(values, out, where, crew, i * K.drain.chunk, TURN * CHUNKS + i, K, PLACE)
         if K.drain.staged:
-            _drain_chunk(values, out, tensor, where, crew, i * K.drain.chunk, TURN * CHUNKS + i, K, PLACE)
+            buffer = _drain_chunk(values, out, tensor, where, crew, i * K.drain.chunk, TURN * CHUNKS + i, K, PLACE)
+            if K.drain.tallies:
+                chunks = chunks + (counted(tally.chunks[i], buffer, rows, crew, KIND, K),)
         else:
             _store_direct(values, out, where, crew, i * K.drain.chunk, K, PLACE)
+    return Tally(count, chunks) if K.drain.tallies else tally
 
 
 @gluon.jit
@@ -269,16 +246,13 @@ def _drain_chunk(
     TURN: tl.constexpr,
     K: tl.constexpr,
     PLACE: tl.constexpr,
-) -> None:
-    buffer = crew.staging + TURN % K.drain.buffers * K.drain.buffer_bytes
+) -> tl.tensor:
     pairs = t.packed(values, out.result.pointer.dtype.element_ty)
-    if K.drain.bulk and (TURN == 0 or K.drain.buffers <= TURN):
-        t.stores_wait(0 if TURN == 0 else K.drain.buffers - 1)
-    _meet(crew, K)
-    _stage(pairs, buffer, crew, K)
+    buffer = staging.vacated(crew, TURN, K)
+    staging.stage(pairs, buffer, crew, K)
     if K.drain.bulk and len(values) == 32:
         t.effect("fence.proxy.async.shared::cta;")
-        _meet(crew, K)
+        staging.meet(crew, K)
         if K.drain.across:
             if crew.warp == 0:
                 at, _ = PLACE(where.work, where.tile, where.row, START, 0, K)
@@ -287,10 +261,11 @@ def _drain_chunk(
             at, _ = PLACE(where.work, where.tile, where.row + 16 * crew.warp, START, 0, K)
             t.tma_store(tensor, (at[0], at[1], at[4], at[5]), buffer + 2048 * crew.warp)
     else:
-        _meet(crew, K)
-        _store_staged(buffer, out, where, crew, START, 2 * len(values), K, PLACE)
+        staging.meet(crew, K)
+        staging.move(buffer, out.result, where, crew, START, 2 * len(values), False, K, PLACE)
         if K.drain.bulk:
             t.effect("cp.async.bulk.commit_group;")  # keeps one group for each turn
+    return buffer
 
 
 @gluon.jit

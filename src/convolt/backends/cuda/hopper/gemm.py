@@ -147,4 +147,10 @@ def propose(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
         yield from (replace(schedule, category=kind) for schedule in Matrices(way, planner).schedules(planner))
 
 
+def tallied(problem: Gemm, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
+    flat = _two_batch_axes(problem)
+    if flat is not None and serves(problem, planner.device):
+        yield from Matrices(flat, planner).tallied(planner, sets)
+
+
 GEMM = Algorithm("pipeline", Gemm, propose)

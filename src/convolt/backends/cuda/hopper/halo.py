@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ....planning import Planner, Schedule, chain
@@ -16,6 +17,7 @@ from ..device import Gpu
 from ..launch import Launch, TensorMap
 from ..portable.repair import repair
 from ..portable.tiling import divisor
+from . import ledgers
 from . import ring as rings
 from .columns import phased_spots, spots
 from .costs import Copies, Marching
@@ -56,6 +58,7 @@ class Choice(NamedTuple):
     slices: int
     workers: int
     length: int
+    pieces: View | None = None
 
 
 class Slicer:
@@ -142,6 +145,23 @@ class Slicer:
         )
         return Choice(counts.time(self.gpu), counts, replace(h, stages=stages), slices, workers, length)
 
+    def tallying(self, h: Halo, sets: int) -> Choice | None:
+        """The choice that also takes each channel's statistics, over the batch or, with `sets`, in each sample."""
+        drain = ledgers.tallying(h.drain)
+        if not (drain and self.simple) or self._foreign or (sets > 1 and h.axes[0] != 0):
+            return None
+        registers = h.tiles * h.blocks * h.wide // 2 + ledgers.registers(drain, h.blocks * h.columns)
+        if registers + SPARE_REGISTERS > h.roles.consumer or not (choice := self.choice(replace(h, drain=drain))):
+            return None
+        items = math.prod(self._patches(h)) * cdiv(self.windows[h.axes[1]].positions, choice.length)
+        pieces = ledgers.pieces(drain, self.result.shape[5], sets, items // sets)
+        return choice._replace(cost=choice.cost + ledgers.cost(pieces), pieces=pieces)
+
+    @property
+    def _foreign(self) -> bool:
+        """Whether a group's products take in other groups' channels, times zero."""
+        return self.merge.groups > 1 or (self.count > 1 and self.merge.channels * self.form.source.itemsize % STEP != 0)
+
     def _packing(self, h: Halo) -> tuple[Gather, View]:
         """The filter as wgmma reads it, (taps in the plane x 16-byte runs of channels, taps along the march,
         columns / 8, 8 columns x one run), and the gather that makes it."""
@@ -188,10 +208,10 @@ class Slicer:
             befores=tuple(self.windows[axis].before for axis in (*h.axes[1:], 3)),
             nothing=-0.0,
             spots=landing,
+            ledger=choice.pieces and ledgers.ledger(choice.pieces),
         )
         blocks = choice.slices * choice.workers
-        foreign = merge.groups > 1 or (self.count > 1 and merge.channels * h.itemsize % STEP != 0)
-        suspect = suspect or (self.problem if foreign or form.sparse else None)
+        suspect = suspect or (self.problem if self._foreign or form.sparse else None)
         flags = suspect and temporary("flags", (blocks * h.consumers * 4,), "int32")
         arguments = {"maps": maps, "march": march, "out": target(self.result, self.epilogue, flags), "H": h}
         launch = Launch(halo, (blocks,), arguments, h.roles.warps, registers=h.roles.entry, shared=h.shared, waits=True)
@@ -213,8 +233,11 @@ def _ungrouped(view: View) -> View:
     return joined.insert(0, 1)
 
 
-def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None) -> Iterator[Schedule]:
-    """`suspect` is the problem to check NaNs against, if this one is a rewrite of it that added zero taps."""
+def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None, sets: int = 0) -> Iterator[Schedule]:
+    """`suspect` is the problem to check NaNs against, if this one is a rewrite of it that added zero taps.
+
+    With `sets`, the schedules are those of `Slicer.tallying`.
+    """
     for form in side_by_side(problem):
         if form.phases > 256 or any(w.stride > 1 for w in form.windows):
             return
@@ -222,6 +245,7 @@ def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None)
             way = merge, form.interleaved
             if planner.allows(way) and merge.channels * form.taps <= 8192 and merge.columns <= 1024:
                 slicer = Slicer(problem, form, merge, planner.device)
-                choices = filter(None, map(slicer.choice, slicer.kernels(planner)))
+                choose = partial(slicer.tallying, sets=sets) if sets else slicer.choice
+                choices = filter(None, map(choose, slicer.kernels(planner)))
                 for choice in planner.shortlist(choices, lambda c: c.cost):
                     yield planner.marked(slicer.schedule(choice, suspect, planner), way)

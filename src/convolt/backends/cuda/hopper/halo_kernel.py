@@ -20,6 +20,7 @@ from .columns import Spots, land
 from .drain import Crew, Drain, Target, Where, drain, flag_suspects
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
+from .tally import Ledger, blank, enter
 
 UNROLLED = 7  # taps along w
 
@@ -150,6 +151,7 @@ class March(NamedTuple):
     befores: tuple[int, ...]
     nothing: float
     spots: Spots
+    ledger: Ledger | None = None
 
 
 class Patch(NamedTuple):
@@ -225,6 +227,7 @@ def _consume(
     for item in range(first, march.items, march.workers * H.consumers):
         patch, start, stop = _item(march, item, column, H)
         sums = t.filled(H.tiles * H.blocks * H.wide // 2, 0.0)
+        tally = blank(H.blocks * H.columns, H)
         for plane in range(start, stop):
             empty = await_full(ring)
             sums = _multiply(sums, descriptor_address(ring.stages) + ring.index * (H.stage_bytes // 16), filter, H)
@@ -239,8 +242,12 @@ def _consume(
                     if out.flags is not None:
                         witness += t.total(oldest)
                     at = Patch(patch.outer, done, patch.top, patch.left, column)
-                    drain(oldest, out, 0, t.named(Where, march.spots, at, 64 * m), crew, m, H, _place)
+                    tally = drain(oldest, tally, out, 0, t.named(Where, march.spots, at, 64 * m), crew, m, H, _place)
             sums = _moved_down(sums, march.nothing, H)
+        if H.drain.tallies:
+            enter(
+                tally, march.ledger, item, t.named(Where, march.spots, patch, 0), crew, H.blocks * H.columns, H, _place
+            )
     flag_suspects(out, witness, crew, H.consumers)
 
 

@@ -19,9 +19,10 @@ from .. import threads as t
 from ..epilogue import Strided
 from ..portable.tiles import divide
 from . import ring as rings
-from .drain import Crew, Drain, Target, Where, drain, flag_suspects, prefetch_bias
+from .drain import Crew, Drain, Target, Where, drain, flag_suspects, prefetch_epilogue
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
+from .tally import Turns, blank, enter, part_of
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Order(NamedTuple):
     banded: int
     rest: int
     splits: "Splits | None"
+    turns: Turns | None = None
 
 
 class Splits(NamedTuple):
@@ -222,10 +224,12 @@ def pipeline(
         crew = Crew(warp >> 2, warp & 3, lane, base + P.staging + (warp >> 2) * P.drain.nbytes)
         COUNT: tl.constexpr = P.tiles * P.columns // 2
         sums, scratch, witness = t.filled(COUNT, 0.0), t.filled(COUNT if P.promotes else 1, 0.0), 0.0
+        tally = blank(P.columns, P)
         for item in range(first, order.count, stride):
             tile, split, start, stop = _find(work, order, item, rank, P, FIND)
-            prefetch_bias(out, t.named(Where, work, tile, warp * 0), crew, P, PLACE)
-            state = t.filled(COUNT, 0.0) if P.promotes else sums, scratch, ring, base * 0
+            prefetch_epilogue(out, t.named(Where, work, tile, crew.consumer * P.tiles * 64), crew, P, PLACE)
+            # Sums that start afresh leave their registers to the epilogue as they are stored.
+            state = t.filled(COUNT, 0.0) if P.promotes or not P.drain.plain else sums, scratch, ring, base * 0
             if P.tail < P.depth:
                 state = _multiply(state, tl.minimum(tile.whole, stop) - start, crew, P.depth, P)
                 start = tl.maximum(start, tile.whole)
@@ -240,8 +244,9 @@ def pipeline(
             if order.splits is not None:
                 pointer += split * order.splits.pitch
             for m in tl.static_range(tl.constexpr(P.tiles)):
-                drain(
+                tally = drain(
                     t.part(sums, m * P.columns // 2, P.columns // 2),
+                    tally,
                     t.named(Target, t.named(Strided, pointer, out.result.strides), out.how, out.flags),
                     maps[len(maps) - 1],
                     t.named(Where, work, tile, (crew.consumer * P.tiles + m) * 64),
@@ -250,6 +255,12 @@ def pipeline(
                     P,
                     PLACE,
                 )
+            if P.drain.tallies:
+                part, ends = part_of(order.turns, item)
+                if ends:
+                    entry = (part * P.cluster + rank) * P.consumers + crew.consumer
+                    enter(tally, order.turns.ledger, entry, t.named(Where, work, tile, 0), crew, P.columns, P, PLACE)
+                    tally = blank(P.columns, P)
         flag_suspects(out, witness, crew, P.consumers)
         if P.drain.bulk:
             t.stores_wait(0)

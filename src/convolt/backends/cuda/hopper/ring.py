@@ -93,3 +93,9 @@ def await_full(ring: Ring) -> tl.tensor:
 @gluon.jit
 def descriptor_address(address: tl.tensor) -> tl.tensor:
     return (address & 0x3FFFF) >> 4
+
+
+@gluon.jit
+def swizzled(offset: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
+    """Where TMA expects a byte of rows that are `PITCH` bytes long."""
+    return offset ^ (((offset >> 7) & (PITCH // 16 - 1)) << 4)

@@ -289,3 +289,9 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         if planner.allows(way) and im2col.reachable(form.windows) and (groups == 1 or c % 8 == 0):
             for schedule in Correlating(problem, form, abreast, planner).schedules(planner):
                 yield planner.marked(schedule, way)
+
+
+def tallied(problem: Conv, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
+    form = correlation(problem, shifts=False)
+    if form and problem.groups == 1 and im2col.reachable(form.windows):
+        yield from Correlating(problem, form, False, planner).tallied(planner, sets)

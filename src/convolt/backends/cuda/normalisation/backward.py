@@ -10,14 +10,29 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from ....planning import Algorithm, Planner, Schedule
-from ....problem import temporary
+from ....planning import Algorithm, Planner, Schedule, chain
+from ....problem import Gather, temporary
 from ....problem.normalisation import NormalisationGradient
 from ..device import Gpu
 from ..launch import LAUNCH_COST, Written
 from ..portable.tiles import follow
-from .forward import BLOCK, affine
-from .sweeps import DEPTH, Crossing, Sweep, Table, launch, load, locate, members, of_sets, parameter, share, slot
+from .forward import BLOCK
+from .sweeps import (
+    DEPTH,
+    Affine,
+    Crossing,
+    Sweep,
+    Table,
+    Terms,
+    affine,
+    launch,
+    load,
+    locate,
+    members,
+    of_sets,
+    opening,
+    parameter,
+)
 
 
 @triton.jit
@@ -45,37 +60,28 @@ def _before_activation(dy: tl.tensor, z: tl.tensor, NAME: tl.constexpr, slope: t
 
 
 @triton.jit
+def _recomputed(x: tl.tensor, dy: tl.tensor, terms: Terms, how: Affine) -> tl.tuple:
+    """x less its mean, and g."""
+    centred = x.to(tl.float32) - terms.mean
+    return centred, _before_activation(dy.to(tl.float32), centred * terms.gain + terms.bias, how.activation, how.slope)
+
+
+@triton.jit
 def partial_gradients(
-    x: tl.tensor,
-    dy: tl.tensor,
-    sums: tl.tuple,
-    moments: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    slope: tl.tensor,
-    sweep: Sweep,
-    ACTIVATION: tl.constexpr,
-    TILE: tl.constexpr,
-    WAITS: tl.constexpr,
+    x: tl.tensor, dy: tl.tensor, how: Affine, sums: tl.tuple, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr
 ) -> None:
     """The sums of g and of g * n over a block's share of each channel. Threads meet only at the end."""
-    c, real, row, part, first, last = share(sweep, TILE)
-    follow(WAITS)
-    mean, inverse = of_sets(moments, sweep, c, real, row, TILE)
-    gain, bias = inverse * parameter(scale, c, real, 1), parameter(shift, c, real, 0)
+    mine, terms = opening(how, sweep, TILE, WAITS)
     plain = tl.full((TILE[0], TILE[1]), 0, tl.float32)
     weighted = tl.full((TILE[0], TILE[1]), 0, tl.float32)
-    for step in range(first, last):
-        offsets, masks, _count = locate(sweep, c, row, step, TILE)
-        tiles = load((x, dy), offsets, masks)
+    for step in range(mine.first, mine.last):
+        xs, dys = load(x, locate(sweep, mine, step, TILE)), load(dy, locate(sweep, mine, step, TILE, True))
         for i in tl.static_range(DEPTH):
-            centred = tiles[i][0].to(tl.float32) - mean
-            g = _before_activation(tiles[i][1].to(tl.float32), centred * gain + bias, ACTIVATION, slope)
+            centred, g = _recomputed(xs[i], dys[i], terms, how)
             plain += g
             weighted += g * centred
-    at = slot(sweep, c, row, part)
-    tl.store(sums[0] + at, tl.sum(plain, 1, keep_dims=True), real)
-    tl.store(sums[1] + at, tl.sum(weighted, 1, keep_dims=True) * inverse, real)
+    tl.store(sums[0] + mine.slot, tl.sum(plain, 1, keep_dims=True), mine.real)
+    tl.store(sums[1] + mine.slot, tl.sum(weighted, 1, keep_dims=True) * terms.inverse, mine.real)
 
 
 @triton.jit
@@ -99,10 +105,11 @@ def combine_gradients(
     means: tl.tensor,
     dscale: tl.tensor,
     dshift: tl.tensor,
+    zeros: tl.tensor,
     size: tl.tensor,
     WAITS: tl.constexpr,
 ) -> None:
-    """A block for each set, and after them one for each channel's parameters."""
+    """A block for each set, and after them one for each channel's parameters. A cancelled bias gets `zeros`."""
     which = tl.program_id(0)
     channel = which - by_set.rows * by_set.groups
     follow(WAITS)
@@ -116,66 +123,75 @@ def combine_gradients(
             tl.store(dshift + channel, plain)
         if dscale is not None:
             tl.store(dscale + channel, weighted)
+        if zeros is not None:
+            tl.store(zeros + channel, 0.0)
 
 
 @triton.jit
 def input_gradient(
     x: tl.tensor,
     dy: tl.tensor,
-    dx: tl.tensor,
+    how: Affine,
     means: tl.tensor,
-    moments: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    slope: tl.tensor,
+    dx: tl.tensor,
+    totals: tl.tensor,
     sweep: Sweep,
-    ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    """Everything that depends on the channel alone is multiplied out first, which leaves two multiply-adds."""
-    c, real, row, _, first, last = share(sweep, TILE)
-    follow(WAITS)
-    mean, inverse = of_sets(moments, sweep, c, real, row, TILE)
-    gain, bias = inverse * parameter(scale, c, real, 1), parameter(shift, c, real, 0)
-    plain, weighted = of_sets(means, sweep, c, real, row, TILE)
-    level, tilt = -plain * inverse, -weighted * inverse * inverse
-    for step in range(first, last):
-        offsets, masks, _count = locate(sweep, c, row, step, TILE)
-        tiles = load((x, dy), offsets, masks)
+    """Everything that depends on the channel alone is multiplied out first, which leaves two multiply-adds.
+
+    The `totals` of a block's share of dx, if wanted, are parts of the bias gradient.
+    """
+    mine, terms = opening(how, sweep, TILE, WAITS)
+    plain, weighted = of_sets(means, sweep, mine, TILE)
+    level, tilt = -plain * terms.inverse, -weighted * terms.inverse * terms.inverse
+    total = tl.full((TILE[0], TILE[1]), 0, tl.float32)
+    for step in range(mine.first, mine.last):
+        offsets, masks, _count = locate(sweep, mine, step, TILE)
+        xs, dys = load(x, (offsets, masks)), load(dy, locate(sweep, mine, step, TILE, True))
         for i in tl.static_range(DEPTH):
-            centred = tiles[i][0].to(tl.float32) - mean
-            g = _before_activation(tiles[i][1].to(tl.float32), centred * gain + bias, ACTIVATION, slope)
-            tl.store(dx + offsets[i], g * gain + (centred * tilt + level), masks[i])
+            centred, g = _recomputed(xs[i], dys[i], terms, how)
+            value = g * terms.gain + (centred * tilt + level)
+            tl.store(dx + offsets[i], value, masks[i])
+            total += tl.where(masks[i], value, 0.0)
+    if totals is not None:
+        tl.store(totals + mine.slot, tl.sum(total, 1, keep_dims=True), mine.real)
 
 
 def propose(problem: NormalisationGradient, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    crossing = Crossing(problem.call.sets, planner.device, problem.x, problem.dy, problem.dx)
-    summing, copying = crossing.sweep(summing=True), crossing.sweep(summing=False)
-    sums, table = tuple(crossing.partials(summing, "sums", "weighted sums")), crossing.table(summing)
-    means, sets = temporary("means", problem.moments.shape, "float32"), table.rows * table.groups
-    reading = {"x": problem.x, "dy": problem.dy, "moments": problem.moments}
-    reading |= affine(problem.scale, problem.shift, problem.call.activation)
+    call, x, _, scale, shift, moments, dy, dx, dbias, dscale, dshift = problem
+    crossing = Crossing(call.sets, planner.device, x, dy)
+    zeros, dbias = (dbias, None) if call.sets.cancel_bias(crossing.channels) else (None, dbias)
+    summing, copying = crossing.sweep(summing=True), crossing.sweep(summing=dbias is not None)
+    sums = crossing.partials(summing, "sums"), crossing.partials(summing, "weighted sums")
+    table, totals = Table.of(sums[0], call.sets), dbias and crossing.partials(copying, "bias sums")
+    means, sets = temporary("means", moments.shape, "float32"), table.rows * table.groups
+    reading = {"x": x, "dy": dy, "how": affine(moments, scale, shift, call.activation)}
     combining = launch(
         combine_gradients,
-        sets + (crossing.channels if problem.dscale or problem.dshift else 0),
+        sets + (crossing.channels if dscale or dshift or zeros else 0),
         planner.device,
         sums=sums,
         by_set=table,
         by_channel=Table(crossing.channels, 1, 1, table.rows * table.parts),
-        scale=problem.scale,
+        scale=scale,
         means=Written(means),
-        dscale=problem.dscale and Written(problem.dscale),
-        dshift=problem.dshift and Written(problem.dshift),
-        size=problem.x.size / sets,
+        dscale=dscale and Written(dscale),
+        dshift=dshift and Written(dshift),
+        zeros=zeros and Written(zeros),
+        size=x.size / sets,
     )
     steps = (
         crossing.sweeping(partial_gradients, summing, sums=tuple(map(Written, sums)), **reading),
         combining,
-        crossing.sweeping(input_gradient, copying, dx=Written(problem.dx), means=means, **reading),
+        crossing.sweeping(
+            input_gradient, copying, means=means, dx=Written(dx), totals=totals and Written(totals), **reading
+        ),
     )
-    cost = 3 * LAUNCH_COST + (2 * problem.bytes - problem.dx.nbytes) / planner.device.bandwidth
-    yield Schedule(steps, cost, "one pass for the sums, one for the input's gradient", crossing.tile._asdict())
+    cost = 3 * LAUNCH_COST + (2 * problem.bytes - dx.nbytes) / planner.device.bandwidth
+    main = Schedule(steps, cost, "one pass for the sums, one for the input's gradient", crossing.tile._asdict())
+    yield chain(main, planner.best(Gather.copy(totals, dbias)), main=main) if totals and dbias else main
 
 
 NORMALISATION_GRADIENT = Algorithm("normalisation", NormalisationGradient, propose)

@@ -2,7 +2,8 @@
 
 A tile is channels by positions and gives each thread 16 bytes. A step is `DEPTH` tiles, all loaded before any is
 used, which keeps enough bytes in flight to saturate memory. A block keeps to one tile of channels and one row (a
-sample, or the whole batch where it is pooled), so the channels' parameters and sums stay in registers.
+sample, or the whole batch where it is pooled), so the channels' parameters and sums stay in registers. Where the
+result is channels-first and the input is not, tiles are square and turn in shared memory.
 """
 
 import math
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ....problem import View, cdiv, temporary
+from ....problem import Activation, View, cdiv, temporary
 from ....problem.normalisation import Sets
 from ..device import Gpu
-from ..launch import Launch
+from ..launch import Const, Launch
+from ..portable.tiles import follow
 
 DEPTH = tl.constexpr(4)
 THREADS = 128
@@ -24,16 +26,21 @@ MOST_STEPS = 4  # of a block that sums nothing: enough to repay its start
 
 
 class Tile(NamedTuple):
-    """`vector` elements are aligned and contiguous: along the channels if `last`, otherwise along the positions."""
+    """Along each axis, a `vector` of elements is aligned, and contiguous in any tensor that runs along that axis.
+
+    `last` says whether the normalisation's input is channels-last, and `result_last` whether its result is.
+    """
 
     channels: int
     positions: int
-    vector: int
+    channel_vector: int
+    position_vector: int
     last: bool
+    result_last: bool
 
 
 class Sweep(NamedTuple):
-    """A kernel argument. The size of the contiguous axis is counted in vectors, so that the compiler knows of them."""
+    """A kernel argument. Channels and positions are counted in vectors, so that the compiler knows of them."""
 
     channels: int
     positions: Any  # of one sample
@@ -54,26 +61,48 @@ class Table(NamedTuple):
     rows: int
     parts: int
 
+    @classmethod
+    def of(cls, partials: View, sets: Sets) -> "Table":
+        channels, rows, parts = partials.shape[:3]
+        return cls(sets.groups, channels // sets.groups, rows, parts)
+
+
+class Affine(NamedTuple):
+    """A kernel argument: what turns an input into a result."""
+
+    moments: View
+    scale: View | None
+    shift: View | None
+    activation: Const
+    slope: float
+
+
+def affine(moments: View, scale: View | None, shift: View | None, activation: Activation | None) -> Affine:
+    name, slope = activation or (None, 0.0)
+    return Affine(moments, scale, shift, Const(name), float(slope))
+
 
 class Crossing:
-    """The tile and the sweeps for tensors of one shape and layout."""
+    """The tile and the sweeps for a normalisation's input `x`, and `y`, which is its result or that one's gradient."""
 
-    def __init__(self, sets: Sets, gpu: Gpu, *views: View) -> None:
-        x = views[0]
+    def __init__(self, sets: Sets, gpu: Gpu, x: View, y: View) -> None:
         batch, self.channels, *sizes = x.shape
         self.sets, self.gpu, self.rows = sets, gpu, sets.rows(batch)
         self.samples, self.positions = batch // self.rows, math.prod(sizes)
-        last = self.channels > 1 and x.strides[1] == 1
-        if last:
+        last, result_last = (self.channels > 1 and view.strides[1] == 1 for view in (x, y))
+        if last and result_last:
             self.samples, self.positions = 1, self.samples * self.positions
         widest = 16 // x.itemsize
-        vector = math.gcd(widest, self.channels if last else self.positions)
-        area = THREADS * widest
+        area, aligned = THREADS * widest, widest if x.align == y.align == 16 else 1
         if last:
-            channels = min(triton.next_power_of_2(self.channels), 8 * widest)
+            channels = min(triton.next_power_of_2(self.channels), 8 * widest if result_last else 32)
         else:
             channels = area // next((n for n in (16, 32) if self.positions <= n * DEPTH.value), 32 * widest)
-        self.tile = Tile(channels, area // channels, vector if all(v.align == 16 for v in views) else 1, last)
+        vectors = (
+            math.gcd(aligned, self.channels) if last else 1,
+            1 if result_last else math.gcd(aligned, self.positions),
+        )
+        self.tile = Tile(channels, area // channels, *vectors, last, result_last)
 
     def sweep(self, summing: bool) -> Sweep:
         tile = self.tile
@@ -81,20 +110,18 @@ class Crossing:
         total = self.samples * along
         steps = cdiv(total, cdiv(BLOCKS * self.gpu.multiprocessors, across * self.rows))
         steps = max(steps, 2) if summing else min(steps, MOST_STEPS)
-        channels = self.channels // (tile.vector if tile.last else 1)
-        positions = self.positions // (1 if tile.last else tile.vector)
+        channels, positions = self.channels // tile.channel_vector, self.positions // tile.position_vector
         width = self.channels // self.sets.groups
         return Sweep(channels, positions, self.samples, self.rows, width, across, along, cdiv(total, steps), steps)
 
-    def table(self, sweep: Sweep) -> Table:
-        return Table(self.sets.groups, sweep.width, self.rows, sweep.parts)
-
-    def partials(self, sweep: Sweep, *names: str) -> list[View]:
-        return [temporary(name, (self.channels, self.rows, sweep.parts), "float32") for name in names]
+    def partials(self, sweep: Sweep, name: str, *numbers: int) -> View:
+        return temporary(name, (self.channels, self.rows, sweep.parts, *numbers), "float32")
 
     def sweeping(self, kernel: Any, sweep: Sweep, **arguments: Any) -> Launch:
-        blocks, registers = sweep.across * sweep.parts * sweep.rows, REGISTERS if self.tile.vector >= 4 else None
-        return launch(kernel, blocks, self.gpu, registers, sweep=sweep, TILE=tuple(self.tile), **arguments)
+        tile, blocks = self.tile, sweep.across * sweep.parts * sweep.rows
+        vector = tile.channel_vector if tile.result_last else tile.position_vector
+        registers = REGISTERS if vector >= 4 else None
+        return launch(kernel, blocks, self.gpu, registers, sweep=sweep, TILE=tuple(tile), **arguments)
 
 
 def launch(kernel: Any, blocks: int, gpu: Gpu, registers: int | None = None, **arguments: Any) -> Launch:
@@ -102,49 +129,64 @@ def launch(kernel: Any, blocks: int, gpu: Gpu, registers: int | None = None, **a
     return Launch(kernel, (blocks,), arguments | {"WAITS": waits}, THREADS // 32, registers=registers, waits=waits)
 
 
-@triton.jit
-def _extent(sweep: Sweep, TILE: tl.constexpr) -> tl.tuple:
-    if TILE[3]:
-        return sweep.channels * TILE[2], sweep.positions.to(tl.int64)
-    else:
-        return sweep.channels, sweep.positions.to(tl.int64) * TILE[2]
+class Share(NamedTuple):
+    """A block's channels, which of them exist, its row, where its sums go in a `Table`, and its first step and the
+    one past its last."""
+
+    c: Any
+    real: Any
+    row: Any
+    slot: Any
+    first: Any
+    last: Any
+
+
+class Terms(NamedTuple):
+    """For each of a block's channels, the activation's input is (x - mean) * gain + bias. `inverse` is one over the
+    deviation."""
+
+    mean: Any
+    inverse: Any
+    gain: Any
+    bias: Any
 
 
 @triton.jit
-def share(sweep: Sweep, TILE: tl.constexpr) -> tl.tuple:
-    """This block's channels, which of them exist, its row and part, and its first step and the one past its last."""
+def share(sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> Share:
+    """Every sweep starts with this, which also waits for the kernel before."""
     rest = tl.program_id(0) // sweep.across
     c = tl.program_id(0) % sweep.across * TILE[0] + tl.arange(0, TILE[0])[:, None]
-    first = rest % sweep.parts * sweep.steps
-    last = tl.minimum(first + sweep.steps, sweep.samples * sweep.along)
-    return c, c < _extent(sweep, TILE)[0], rest // sweep.parts, rest % sweep.parts, first, last
+    row, part = rest // sweep.parts, rest % sweep.parts
+    slot = (c.to(tl.int64) * sweep.rows + row) * sweep.parts + part
+    last = tl.minimum((part + 1) * sweep.steps, sweep.samples * sweep.along)
+    follow(WAITS)
+    return Share(c, c < sweep.channels * TILE[2], row, slot, part * sweep.steps, last)
 
 
 @triton.jit
-def locate(sweep: Sweep, c: tl.tensor, row: tl.tensor, step: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """The offsets and masks of a step's tiles, and how many positions it has."""
-    channels, positions = _extent(sweep, TILE)
+def locate(sweep: Sweep, mine: Share, step: tl.tensor, TILE: tl.constexpr, RESULT: tl.constexpr = False) -> tl.tuple:
+    """The offsets of a step's tiles in the input, or in the `RESULT`; their masks; and how many positions it has."""
+    channels, positions = sweep.channels * TILE[2], sweep.positions.to(tl.int64) * TILE[3]
     begin = (step % sweep.along).to(tl.int64) * (DEPTH * TILE[1])
     count = tl.minimum(positions - begin, DEPTH * TILE[1]).to(tl.int32)
-    origin = (row * sweep.samples + step // sweep.along) * positions * channels
+    origin = (mine.row * sweep.samples + step // sweep.along) * positions * channels
     offsets: tl.tuple = ()
     masks: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         s = i * TILE[1] + tl.arange(0, TILE[1])[None, :]
-        if TILE[3]:
-            offsets += (origin + begin * channels + (s.to(tl.int64) * channels + c),)
+        if TILE[4 + RESULT]:
+            offsets += (origin + begin * channels + (s.to(tl.int64) * channels + mine.c),)
         else:
-            offsets += (origin + begin + (c * positions + s),)
-        masks += ((c < channels) & (s < count),)
+            offsets += (origin + begin + (mine.c * positions + s),)
+        masks += (mine.real & (s < count),)
     return offsets, masks, count
 
 
 @triton.jit
-def load(pointers: tl.tuple, offsets: tl.tuple, masks: tl.tuple) -> tl.tuple:
-    """For each of a step's tiles, its values in each tensor."""
+def load(pointer: tl.tensor, located: tl.tuple) -> tl.tuple:
     tiles: tl.tuple = ()
     for i in tl.static_range(DEPTH):
-        tiles += ([tl.load(pointer + offsets[i], masks[i], 0.0) for pointer in pointers],)
+        tiles += (tl.load(pointer + located[0][i], located[1][i], 0.0),)
     return tiles
 
 
@@ -157,18 +199,19 @@ def parameter(pointer: tl.tensor, c: tl.tensor, real: tl.tensor, ABSENT: tl.cons
 
 
 @triton.jit
-def of_sets(
-    pairs: tl.tensor, sweep: Sweep, c: tl.tensor, real: tl.tensor, row: tl.tensor, TILE: tl.constexpr
-) -> tl.tuple:
+def of_sets(pairs: tl.tensor, sweep: Sweep, mine: Share, TILE: tl.constexpr) -> tl.tuple:
     """For each channel, its set's two numbers in an array (rows, groups, 2)."""
-    at = pairs + 2 * (row.to(tl.int64) * (_extent(sweep, TILE)[0] // sweep.width) + c // sweep.width)
-    return tl.load(at, real, 0.0), tl.load(at + 1, real, 0.0)
+    at = pairs + 2 * (mine.row.to(tl.int64) * (sweep.channels * TILE[2] // sweep.width) + mine.c // sweep.width)
+    return tl.load(at, mine.real, 0.0), tl.load(at + 1, mine.real, 0.0)
 
 
 @triton.jit
-def slot(sweep: Sweep, c: tl.tensor, row: tl.tensor, part: tl.tensor) -> tl.tensor:
-    """Where a block's results go in a `Table`."""
-    return (c.to(tl.int64) * sweep.rows + row) * sweep.parts + part
+def opening(how: Affine, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> tl.tuple:
+    """A block's `Share` and its `Terms`. The mean is not folded into the bias, so nothing is lost when it is large."""
+    mine = share(sweep, TILE, WAITS)
+    mean, inverse = of_sets(how.moments, sweep, mine, TILE)
+    scale, shift = parameter(how.scale, mine.c, mine.real, 1), parameter(how.shift, mine.c, mine.real, 0)
+    return mine, Terms(mean, inverse, inverse * scale, shift)
 
 
 @triton.jit
