@@ -10,6 +10,8 @@ from torch import nn
 import convolt
 from convolt import runtime, settings
 from convolt.arrays import torch as tensors
+from convolt.bench import models
+from convolt.problem.blocks import BlockCall, ConvGradientCall, FoldedCall
 from convolt.torch import normalisation
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -99,12 +101,33 @@ def test_it_lists_what_it_did_and_keeps_the_models_state():
 @pytest.mark.parametrize("last", [False, True])
 def test_training_and_evaluation_match_on_our_kernels(kernels, last):
     compare(convolt.torch.fuse(network().to(DEVICE)), network().double(), last)
-    assert len(kernels) == 2 * 8 + 4 + 3
+    assert sum(not isinstance(call, ConvGradientCall) for call in kernels) == 2 * 8 + 4 + 3
 
 
 def test_training_and_evaluation_match_as_the_device_runs_them():
     with convolt.options(precision="full"):
         compare(convolt.torch.fuse(network().to(DEVICE)), network().double())
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_blocks_run_as_one_call_and_hand_on_channels_last_but_give_pytorchs_strides(kernels, monkeypatch, mixed):
+    monkeypatch.setattr(normalisation, "_verified", lambda ordinal: True)
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 2), nn.GroupNorm(2, 8)
+    theirs, x = nn.Sequential(*layers), normal(2, 2, 6, 5, device=DEVICE, dtype=torch.float32, grad=True)
+    ours, wide = convolt.torch.fuse(copy.deepcopy(theirs).to(DEVICE)), widened(x)
+    try:
+        torch.set_autocast_enabled("cuda", mixed)
+        got = *step(ours, x), x.grad
+        with torch.no_grad():
+            got += (ours.eval()(x),)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert_near(got, (*step(theirs.double(), wide), wide.grad, theirs.eval()(wide)), 1e-2 if mixed else 2e-5)
+    assert all(t.is_contiguous() for t in got)
+    forward = [call for call in kernels if isinstance(call, BlockCall | FoldedCall)]
+    assert [call.conv.channels_last for call in forward] == [True] * 4
+    assert [call.norm.channels_first for call in forward[:2]] == [False, True]
 
 
 def test_second_derivatives(kernels):
@@ -208,3 +231,32 @@ def test_float16_overflow_reaches_the_loss_scaler():
         y = model(normal(2, 8, 9, 9, device="cuda", dtype=torch.float32))
     (y.float().sum() * 1e6).backward()
     assert not model[0].weight.grad.isfinite().any()
+
+
+@needs_gpu
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("options", [{}, {"workspace_limit": 1 << 26}], ids=["one call", "two calls"])
+def test_a_mixed_precision_step_is_as_near_as_pytorchs_and_needs_no_more_memory(last, options):
+    torch.manual_seed(0)
+    layout = torch.channels_last_3d if last else torch.contiguous_format
+    model = models.UNet3d(features=(32, 64)).to("cuda", memory_format=layout)
+    x = normal(2, 1, 48, 56, 64, device="cuda", dtype=torch.float32).to(memory_format=layout)
+
+    def measured(model, mixed):
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        with torch.autocast("cuda", torch.bfloat16, mixed):
+            y = model(x)
+        gradients = torch.autograd.grad(y.float().square().mean(), list(model.parameters()))
+        return (
+            torch.cuda.max_memory_allocated() - start,
+            y.detach().float(),
+            torch.cat([g.flatten() for g in gradients]),
+        )
+
+    (_, *exact), (room, *theirs) = measured(model, False), measured(model, True)
+    with convolt.torch.enable(**options):
+        needed, *ours = measured(convolt.torch.fuse(model), True)
+    assert needed <= room
+    for got, peer, expected in zip(ours, theirs, exact):
+        assert (got - expected).norm() <= 1.5 * (peer - expected).norm()

@@ -44,13 +44,19 @@ def check(wanted, x, w, bias, sets, groups=1):
     [
         ({"kernel": "halo_kernel", "height": 8, "tiles": 2}, (2, 16, 3, 9, 11), (24, 16, 3, 3, 3), Sets(24, False)),
         ({"kernel": "halo_kernel", "height": 1, "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), Sets(16, True)),
-        ({"kernel": "gemm", "columns": 80, "rows": 64}, (3, 16, 13, 11), (152, 16, 1, 1), Sets(152, True)),
+        (
+            {"kernel": "gemm", "columns": 80, "rows": 64, "copies": False},
+            (3, 16, 13, 8),
+            (152, 16, 1, 1),
+            Sets(152, True),
+        ),
         ({"kernel": "windows", "cluster": 2, "rows": 128}, (2, 16, 24, 32), (96, 16, 1, 1), Sets(3, False)),
     ],
     ids=["ragged patches", "narrow chunks", "blocks keep their columns", "clusters cross samples"],
 )
 def test_statistics_are_those_of_the_stored_values(wanted, x, w, sets):
-    check(wanted, random(x, "bfloat16", "last"), random(w, "bfloat16", "last"), None, sets)
+    layout = "first" if wanted["kernel"] == "gemm" else "last"  # which makes a batch of products
+    check(wanted, random(x, "bfloat16", layout), random(w, "bfloat16", "last"), None, sets)
 
 
 def test_they_stay_accurate_when_the_mean_is_large():

@@ -9,7 +9,7 @@ from .calls import Operands, Resolved, given
 from .convolution_call import ConvCall
 from .normalisation import FoldingCall, Normalisation, NormalisationCall
 from .records import Conv, Gather, InOrder, Together
-from .views import Spec, View, channels_last_order, temporary
+from .views import Buffer, Spec, View, accumulator, temporary
 
 
 class Normalised(NamedTuple):
@@ -33,6 +33,10 @@ def _output(conv: ConvCall, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
     return conv.resolve([x, *cast]).results[0]
 
 
+def _scratch(name: str, spec: Spec) -> View:
+    return View(Buffer(name, nbytes=spec.nbytes), spec.dtype, spec.shape, spec.strides)
+
+
 def _part(conv: ConvCall, want: str, result: View, precision: str, **views: View | None) -> Any:
     """One pass over views that exist already."""
     known = {name: view for name, view in views.items() if view} | {want: result}
@@ -41,11 +45,12 @@ def _part(conv: ConvCall, want: str, result: View, precision: str, **views: View
 
 
 class BlockCall(NamedTuple):
-    """Gives the result and the moments, then what else the gradients need: the convolution's output, and the weight
-    in the input's type if it has another."""
+    """Gives the result and, if it `keeps` them, what the gradients need: the moments, the convolution's output, and
+    the weight in the input's type if it has another. Otherwise it normalises in place where it can."""
 
     conv: ConvCall
     norm: NormalisationCall
+    keeps: bool = True
 
     @property
     def name(self) -> str:
@@ -60,18 +65,24 @@ class BlockCall(NamedTuple):
         output = _output(self.conv, named["input"], named["weight"], named.get("bias"))
         x, weight = (View.of(name, named[name]) for name in ("input", "weight"))
         norm: Any
-        norm, (y, *buffers), results = self.norm.resolve([output, *specs[2:]])
-        buffers, results, casts = [x.buffer, weight.buffer, *buffers, y], (*results, output), []
+        norm, (_, *buffers, _), (result, moments) = self.norm.resolve([output, *specs[2:]])
+        kept = {"moments": moments, "output": output}
         if weight.dtype != x.dtype:
-            results += (Spec(weight.shape, x.dtype, channels_last=bool(self.conv.channels_last)),)
-            casts.append(Gather.copy(weight, weight := View.of("cast weight", results[-1])))
-            buffers.append(weight.buffer)
+            kept["cast weight"] = Spec(weight.shape, x.dtype, channels_last=bool(self.conv.channels_last))
+        views = {name: (View.of if self.keeps else _scratch)(name, spec) for name, spec in kept.items()}
+        in_place = not self.keeps and output == result
+        norm, casts = norm._replace(x=norm.y if in_place else views["output"], moments=views["moments"]), []
+        buffers, results = [x.buffer, weight.buffer, *buffers], [result]
+        if self.keeps:
+            buffers, results = [*buffers, *(view.buffer for view in views.values())], [result, *kept.values()]
+        if "cast weight" in views:
+            casts.append(Gather.copy(weight, weight := views["cast weight"]))
         bias = None if self.norm.sets.cancel_bias(output.shape[1]) else norm.bias
         if bias and bias.dtype != x.dtype:
             casts.append(Gather.copy(bias, bias := temporary("cast bias", bias.shape, x.dtype)))
         conv = _part(self.conv, "output", norm.x, precision, input=x, weight=weight, bias=bias)
         both = Normalised(conv, norm)
-        return Resolved(InOrder((*casts, both)) if casts else both, tuple(buffers), results)
+        return Resolved(InOrder((*casts, both)) if casts else both, tuple(buffers), tuple(results))
 
 
 class ConvGradientCall(NamedTuple):
@@ -90,11 +101,13 @@ class ConvGradientCall(NamedTuple):
 
     def resolve(self, specs: Operands, precision: str = "full", out: Spec | None = None) -> Resolved:
         named = given(self, specs, *self.operands)
-        x, weight, dy, _ = views = [View.of(name, spec) for name, spec in named.items()]
-        kinds = {"input": (x.dtype, self.conv.channels_last), "weight": (views[3].dtype, named["weight"].channels_last)}
-        results = [
-            self.conv.dense(named[want].shape, kinds[want][0], bool(kinds[want][1])) for want in self.conv.wanted
-        ]
+        x, weight, dy, parameter = views = [View.of(name, spec) for name, spec in named.items()]
+        dtype = parameter.dtype if parameter.dtype == accumulator(x.dtype) else x.dtype
+        gradients = {
+            "input": Spec(x.shape, x.dtype, channels_last=bool(self.conv.channels_last)),
+            "weight": Spec(weight.shape, dtype, channels_last=self.conv.rank > 1 and named["weight"].channels_last),
+        }
+        results = [gradients[want] for want in self.conv.wanted]
         written = {want: View.of(f"grad_{want}", spec) for want, spec in zip(self.conv.wanted, results)}
         parts = [_part(self.conv, *item, precision, input=x, weight=weight, grad_output=dy) for item in written.items()]
         buffers = tuple(view.buffer for view in (*views, *written.values()))
@@ -118,11 +131,10 @@ class FoldedCall(NamedTuple):
     def resolve(self, specs: Operands, precision: str = "full", out: Spec | None = None) -> Resolved:
         named = given(self, specs, "input", "weight")
         output = _output(self.conv, named["input"], named["weight"], named.get("bias"))
-        x, y, shape = View.of("input", named["input"]), View.of("output", output), named["weight"].shape
-        order = channels_last_order(len(shape)) if self.folding.channels_last else None
-        weight, bias = temporary("folded weight", shape, x.dtype, order), temporary("folded bias", shape[:1], x.dtype)
+        x, y = View.of("input", named["input"]), View.of("output", output)
         folding: Any
-        folding, buffers, _ = self.folding.resolve(specs[1:])
+        folding, buffers, results = self.folding.resolve(specs[1:])
+        weight, bias = map(_scratch, ("folded weight", "folded bias"), results)
         conv = _part(self.conv, "output", y, precision, input=x, weight=weight, bias=bias)
         problem = InOrder((folding._replace(new_weight=weight, new_bias=bias), conv))
         return Resolved(problem, (x.buffer, *buffers[:-2], y.buffer), (output,))

@@ -26,12 +26,12 @@ from .normalisation import NAMES
 
 class Layouts(NamedTuple):
     """Whether the result would be channels-last in PyTorch, and whether it is here. `conv` is the call with its
-    output in the layout that suits it, and `folded` with its output in the result's."""
+    output in the layout that suits it, and `folded` with its output in the result's, where a kernel can fold it."""
 
     natural: bool
     result: bool
     conv: ConvCall
-    folded: ConvCall
+    folded: ConvCall | None
     shape: Shape
 
 
@@ -43,8 +43,10 @@ def _layouts(call: ConvCall, input: Any, weight: Any, turned: bool, followed: bo
     natural = call.rank > 1 and (w.channels_last or (x.channels_last and not turned))
     inner = natural or turned or (call.rank > 1 and groups == 1 and shape[1] % 8 == 0)
     result = natural or (inner and followed)
-    conv, folded = call._replace(channels_last=inner), call._replace(channels_last=result, activation=activation)
-    return Layouts(natural, result, conv, folded, shape)
+    dense = Spec(w.shape, channels_last=w.channels_last).strides
+    folds = not call.transposed and all(n == 1 or s == d for n, s, d in zip(w.shape, w.strides, dense))
+    folded = call._replace(channels_last=result, activation=activation) if folds else None
+    return Layouts(natural, result, call._replace(channels_last=inner), folded, shape)
 
 
 def _tensors(layer: Any, *names: str) -> list[Any]:
@@ -96,15 +98,18 @@ def execute(block: Block, x: Tensor, turned: bool, followed: bool) -> tuple[Tens
 
     served = normalisation.has_kernels(x) and differentiation.ordinary((*parameters, *running))
     if served and (dtype := _working_type(x, weight, bias)):
-        layouts = _layouts(call, (x.shape, x.stride()), (weight.shape, weight.stride()), turned, followed, block[1])
+        layouts = _layouts(
+            call, (x.shape, x.stride()), (weight.shape, weight.stride()), turned, followed, block.activation
+        )
         turns, x = layouts.result and not layouts.natural, x if x.dtype is dtype else x.to(dtype)
+        recorded = differentiation.records((x, *parameters))
         if frozen:
-            if _foldable(conv, weight) and not differentiation.records((x, *parameters)):
+            if layouts.folded and not recorded:
                 folding = FoldingCall(float(norm.eps), NAMES[dtype], layouts.result or conv.groups == 1 < rank)
                 both = FoldedCall(layouts.folded, folding)
                 return normalisation.frozen_block(both, x, *parameters, *running[:2]), turns
         elif after := _normalisation(block, layouts, dtype):
-            whole = BlockCall(layouts.conv, after)
+            whole = BlockCall(layouts.conv, after, recorded)
             return normalisation.block(whole, layouts.natural or turned, (x, *parameters), running), turns
 
     call, x = call._replace(channels_last=False) if rank == 1 else call, x.contiguous() if turned else x
@@ -112,7 +117,3 @@ def execute(block: Block, x: Tensor, turned: bool, followed: bool) -> tuple[Tens
         weight, bias = normalisation.folded(conv, norm.eps, *parameters, *running[:2])
         return differentiation.apply(call._replace(activation=block.activation), (x, weight, None, bias, None)), False
     return block.unfused(differentiation.apply(call, (x, weight, None, bias, None)), first=1), False
-
-
-def _foldable(conv: Any, weight: Tensor) -> bool:
-    return not conv.transposed and (weight.is_contiguous() or weight.movedim(1, -1).is_contiguous())

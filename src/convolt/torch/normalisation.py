@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import runtime, settings
-from ..autodiff.torch import activate, differentiable, ordinary, records
+from ..autodiff.torch import activate, differentiable, ordinary
 from ..backends import backend
 from ..problem import ConvCall
 from ..problem.blocks import BlockCall, ConvGradientCall, FoldedCall
@@ -91,7 +91,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, ...]:
         moments, y, cast, *operands = ctx.saved_tensors
-        (conv, norm), asked, deeper = ctx.call, ctx.needs_input_grad[1:], torch.is_grad_enabled()
+        (conv, norm, _), asked, deeper = ctx.call, ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with settings.using(ctx.options._replace(strict=False) if ctx.options.algorithm else ctx.options):
             if deeper or not ordinary([change]):  # the gradient is itself being differentiated or mapped
                 inputs = [operand for operand, needed in zip(operands, asked) if needed]
@@ -115,8 +115,10 @@ class _Block(torch.autograd.Function):
 
 def block(call: BlockCall, last: bool, operands: Sequence[Any], running: Sequence[Any]) -> Tensor:
     """The `operands` and the `running` statistics are the call's. `last` is the layout of the input's gradient."""
-    if records(operands):
+    if call.keeps:
         return _Block.apply((call, last, running), *operands)
+    if _together(call.conv, operands[0]):
+        return _run(call, *operands, *running)
     return _forward(call, *operands, *running)[0]
 
 

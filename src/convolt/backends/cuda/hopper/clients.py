@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
-from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, round_up, temporary
+from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, temporary
 from ..device import Gpu
 from ..launch import Launch, TensorMap
 from ..portable.repair import repair
@@ -67,7 +67,7 @@ class Choice(NamedTuple):
 
 def shapes(rows: int, columns: int, promotes: bool) -> Iterator[tuple[int, int, int, int]]:
     """(consumers, tiles, columns, cluster) for a product of this size."""
-    counts = {cdiv(columns, cap) for cap in (256, 192, 160, 128, 96, 64, 32)}
+    counts = [cdiv(columns, cap) for cap in (256, 192, 160, 128, 96, 64, 32)]
     even = {round_up(cdiv(columns, count), 16 if count > 1 else 8) for count in counts}  # tiles start on sectors
     widths = sorted(even | (set(range(128, 257, 16)) if columns > 1024 else set()))
     for consumers, tiles in SHAPES:
@@ -161,7 +161,10 @@ class Client(ABC):
             yield self._schedule(choice, planner)
 
     def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
-        """Schedules that also take each column's statistics, over each of `sets` equal runs of rows."""
+        """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
+
+        A batch, if there is one, must be of rows and not of groups.
+        """
         self.allows = planner.allows
         choices = filter(None, (self._tallying(design, sets, planner.device) for design in self.designs()))
         return (self._schedule(choice, planner) for choice in planner.shortlist(choices, lambda choice: choice.cost))
@@ -169,8 +172,8 @@ class Client(ABC):
     def _tallying(self, d: Design, sets: int, gpu: Gpu) -> Choice | None:
         """Blocks keep their columns from tile to tile if they come in whole teams, one for each tile of columns."""
         channels, team = self.result.shape[5], d.column_tiles * d.cluster
-        tiles, ragged = divmod(self.result.size // channels // sets, 64 * d.consumers * d.tiles * d.cluster)
-        if self.suspect or d.batch > 1 or (ragged and sets > 1) or d.column_tiles * d.columns > BAND:
+        ragged = self.result.size // channels // sets % (64 * d.consumers * d.tiles * d.cluster)
+        if self.suspect or (sets > 1 and (ragged or d.batch > 1)) or d.column_tiles * d.columns > BAND:
             return None
         drain = ledgers.tallying(self.drain(d, self.result, self.epilogue))
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
@@ -179,7 +182,7 @@ class Client(ABC):
         registers = d.columns * d.tiles // 2 + SPARE_REGISTERS + ledgers.registers(drain, d.columns)
         if registers > rings.ROLES[d.consumers].consumer:
             return None
-        tiles += bool(ragged)
+        tiles = d.items // team // sets
         workers = min(sets * tiles, gpu.multiprocessors * fitted[2] // team)
         pieces = ledgers.pieces(drain, channels, sets, min(tiles, workers) * d.cluster * d.consumers)
         turns = Turns(ledgers.ledger(pieces), *map(divisor, (d.column_tiles, tiles, workers)), min(tiles, workers))
@@ -193,16 +196,16 @@ class Client(ABC):
         room = temporary("partials", (splits * pitch,), "float32")
         return room.restrided((*one.shape, splits), (*one.strides, pitch))
 
-    def _splits(self, design: Design, gpu: Gpu, room: int) -> set[int]:
+    def _splits(self, design: Design, gpu: Gpu, room: int) -> list[int]:
         """Counts that fill one wave, or the fewest waves that leave little idle."""
         items = design.items
         blocks = gpu.multiprocessors * (2 if design.consumers == 1 else 1)
         most = min(design.steps // 4, room // (4 * self.result.size + 1024))
         if design.share < 1 or most < 2 or items > 2 * blocks:
-            return {1}
+            return [1]
         wanted = tuple(min(waves * blocks // items, most) for waves in ((1, 2, 3) if items > 16 else (1,)))
         wanted += (wanted[0] // 2,) * (design.consumers == 1)
-        return {1} | {cdiv(design.steps, cdiv(design.steps, count)) for count in wanted if count > 1}
+        return distinct([1, *(cdiv(design.steps, cdiv(design.steps, count)) for count in wanted if count > 1)])
 
     def _fit(self, design: Design, drain: Drain, splits: int, gpu: Gpu) -> tuple[int, int, int] | None:
         """The stages, staging buffers and blocks that a multiprocessor's shared memory holds."""

@@ -5,7 +5,6 @@ past a multiple of 8, and whether it exists. Nothing here knows more of the geom
 configuration, and `K.drain` its `Drain`.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from ....problem import Epilogue, View
+from ....problem import Epilogue, View, gcd
 from .. import threads as t
 from ..epilogue import Finish, Strided, address, combine, finishing, strided
 from ..launch import TensorMap, Written
@@ -107,7 +106,7 @@ def choose_drain(
     repeats = bias is not None and not any(s and n > 1 for n, s in zip(bias.shape[1:5], bias.strides[1:5]))
     make = partial(Drain, plain=epilogue == Epilogue(), bias_repeats=repeats)
     chunk, cached = min(64, max(16, 1 << (columns - 1).bit_length())), result.nbytes < CACHED
-    along, across = math.gcd(result.vector(-1), k), math.gcd(result.vector(-2), w, run)
+    along, across = gcd(result.vector(-1), k), gcd(result.vector(-2), w, run)
     sectors = all(s * result.itemsize % 32 == 0 for n, s in zip(result.shape[:-2], result.strides) if n > 1)
     if interleaved:
         return make(False, False, 2, clocks=7 if sectors else 30)

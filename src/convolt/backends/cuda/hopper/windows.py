@@ -15,7 +15,7 @@ from triton.experimental import gluon
 
 from ....planning import Planner, Schedule
 from ....planning.correlation import Correlation, correlation, side_by_side
-from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary
+from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary, total
 from .. import threads as t
 from ..device import Gpu
 from ..launch import Const, TensorMap
@@ -218,7 +218,7 @@ class Correlating(Client):
         if 2 * extra > w.positions:
             return 1.0
         firsts = (w.before - j * w.dilation for j in range(w.taps))
-        missed = sum(
+        missed = total(
             max(f / w.stride - extra, 0) + max(w.positions - (f + w.size) / w.stride - extra, 0) for f in firsts
         )
         share = max(1 - missed / (w.taps * w.positions), 1 / w.taps)

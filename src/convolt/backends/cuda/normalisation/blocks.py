@@ -25,7 +25,8 @@ def _from_epilogue(problem: Normalised, planner: Planner[Gpu]) -> Iterator[Sched
     conv, norm = problem
     if conv.role == "forward" and conv.y.itemsize == 2 and conv.y.strides[1] == 1 and serves(conv, planner.device):
         copying = (algorithm for algorithm in planner.algorithms if algorithm.serves is Gather)
-        algorithms = (*copying, AS_GEMM, RELAYOUT, *hopper.tallying(norm.call.sets.rows(conv.batch)))
+        rewrites = (RELAYOUT, AS_GEMM) if conv.groups == 1 else (RELAYOUT,)
+        algorithms = (*copying, *rewrites, *hopper.tallying(norm.call.sets.rows(conv.batch)))
         for main in replace(planner, algorithms=algorithms).variants(conv):
             rest = normalising(norm, pieces_of(main), planner.device)
             yield chain(main, rest, main=main, why="statistics from the epilogue")

@@ -51,6 +51,7 @@ class Sweep(NamedTuple):
     along: int  # steps of one sample
     parts: int  # blocks that share a row's channels
     steps: int  # of one block
+    backwards: Const  # a sweep that sums nothing starts where the kernel before ended, which is still cached
 
 
 class Table(NamedTuple):
@@ -112,7 +113,8 @@ class Crossing:
         steps = max(steps, 2) if summing else min(steps, MOST_STEPS)
         channels, positions = self.channels // tile.channel_vector, self.positions // tile.position_vector
         width = self.channels // self.sets.groups
-        return Sweep(channels, positions, self.samples, self.rows, width, across, along, cdiv(total, steps), steps)
+        sizes = channels, positions, self.samples, self.rows, width, across, along, cdiv(total, steps), steps
+        return Sweep(*sizes, backwards=Const(not summing))
 
     def partials(self, sweep: Sweep, name: str, *numbers: int) -> View:
         return temporary(name, (self.channels, self.rows, sweep.parts, *numbers), "float32")
@@ -154,8 +156,9 @@ class Terms(NamedTuple):
 @triton.jit
 def share(sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> Share:
     """Every sweep starts with this, which also waits for the kernel before."""
-    rest = tl.program_id(0) // sweep.across
-    c = tl.program_id(0) % sweep.across * TILE[0] + tl.arange(0, TILE[0])[:, None]
+    block = tl.num_programs(0) - 1 - tl.program_id(0) if sweep.backwards else tl.program_id(0)
+    rest = block // sweep.across
+    c = block % sweep.across * TILE[0] + tl.arange(0, TILE[0])[:, None]
     row, part = rest // sweep.parts, rest % sweep.parts
     slot = (c.to(tl.int64) * sweep.rows + row) * sweep.parts + part
     last = tl.minimum((part + 1) * sweep.steps, sweep.samples * sweep.along)
