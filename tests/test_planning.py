@@ -110,4 +110,4 @@ def test_repeated_choices_give_the_right_sums(length, transposed):
         for i, shape in enumerate([(1, 16, length), (16, 16, 4), (16,)])
     )
     function, stride = (convolt.conv_transpose1d, 2) if transposed else (convolt.conv1d, 1)
-    check_chosen(Cuda("sm_90", 90), lambda planned: [planned.chosen()], function, x, w, bias, stride, 1)
+    check_chosen(Cuda("sm_90", 90), lambda planned: planned.candidates(guide=planned.guide())[:1], function, x, w, bias, stride, 1)

@@ -5,6 +5,7 @@ import operator
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
@@ -13,10 +14,10 @@ from .arrays import Library, find, library_of
 from .backends import Runner, backend
 from .backends.staging import Remote, staged
 from .errors import ArgumentError, ArgumentTypeError, DeviceError, Error
-from .planning import NoFit, Planner, Schedule, Step, lay_out
-from .planning.lengths import representative
+from .planning import NoFit, Planner, Schedule, Step, lay_out, lengths
 from .planning.planner import Route
-from .problem import Buffer, Call, GemmCall, Operands, Spec
+from .planning.recordings import Recordings
+from .problem import Buffer, Call, ConvCall, GemmCall, Operands, Spec
 from .settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
@@ -54,6 +55,7 @@ def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu:
         return None
 
 
+@dataclass(init=False, repr=False, eq=False)  # which lets a recording look into it
 class Program:
     """A call planned for certain operands and one device. Its kernels are loaded on first use."""
 
@@ -66,13 +68,13 @@ class Program:
         self.backend = backend(_backend_name(call.name, place, target, options.backend))
         self.device = self.backend.device(place, target, options.threads)
         self.staged = place == "cpu" and target is None and self.device.target != "cpu"
-        self.adopt(self.chosen(out))
+        self.adopt(self.candidates(guide=self.guide(out))[0])
 
-    def chosen(self, out: Spec | None = None) -> Schedule:
-        """The cheapest schedule. On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""
+    def guide(self, out: Spec | None = None) -> Route | None:
+        """On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""
         automatic = self.device.target.startswith("sm_") and not self.options.algorithm
-        similar = representative(self.call, self.specs, out) if automatic else None
-        return self.candidates(guide=similar and _route(*similar, self.options, self.device))[0]
+        similar = lengths.representative(self.call, self.specs, out) if automatic else None
+        return similar and _route(*similar, self.options, self.device)
 
     def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
         """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
@@ -101,8 +103,9 @@ class Program:
     def load(self, steps: Sequence[Step], kept: dict[Buffer, int] | None = None) -> Runner:
         """A runner that takes the addresses of the operands, the results, the workspace and the `kept` temporaries."""
         count, kept = len(self.buffers), kept or {}
+        layout = self.schedule.layout if steps is self.schedule.steps and not kept else lay_out(steps, kept)
         slots = {buffer: (i, 0) for i, buffer in enumerate(self.buffers)}
-        slots |= {buffer: (count, offset) for buffer, offset in lay_out(steps, kept).offsets.items()}
+        slots |= {buffer: (count, offset) for buffer, offset in layout.offsets.items()}
         slots |= {buffer: (count + 1, offset) for buffer, offset in kept.items()}
         runner = self.backend.load(steps, slots, self.device)
         if not self.staged:
@@ -144,6 +147,25 @@ class Program:
 
 
 _programs: dict[Hashable, Program] = {}
+_recordings = Recordings()
+
+
+def program_for(call: Call, specs: Operands, options: Options, target: str | None = None) -> Program:
+    """`Program(call, specs, options, target)`, but quickly for a 1-D convolution that has met lengths like these."""
+    if type(call) is not ConvCall or call.rank != 1:
+        return Program(call, specs, options, target)
+    layer, numbers = lengths.taken_apart(call, specs)
+
+    def stretched(*numbers: int) -> Program:
+        program = Program(*lengths.put_together(layer, iter(numbers)), options, target)
+        for step in program.schedule.steps:
+            step.flat  # type: ignore[attr-defined]  # noqa: B018 (cached, and so recorded too)
+        return program
+
+    program, place = _recordings.replay((layer, options, target), numbers)
+    if program is None and (program := Program(call, specs, options, target)).guide():
+        _recordings.missed(place, numbers, stretched)
+    return program
 
 
 def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> Program:
@@ -180,7 +202,7 @@ def effective(call: Call, library: Library, like: Any) -> Options:
 def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:
     """A new program for these plain arrays, under the options in force."""
     specs = [None if array is None else library.spec(array) for array in arrays]
-    program = Program(call, specs, effective(call, library, like))
+    program = program_for(call, specs, effective(call, library, like))
     if program.options.tune:
         program.tune(library, like, addresses)
     return program

@@ -1,23 +1,26 @@
 """Audio meets a new length on every call. Lengths fall into classes, and one member is searched for them all."""
 
-import math
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
-from ..problem import Call, ConvCall, Operands, Spec, round_up
+from ..problem import Call, ConvCall, Operands, Spec, gcd, round_up
 from ..problem.views import dense_strides
 
 Similar = tuple[ConvCall, tuple[Spec | None, ...], Spec | None]
 SHORTEST = 64  # shorter convolutions differ too much from their neighbours
 RANGES = 2  # of lengths in an octave; a power of two
+_LONG = ("input", "output", "grad_output", "residual")  # the arrays whose last axis is the length
 
 
 def _alignment(length: int) -> int:
     """What kernels make of a length: whole vectors of up to 8 elements, or whole boxes of 64."""
-    return 64 if length % 64 == 0 else math.gcd(length, 8)
+    return 64 if length % 64 == 0 else int(gcd(length, 8))
 
 
 def _longest(length: int) -> int:
     """The end of the range that holds a length."""
-    return round_up(length, max((1 << length.bit_length()) // (2 * RANGES), 1))
+    return int(round_up(length, max((1 << length.bit_length()) // (2 * RANGES), 1)))
 
 
 def _stretched(spec: Spec, length: int) -> Spec | None:
@@ -39,16 +42,47 @@ def representative(call: Call, specs: Operands, out: Spec | None) -> Similar | N
         return None
     if not call.transposed and axis.after < 0:  # how much input is left over matters little
         axis = axis._replace(size=axis.size - (-axis.after - 1) // 8 * 8)
-    for count in range(_longest(axis.out), axis.out - 1, -1):
-        size = axis.size + (count - axis.out) * axis.stride
-        if _alignment(count) == _alignment(axis.out) and _alignment(size) == _alignment(axis.size):
+    rest, alignments = int(axis.size - axis.out * axis.stride), (_alignment(axis.out), _alignment(axis.size))
+    for count in itertools.count(_longest(axis.out), -1):
+        size = count * axis.stride + rest
+        if (_alignment(count), _alignment(size)) == alignments:
             break
     before, after = (count, size) if call.transposed else (size, count)
-    lengths = {"input": before, "output": after, "grad_output": after, "residual": after}
     found = [*specs, out]
     for i, name in enumerate((*call.operands, call.wanted[0])):
-        if name in lengths and (spec := found[i]) and spec.shape[-1:] > (1,):
-            found[i] = _stretched(spec, lengths[name])
+        if name in _LONG and (spec := found[i]) and spec.shape[-1:] > (1,):
+            found[i] = _stretched(spec, before if name == "input" else after)
             if found[i] is None:
                 return None
     return call._replace(input_shape=call.input_shape and (*input[:-1], before)), tuple(found[:-1]), found[-1]
+
+
+def taken_apart(call: ConvCall, specs: Operands) -> tuple[tuple[Any, ...], list[int]]:
+    """What the calls of one layer have in common, and their lengths.
+
+    Strides are given as so many lengths and a rest, which for a dense array do not depend on the length.
+    """
+    lengths, arrays = [], list[Any]()
+    for name, spec in zip(call.operands, specs):
+        if spec and name in _LONG and spec.shape[-1:] > (1,):
+            lengths.append(length := spec.shape[-1])
+            strides = tuple([divmod(stride, length) for stride in spec.strides])
+            arrays.append((spec.shape[:-1], strides, spec.dtype, spec.device, spec.align))
+        else:
+            arrays.append(spec)
+    if call.input_shape:
+        lengths.append(call.input_shape[-1])
+        call = call._replace(input_shape=(*call.input_shape[:-1], 0))
+    return (call, *arrays), lengths
+
+
+def put_together(layer: tuple[Any, ...], lengths: Iterator[int]) -> tuple[ConvCall, list[Spec | None]]:
+    """The inverse of `taken_apart`."""
+    call, *specs = layer
+    for i, array in enumerate(specs):
+        if type(array) is tuple:
+            (shape, strides, dtype, device, align), length = array, next(lengths)
+            specs[i] = Spec(
+                (*shape, length), dtype, [n * length + rest for n, rest in strides], device=device, align=align
+            )
+    return call._replace(input_shape=call.input_shape and (*call.input_shape[:-1], next(lengths))), specs

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from ..problem import Buffer, Problem, View, round_up
-from .memory import GRAIN, Step, lay_out
+from ..problem import Buffer, Problem, View, round_up, total
+from .memory import GRAIN, Layout, Step, lay_out
 
 Tile = TypeVar("Tile")
 Route = frozenset[tuple[str, Hashable]]
@@ -40,20 +40,25 @@ class Schedule:
     route: Route = frozenset()
 
     @cached_property
+    def layout(self) -> Layout:
+        return lay_out(self.steps)
+
+    @property
     def workspace(self) -> int:
-        return lay_out(self.steps).nbytes
+        return self.layout.nbytes
 
 
 def chain(*parts: Schedule, main: Schedule, why: str = "") -> Schedule:
     """Run `parts` in order; `main` is the one that gives the whole its name and tiles."""
     steps = tuple(step for part in parts for step in part.steps)
-    cost, route = sum(part.cost for part in parts), main.route.union(*(part.route for part in parts))
+    cost, route = total(part.cost for part in parts), main.route.union(*(part.route for part in parts))
     return replace(main, steps=steps, cost=cost, why="; ".join(filter(None, (why, main.why))), route=route)
 
 
 def _subject(problem: Any) -> str:
     """What tells the parts of one plan apart, whatever their sizes."""
-    return " ".join([type(problem).__name__, *(view.buffer.name for view in problem if type(view) is View)])
+    names = [view.buffer.name for view in problem if type(view) is View]
+    return " ".join([type(problem).__name__, *names, *map(_subject, getattr(problem, "parts", ()))])
 
 
 class Algorithm(NamedTuple):

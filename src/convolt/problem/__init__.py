@@ -4,7 +4,7 @@ from .calls import Call, Operands, Resolved
 from .convolution_call import ConvCall
 from .gemm_call import GemmCall
 from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, InOrder, Problem, SummedCopy, Together
-from .symbols import gcd
+from .symbols import distinct, gcd, total
 from .unfold_call import UnfoldCall
 from .views import ITEMSIZE, Buffer, Spec, View, accumulator, cdiv, round_up, temporary
 
@@ -32,7 +32,9 @@ __all__ = [
     "View",
     "accumulator",
     "cdiv",
+    "distinct",
     "gcd",
     "round_up",
     "temporary",
+    "total",
 ]

@@ -7,8 +7,10 @@ gets it and leaves a guard on that value. A trace therefore holds for exactly th
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+MOST_LINES = 20000
 
 
 class Line(NamedTuple):
@@ -19,6 +21,10 @@ class Line(NamedTuple):
     operands: Sequence[Any] = ()
 
 
+class TooLong(Exception):
+    """Repeating this much would save little."""
+
+
 class Trace:
     def __init__(self) -> None:
         self.lines: list[Line] = []
@@ -27,6 +33,8 @@ class Trace:
 
     def note(self, function: Callable[..., Any], *operands: Any) -> "Symbol":
         assert self.open, "a symbol outlived its trace"
+        if len(self.lines) > MOST_LINES:
+            raise TooLong
         symbol = Symbol(self, function(*[o.value if type(o) is Symbol else o for o in operands]))
         self.lines.append(Line(symbol, function, operands))
         return symbol
@@ -38,6 +46,10 @@ class Trace:
             self._known[key] = self.note(function, *numbers)
         return self._known[key]
 
+    def close(self) -> None:
+        """Lines and symbols refer to each other, so this also frees them at once."""
+        self.lines, self._known, self.open = [], {}, False
+
 
 def plain(number: Any) -> Any:
     """The value of a symbol that a guard has fixed; anything else as it is."""
@@ -46,6 +58,8 @@ def plain(number: Any) -> Any:
 
 def apply(function: Callable[..., Any], *numbers: Any) -> Any:
     """`function(*numbers)` as one operation, for a function that would otherwise fix its arguments."""
+    if Symbol not in map(type, numbers):
+        return function(*numbers)
     for number in numbers:
         if type(number) is Symbol and not number.fixed:
             return plain(number.trace.once(function, [*map(plain, numbers)]))
@@ -54,6 +68,24 @@ def apply(function: Callable[..., Any], *numbers: Any) -> Any:
 
 def gcd(*numbers: int) -> int:
     return apply(math.gcd, *numbers)
+
+
+def _sum(*numbers: float) -> float:
+    return sum(numbers)
+
+
+def total(numbers: Iterable[float]) -> float:
+    """`sum` for floats. From Python 3.12 on, `sum` rounds plain floats otherwise than anything else."""
+    return apply(_sum, *numbers)
+
+
+def distinct(numbers: Iterable[int]) -> list[int]:
+    """In place of a set, which would fix them."""
+    found: list[int] = []
+    for number in numbers:
+        if number not in found:
+            found.append(number)
+    return found
 
 
 def _binary(function: Callable[[Any, Any], Any], neutral: int | None = None, reflected: bool = False) -> Any:

@@ -12,7 +12,7 @@ from ..arrays import torch as tensors
 from ..backends import backend
 from ..errors import ArgumentError, Error
 from ..problem import ConvCall
-from ..runtime import Program
+from ..runtime import Program, program_for
 from ..settings import Options
 
 GRADIENTS = ("input", "weight", "bias")
@@ -84,7 +84,7 @@ def program(call: ConvCall, operands: Sequence[Tensor | None], options: Options)
         options = options._replace(threads=options.threads or torch.get_num_threads())
     specs = [None if tensor is None else tensors.spec(tensor) for tensor in operands]
     try:
-        return Program(call, specs, options)
+        return program_for(call, specs, options)
     except Error:
         try:
             call.resolve(specs)

@@ -84,7 +84,7 @@ class Flat(NamedTuple):
         for value in values:
             kind = value.__class__
             if kind is Const:
-                form.append(value.value if type(value.value) is int else text_of(value.value))
+                form.append(value.value if value.value.__class__ is int else text_of(value.value))
             elif kind is View or kind is Written:
                 view = value if kind is View else value.view
                 passed.append(value)

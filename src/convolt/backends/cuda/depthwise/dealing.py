@@ -1,10 +1,9 @@
 """Lays a channels-first problem out for the `planes` kernels: patches to threads, and runs to shared memory."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ....problem import Conv, View, cdiv, round_up
+from ....problem import Conv, View, cdiv, gcd, round_up
 from ..launch import Const, Wide, Written
 from ..portable.tiling import Divisor, divisor, power_of_two
 from .patches import Format, Shape, Window, windows
@@ -35,7 +34,7 @@ class Tensor(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return Format(self.view.dtype, math.gcd(self.view.vector(4), self.view.shape[4]))
+        return Format(self.view.dtype, gcd(self.view.vector(4), self.view.shape[4]))
 
     @property
     def flat(self) -> bool:
@@ -109,7 +108,7 @@ class Dealing:
         self.total, self.down, self.along = (cdiv(size, reach.outs) for size, reach in zip(sizes, self.reaches))
         self.patches = self.down * self.along
         if shape.banded and parts[0].batched:  # small planes fill a warp with several images
-            self.outer = math.gcd(self.total, max(8 // power_of_two(self.patches), 1))
+            self.outer = gcd(self.total, max(8 // power_of_two(self.patches), 1))
             self.tensors, self.total = tuple(tensor.abreast(self.outer) for tensor in parts), self.total // self.outer
         self.lines = all(tensor.view.shape[3] == 1 for tensor in parts)
 

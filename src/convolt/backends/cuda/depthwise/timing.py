@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....problem import cdiv
+from ....problem import cdiv, distinct, total
 from ..device import Gpu
 from ..launch import LAUNCH_COST
 
@@ -62,14 +62,14 @@ class Work(NamedTuple):
         waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
         return LAUNCH_COST + LATENCY + _blended((busy, memory, waiting))
 
-    def chunkings(self, gpu: Gpu, blocks: int, total: int, lag: float, overlap: float) -> list[tuple[float, int]]:
-        """The time and the steps of each way to cut up `total` steps. Every chunk takes `lag` more, and reads
+    def chunkings(self, gpu: Gpu, blocks: int, whole: int, lag: float, overlap: float) -> list[tuple[float, int]]:
+        """The time and the steps of each way to cut up `whole` steps. Every chunk takes `lag` more, and reads
         `overlap` steps' worth that the next one has long since read."""
-        counts = {cdiv(total, steps) for steps in LENGTHS} | {1, 2, 3, 4, 6}
-        cuts = {(cdiv(total, steps), steps) for steps in (cdiv(total, count) for count in counts)}
+        counts = [*(cdiv(whole, steps) for steps in LENGTHS), 1, 2, 3, 4, 6]
+        cuts = [(cdiv(whole, steps), steps) for steps in distinct(cdiv(whole, count) for count in counts)]
         return sorted((self.time(gpu, blocks * n, steps + lag, overlap * (n - 1) / n), steps) for n, steps in cuts)
 
 
 def _blended(times: Sequence[float]) -> float:
     """Activities that hide each other, though never perfectly."""
-    return float(sum(time**4 for time in times) ** 0.25)
+    return total([time**4 for time in times]) ** 0.25

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ....problem import total
 from ..device import Gpu
 
 
@@ -53,7 +54,7 @@ class Copies(NamedTuple):
 
 def _softly(r: Rates, *times: float) -> float:
     """Activities that overlap: the longest, and a little more where others come close."""
-    return sum(time**r.softness for time in times) ** (1 / r.softness)
+    return total([time**r.softness for time in times]) ** (1 / r.softness)
 
 
 def _multiplying(r: Rates, count: float, columns: int, nbytes: float) -> float:
@@ -89,7 +90,7 @@ class Piping(NamedTuple):
         if self.consumers == 1 and not self.overlapping:
             multiplying += r.stage + self.promotes * (100 + self.columns)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
-        copying = sum(copies.clocks(r) for copies in self.copies)
+        copying = total([copies.clocks(r) for copies in self.copies])
         step = _softly(r, multiplying, copying, waiting) + r.traffic * copying
         running, storing = (
             self.steps * step * r.cluster ** ((self.cluster - 1) * self.gathers),

@@ -125,7 +125,7 @@ class Slicer:
         def planes(length: int) -> float:
             return cdiv(patches * cdiv(along.positions, length), crews) * (length + warming + 0.5)
 
-        segments = [min(max(rounds * crews // patches, 1), along.positions) for rounds in range(1, 9)] + [1, 2, 3]
+        segments = [max(rounds * crews // patches, 1) for rounds in range(1, 9)] + [1, 2, 3]
         length = min({cdiv(along.positions, count) for count in segments}, key=planes)
         columns, source = h.tiles * h.blocks * h.columns, self.form.source
         outputs = self.form.phases * self.problem.result.shape[1]

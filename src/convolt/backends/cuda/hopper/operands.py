@@ -1,9 +1,8 @@
 """How a wgmma operand lies in shared memory, and what TMA asks of the tensor that it comes from."""
 
-import math
 from dataclasses import dataclass
 
-from ....problem import ITEMSIZE, Conv, View, cdiv, round_up
+from ....problem import ITEMSIZE, Conv, View, cdiv, gcd, round_up
 
 STEP = 32  # bytes of the summed axis that one wgmma takes
 WIDTHS = (32, 64, 128)  # bytes in a swizzled row
@@ -75,7 +74,7 @@ def mappable(view: View) -> bool:
 def straddles(view: View, axis: int, width: int, grouped: Conv | None = None) -> bool:
     """Whether rows of `width` bytes, which follow each other along `axis`, start off their own alignment."""
     group = view.shape[-1] // grouped.groups if grouped and grouped.groups > 1 else 0
-    return math.gcd(view.strides[axis], group) * view.itemsize % width != 0
+    return gcd(view.strides[axis], group) * view.itemsize % width != 0
 
 
 def row_widths(nbytes: int) -> set[int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from ....planning import Planner
+from ....problem import total
 from ..device import Gpu
 from ..launch import LAUNCH_COST
 from .nests import Operand
@@ -43,7 +44,7 @@ def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile
 
 def overlapped(*times: float) -> float:
     """Activities that hide each other, though never perfectly."""
-    return max(times) + 0.12 * (sum(times) - max(times))
+    return max(times) + 0.12 * (total(times) - max(times))
 
 
 def fma_slowdown(gpu: Gpu, dtype: str) -> int:

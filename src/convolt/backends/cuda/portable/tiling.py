@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ....problem import View, cdiv
+from ....problem import View, cdiv, gcd
 from ....problem.views import ALIGNMENT, Shape
 from ..epilogue import Finish, finishing
 from ..launch import Const, Wide, Written
@@ -100,7 +100,7 @@ class Output(NamedTuple):
 def divisor(size: int) -> Divisor:
     shift = (size - 1).bit_length()
     magic = (2**32 * (2**shift - size)) // size + 1
-    return Divisor(size, magic - 2**32 * (magic >= 2**31), shift, Const(True))
+    return Divisor(size, (magic + 2**31) % 2**32 - 2**31, shift, Const(True))
 
 
 def power_of_two(n: int) -> int:
@@ -158,7 +158,7 @@ class Tiling:
                 if bound.steps[axes[0]] != 1 or bound.divisor != 1 or operand.mode != "zeros":
                     return 1
                 multiples += [bound.start, bound.size, self.sides[side][0][1], *(bound.steps[a] for a in others)]
-        width = math.gcd(max(view.buffer.align // view.itemsize, 1), *multiples)
+        width = gcd(max(view.buffer.align // view.itemsize, 1), *multiples)
         return width if width * view.itemsize >= ALIGNMENT // 2 else 1
 
     def distance(self, operand: Operand, side: int) -> float:
@@ -187,7 +187,7 @@ class Tiling:
         """Bands keep the operands that a wave of blocks reads few enough for the cache."""
         rows, columns = cdiv(self.counts[ROWS], tile[0]), cdiv(self.counts[COLUMNS], tile[1])
         fast, slow = (rows, columns) if down else (columns, rows)
-        band = math.gcd(slow, 8 if fast > 8 else 1).bit_length() - 1
+        band = gcd(slow, 8 if fast > 8 else 1).bit_length() - 1
         return Order(divisor(fast), band if banded else Const(0), Const(down))
 
     def _by_side(self, vector: Shape, reach: int, steps: bool = False) -> Any:
