@@ -34,10 +34,10 @@ LAYERS = {
     "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16"),
     "pixels": Layer("input weight", (3, 120, 9, 11), (120, 24, 3, 3), LAST),
     "merged": Layer("forward weight", (3, 40, 17, 12), (40, 4, 3, 3), LAST),
-    "strided": Layer("forward", (2, 24, 19, 20), (48, 8, 3, 3), geometry=(2, 1, 1)),
+    "strided": Layer("input", (2, 24, 19, 20), (48, 8, 3, 3), geometry=(2, 1, 1)),
     "dilated": Layer("weight", (2, 24, 12, 13), (16, 6, 2, 3), ("last", "first"), (1, (3, 0), (2, 3))),
     "wide groups": Layer("forward", (2, 96, 6, 8), (96, 48, 3, 3), LAST),
-    "lines": Layer("forward weight", (2, 24, 1001), (48, 8, 11), geometry=(2, 5, 1)),
+    "lines": Layer("forward", (2, 24, 1001), (48, 8, 11), geometry=(2, 5, 1)),
 }
 
 
@@ -63,11 +63,9 @@ def check_pass(name, layer, spoil=lambda array: array):
     return check(getattr(convolt.grad, f"conv{rank}d_{name}"), *operands, *geometry)
 
 
-def _passes(layer):
-    return [name for name in PASSES if name in layer.passes or (GPU and (name != "input" or layer.geometry[0] == 1))]
-
-
-@pytest.mark.parametrize(("layer", "name"), [(key, name) for key, layer in LAYERS.items() for name in _passes(layer)])
+@pytest.mark.parametrize(
+    ("layer", "name"), [(key, name) for key, layer in LAYERS.items() for name in PASSES if GPU or name in layer.passes]
+)
 def test_pass(layer, name):
     check_pass(name, LAYERS[layer])
 

@@ -1,124 +1,72 @@
-"""Says which layers the kernels serve, and turns a `Tiling` into launches."""
+"""Turns a `Tiling` into launches."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from ....planning import Algorithm, Planner, Schedule, chain
-from ....problem import Axis, Conv, Gather, View, cdiv, temporary
+from ....problem import Conv, Gather, View, cdiv, temporary
 from ..depthwise.finals import repaired
-from ..depthwise.stencil import Rule
 from ..device import Gpu
 from ..epilogue import Strided, finishing
 from ..launch import Const, Launch, Wide, Written
 from ..portable.tiling import divisor
 from .kernels import Share, grouped_forward, grouped_weight
+from .layers import Layer, flattened, layer_of
 from .staging import Side
-from .tables import Layout, Unit, plan
-from .tiling import Layer, Tensor, Tiling, tasks, tilings
-
-MOST_OCTETS = 8  # of a unit
-
-
-def _flattened(view: View, lines: bool) -> View:
-    """Without the depth axis. A sequence becomes one column, so that bands can cut it."""
-    view = view.select(-3 % len(view.shape), 0)
-    return view.swap(-1, -2) if lines else view
-
-
-def _is_lines(problem: Conv) -> bool:
-    return max(problem.axes[1][:3]) == 1 and not problem.before[1]
-
-
-def _tensor(view: View, axes: tuple[Axis, ...], octets: int, written: bool) -> Tensor | None:
-    flat = view.merge(2, 5)
-    if flat is None or min(flat.strides) < 0 or flat.select(0, 0).reach[1] >= 2**28:
-        return None
-    planar = flat.vector(1) < 8
-    if planar and (flat.vector(2) == 0 or (flat.align < 4 and not written)):
-        return None
-    return Tensor(flat, axes, planar, octets, written)
-
-
-def _is_packed(w: View) -> bool:
-    """Whether each group's filter fills an aligned run of memory, in any order, and the runs follow each other."""
-    size = 1
-    for stride, n in [*sorted((abs(s), n) for s, n in zip(w.strides[1:], w.shape[1:])), (w.strides[0], w.shape[0])]:
-        if n > 1 and stride != size:
-            return False
-        size *= n
-    return w.restrided((), (), w.reach[0]).align == 16
-
-
-def layer_of(problem: Conv) -> Layer | None:
-    """None for a layer that the kernels do not serve. A data gradient arrives as a forward pass, from `phases`."""
-    weight, epilogue, (depth, *axes) = problem.role == "weight", problem.epilogue, problem.axes
-    unit = Unit(8 // math.gcd(8, problem.c, problem.k), problem.c, problem.k)
-    if (
-        problem.role == "data"
-        or problem.dtype not in ("float16", "bfloat16")
-        or problem.padding_mode != "zeros"
-        or min(problem.groups, problem.c, problem.taps) == 1
-        or problem.groups % unit.merged
-        or max(unit.inputs, unit.outputs) > MOST_OCTETS
-        or max(depth[:3]) > 1
-        or depth.before
-        or max(max(axis.span, axis.stride, abs(axis.before), axis.after) for axis in axes) > 256
-        or max(problem.w.size * unit.merged, problem.pixels) >= 2**30
-    ):
-        return None
-    if not weight:
-        bias = epilogue.bias and epilogue.bias.select(1, 0)
-        if problem.y.dtype != problem.dtype or not _is_packed(problem.w) or (bias and any(bias.reach)):
-            return None
-    axes = axes[::-1] if _is_lines(problem) else axes
-    x = _tensor(problem.x, tuple(axes), unit.inputs, False)
-    y = _tensor(problem.y, tuple(Axis(axis.out, axis.out, 1, 1, 1, 0) for axis in axes), unit.outputs, not weight)
-    residual = epilogue.residual is not None and not weight
-    return x and y and Layer(weight, x, y, unit, problem.groups // unit.merged, residual)
+from .tables import Layout, plan
+from .tiling import Tiling, tasks, tilings
 
 
 def _side(layer: Layer, tiling: Tiling, which: int, offset: int) -> tuple[Side, Layout]:
-    """x or y, as a kernel argument and at compile time."""
-    tensor, (rows, columns), units = (layer.x, layer.y)[which], tiling.task.patch, tiling.crew.units
-    (down, across), view, pixels, high = tensor.axes, tensor.view, tiling.pixels[which], tiling.down * rows
-    last = (cdiv(across.out, columns) - 1) * columns * across.stride
-    edges = [n for n in tensor.offsets(1, columns) if layer.weight or n < 0 or last + n >= tensor.width]
-    ragged = tensor.vector(high) == 1 and not tensor.written
-    vector, words = tensor.vector(high) + ragged, tensor.words(columns, layer.weight)
-    pitch = tensor.pitch(pixels, units)
+    """The source or the dense tensor, as a kernel argument and at compile time."""
+    patched, band, units = tiling.task.sides[which], tiling.bands[which], tiling.crew.units
+    (view, width, _, planar, octets, written), (rows, columns) = patched.tensor, patched.reaches
     side = Side(
-        pointer=Written(view) if tensor.written else view,
+        pointer=Written(view) if written else view,
         batch_stride=Wide(view.strides[0] * (view.shape[0] > 1)),
-        stride=view.strides[1 if tensor.planar else 2],
+        stride=view.strides[1 if planar else 2],
         channels=view.shape[1],
         size=view.shape[2],
-        width=tensor.width if tensor.width > 1 else Const(1),
-        lead=-down.before * tensor.width - across.before,
-        advance=high * down.stride * tensor.width,
-        pixels=pixels,
-        pitch=pitch if tensor.planar else Const(pitch),
+        width=width if width > 1 else Const(1),
+        lead=rows.lead * width + columns.lead,
+        advance=band.advance,
+        pixels=band.pixels,
+        pitch=band.pitch(units) if planar else Const(band.pitch(units)),
         offset=offset,
     )
-    return side, Layout(tensor.planar, 8 * tensor.octets * units, vector, ragged, words, tuple(edges))
+    last = (cdiv(layer.dense.width, columns.outs) - 1) * columns.ins
+    edges = tuple(n for n in patched.offsets(1) if layer.weight or n < 0 or last + n >= width)
+    ragged = planar and view.vector(2) < band.vector
+    return side, Layout(planar, 8 * octets * units, band.vector, ragged, patched.words, (rows.ins, columns.ins), edges)
+
+
+def _summing(problem: Conv, layer: Layer, partials: View) -> Gather:
+    """From (part, unit, taps..., group, c, group, k), of which only a group with itself counts."""
+    part, unit, *taps, group, c, again, k = partials.strides
+    shape = (layer.units, layer.unit.merged, *problem.w.shape[1:], partials.shape[0])
+    source = partials.restrided(shape, (unit, group + again, k, c, *taps, part))
+
+    def split(view: View) -> View:
+        return view.split(0, *shape[:2])
+
+    return Gather.copy(source, split(problem.w), problem.epilogue.map(split))
 
 
 def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu]) -> Schedule:
     gpu, unit, crew, patch, stages = planner.device, layer.unit, tiling.crew, tiling.task.patch, tiling.stages
-    (rows, across), slabs, lines = layer.patches(patch), cdiv(layer.units, crew.units), _is_lines(problem)
+    (rows, across), slabs = map(cdiv, layer.sizes, patch), cdiv(layer.units, crew.units)
     bands, blocks, warps = cdiv(rows, tiling.down), slabs * tiling.workers, crew.threads // 32
+    nbytes = [band.nbytes(crew.units) for band in tiling.bands]
     x, source = _side(layer, tiling, 0, 0)
-    y, dense = _side(layer, tiling, 1, tiling.nbytes[0] * (1 if layer.weight else stages))
+    y, dense = _side(layer, tiling, 1, nbytes[0] * (1 if layer.weight else stages))
     dealt = tiling.workers, problem.batch * bands, divisor(bands), tiling.down, divisor(across), rows
-    share = Share(layer.units, divisor(slabs), *dealt, sum(tiling.nbytes[: 1 + layer.weight]))
-    rules = tuple(Rule.of(axis, False) for axis in layer.x.axes)
+    share = Share(layer.units, divisor(slabs), *dealt, sum(nbytes[: 1 + layer.weight]))
     arguments: dict[str, Any] = {"x": x, "y": y, "share": share, "WAITS": gpu.sm >= 90}
-    arguments["P"] = plan(layer.weight, problem.dtype, rules, patch, unit, crew, (source, dense), stages)
+    arguments["P"] = plan(layer.weight, problem.dtype, layer.source.rules, unit, crew, (source, dense), stages)
 
     def launched(kernel: Any, **more: Any) -> Schedule:
-        launch = Launch(
-            kernel, (blocks,), arguments | more, warps, 1, tiling.registers, tiling.shared, waits=gpu.sm >= 90
-        )
+        registers = min(512 // cdiv(warps * tiling.resident, 4) // 8 * 8, 255)
+        launch = Launch(kernel, (blocks,), arguments | more, warps, 1, registers, tiling.shared, waits=gpu.sm >= 90)
         why = "bands of rows move in their own layout, and the filter stays in registers"
         why += f"; {unit.merged} groups to a block-diagonal tile" * (unit.merged > 1)
         tiles = {"patch": f"{patch[0]}x{patch[1]}", "rows": tiling.down * patch[0], **crew._asdict()}
@@ -128,26 +76,13 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         shape = (tiling.workers, layer.units, *problem.w.shape[3:], unit.merged, unit.c, unit.merged, unit.k)
         partials = temporary("partials", shape, "float32")
         main = launched(grouped_weight, partials=Written(partials))
-        steps = partials.strides
-        diagonal = (steps[1], steps[5] + steps[7], steps[8], steps[6], *steps[2:5], steps[0])
-        source_view = partials.restrided((layer.units, unit.merged, *problem.w.shape[1:], shape[0]), diagonal)
-
-        def split(view: View) -> View:
-            return view.split(0, layer.units, unit.merged)
-
-        total = planner.beside(partials).best(Gather.copy(source_view, split(problem.w), problem.epilogue.map(split)))
-        main = chain(main, total, main=main)
-        overhang = any(axis.out % n for axis, n in zip(layer.x.axes, patch))
+        main = chain(main, planner.beside(partials).best(_summing(problem, layer, partials)), main=main)
+        overhang = any(size % n for size, n in zip(layer.sizes, patch))  # its zeros meet real pixels
         return repaired(problem, main, None, gpu) if overhang else main
     flags = temporary("flags", (blocks * warps,), "int32") if unit.merged > 1 else None
-    w = _flattened(problem.w, lines)
-    main = launched(
-        grouped_forward,
-        w=Strided(w, w.strides),
-        origin=-w.reach[0],
-        how=finishing(problem.epilogue, problem.dtype, lambda view: _flattened(view, lines)),
-        flags=flags and Written(flags),
-    )
+    w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
+    how = finishing(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
+    main = launched(grouped_forward, w=Strided(w, w.strides), how=how, flags=flags and Written(flags))
     return repaired(problem, main, flags, gpu) if flags else main
 
 

@@ -1,4 +1,4 @@
-"""The kernels: one for forward passes, and one for weight gradients.
+"""The kernels: one for forward and transposed passes, and one for weight gradients.
 
 A block keeps one slab of groups and takes bands of rows, whose copies run ahead of the arithmetic. A warp keeps the
 filter of one `Unit`, or its sums, in registers. Pixels may lie in a tensor-core operand in any order, so each thread
@@ -15,7 +15,7 @@ from ..depthwise.runs import following
 from ..epilogue import Finish, Strided, address, combine
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
-from .staging import Item, Side, Window, corners, inside, move, read, spot
+from .staging import Item, Side, Window, corners, inside, move, read, spot, window
 
 RESERVED = tl.constexpr(128)  # bytes at the start of shared memory
 
@@ -78,22 +78,13 @@ def _patches(share: Share, me: Warp, item: Item) -> tl.tensor:
 
 
 @gluon.jit
-def _window(
-    side: Side, start: tl.tuple, top: tl.tensor, row: tl.tensor, column: tl.tensor, live: tl.tensor, L: tl.constexpr
-) -> Window:
-    """The window at a row and column of the band that starts at row `top`. Unless it is `live`, it is all edges."""
-    shift = spot(side, row * side.width + column, 0, L)
-    return Window(t.added(start, shift), top + row, tl.where(live, column, -(2**30)))
-
-
-@gluon.jit
-def _filter(w: Strided, room: tl.tensor, origin: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
+def _filter(w: Strided, room: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
     """This thread's fragments of the slab's filter, which lies in `room`. Merged groups make it block-diagonal."""
     lane, held = t.thread_id() & 31, t.filled(0, 0)
     for n in tl.static_range(P.outputs):
         out = (me.part * P.outputs + n) * 8 + (lane >> 2)
         group = out // P.k if P.merged > 1 else 0
-        start = origin + (me.unit * P.merged + group) * w.strides[0] + (out - group * P.k) * w.strides[1]
+        start = (me.unit * P.merged + group) * w.strides[0] + (out - group * P.k) * w.strides[1]
         for i in tl.static_range(len(P.chunks)):
             tap, halves = start + P.chunks[i][0] * w.strides[3] + P.chunks[i][1] * w.strides[4], t.filled(0, 0)
             for half in tl.static_range(2):
@@ -186,14 +177,13 @@ def grouped_forward(
     x: Side,
     y: Side,
     w: Strided,
-    origin: tl.tensor,
     how: Finish,
     flags: tl.tensor,
     share: Share,
     P: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    """The filter's first element is `origin` past its lowest. It passes through y's tile."""
+    """Reads x and writes y; for a data gradient they change places. The filter passes through y's tile."""
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
     SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
     room, first = shared + y.offset, me.slab * P.units
@@ -202,7 +192,7 @@ def grouped_forward(
     for start in tl.static_range(0, P.units * SIZE, 8 * P.threads):
         at = start + 8 * t.thread_id()
         wanted = at < tl.minimum(share.units - first, P.units) * SIZE
-        t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at - origin), 16, wanted)
+        t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at), 16, wanted)
     t.effect("cp.async.commit_group;")
     for early in range(P.stages):
         _fetch(x, None, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
@@ -214,21 +204,19 @@ def grouped_forward(
             biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
     t.copies_wait(P.stages)
     t.sync(0, P.threads)
-    taps = _filter(w, room, origin, me, P)
+    taps = _filter(w, room, me, P)
 
     witness, stage = 0.0, 0
     for index in range(me.worker, share.items, share.workers):
         item, tile = _item(share, me, index), shared + stage * share.stage
         source = corners(x, tile, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
         result = corners(y, room, item, own, P.dense)
-        patches, top = _patches(share, me, item), item.band * share.down * P.rows
+        patches, top = _patches(share, me, item), item.band * share.down
         t.copies_wait(P.stages - 1)
         t.sync(0, P.threads)
-        for patch in range(8 * me.member, patches, 8 * P.team):
-            down, across = divide(tl.minimum(patch + (lane >> 2), patches - 1), share.across)
-            row, column = down * P.rows, across * P.columns
-            seen = _window(x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, True, P.source)
-            to = _window(y, result, top, row, column, True, P.dense)
+        for turn in range(8 * me.member, patches, 8 * P.team):
+            patch = divide(tl.minimum(turn + (lane >> 2), patches - 1), share.across)
+            seen, to = window(x, source, top, patch, True, P.source), window(y, result, top, patch, True, P.dense)
             witness += _convolve(x, seen, y, to, taps, how, biases, (item.image, channel), P)
         t.sync(0, P.threads)
         _fetch(x, None, tile, share, me, index + P.stages * share.workers, P)
@@ -253,14 +241,12 @@ def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.co
         item, tile = _item(share, me, index), shared + stage * share.stage
         source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
         dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
-        patches, top = _patches(share, me, item), item.band * share.down * P.rows
+        patches, top = _patches(share, me, item), item.band * share.down
         t.copies_wait(P.stages - 1)
         t.sync(0, P.threads)
-        for patch in range(4 * me.member, patches, 4 * P.team):
-            down, across = divide(tl.minimum(patch + (lane & 3), patches - 1), share.across)
-            row, column, live = down * P.rows, across * P.columns, patch + (lane & 3) < patches
-            seen = _window(x, source, top * P.row_stride, row * P.row_stride, column * P.column_stride, live, P.source)
-            given = _window(y, dense, top, row, column, live, P.dense)
+        for turn in range(4 * me.member, patches, 4 * P.team):
+            patch, live = divide(tl.minimum(turn + (lane & 3), patches - 1), share.across), turn + (lane & 3) < patches
+            seen, given = window(x, source, top, patch, live, P.source), window(y, dense, top, patch, live, P.dense)
             sums = _correlate(sums, x, seen, y, given, P)
         t.sync(0, P.threads)
         _fetch(x, y, tile, share, me, index + P.stages * share.workers, P)

@@ -109,11 +109,19 @@ def corners(side: Side, tile: tl.tensor, item: Item, channel: tl.tensor, L: tl.c
 
 
 @gluon.jit
-def read(side: Side, window: Window, held: tl.tuple, STRETCH: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+def window(side: Side, start: tl.tuple, top: tl.tensor, patch: tl.tuple, live: tl.tensor, L: tl.constexpr) -> Window:
+    """Of a patch in a band that has `top` rows of patches above it. Unless it is `live`, it lies beside the image."""
+    row, column = patch[0] * L.steps[0], patch[1] * L.steps[1]
+    shift = spot(side, row * side.width + column, 0, L)
+    return Window(t.added(start, shift), top * L.steps[0] + row, tl.where(live, column, -(2**30)))
+
+
+@gluon.jit
+def read(side: Side, seen: Window, held: tl.tuple, STRETCH: tl.constexpr, L: tl.constexpr) -> tl.tuple:
     """Add a stretch's to the words loaded so far, whether each lies in the image, and the fragments made of them."""
     words, exist, fragments = held
     for i in tl.static_range(len(L.loads[STRETCH])):
-        word, exists = _load(side, window, tl.constexpr(L.loads[STRETCH][i]), L)
+        word, exists = _load(side, seen, tl.constexpr(L.loads[STRETCH][i]), L)
         words, exist = words + (word,), exist + (exists,)
     for i in tl.static_range(len(L.joins[STRETCH])):
         low, has_low = words[L.joins[STRETCH][i].low], exist[L.joins[STRETCH][i].low]
@@ -123,11 +131,11 @@ def read(side: Side, window: Window, held: tl.tuple, STRETCH: tl.constexpr, L: t
 
 
 @gluon.jit
-def _load(side: Side, window: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.tuple:
-    address = window.corners[AT.channel % 2] + spot(side, AT.row * side.width + AT.column, AT.channel // 2 * 2, L)
-    exists = inside(window.column + AT.column, side.width) if AT.beside else True
+def _load(side: Side, seen: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    address = seen.corners[AT.channel % 2] + spot(side, AT.row * side.width + AT.column, AT.channel // 2 * 2, L)
+    exists = inside(seen.column + AT.column, side.width) if AT.beside else True
     if AT.above:
-        exists &= window.row + AT.row >= 0
+        exists &= seen.row + AT.row >= 0
     return t.load_shared(address, 4)[0] if L.words else t.load_shared(address, 2)[0].to(tl.uint16).to(tl.int32), exists
 
 

@@ -1,34 +1,36 @@
 """Compile-time tables: the words that a thread reads from a tile, the fragments that it makes, and their products."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..depthwise.stencil import Constants, Rule, Table
+from ..depthwise.stencil import Constants, Rule, Table, reach
 
+Pixel = tuple[int, ...]
 Element = tuple[int, int, int]  # row, column and channel, counted from the thread's first
 WHOLE = 0x3210  # the selector for a word that is a fragment already
 PLANES = 8  # of a channels-first tile, that a block copies at once
 
 
 class Unit(NamedTuple):
-    """`merged` groups, each of `c` channels of x and `k` of y, that together fill whole octets of channels."""
+    """`merged` groups, each of `c` input and `k` output channels, that together fill whole octets of channels."""
 
     merged: int
     c: int
     k: int
 
     @property
-    def inputs(self) -> int:
-        return self.merged * self.c // 8
+    def octets(self) -> tuple[int, int]:
+        return self.merged * self.c // 8, self.merged * self.k // 8
 
-    @property
-    def outputs(self) -> int:
-        return self.merged * self.k // 8
+    def share(self, parts: int, weight: bool) -> tuple[int, int]:
+        """The input and output octets of one of `parts` warps."""
+        inputs, outputs = self.octets
+        return (inputs // parts, outputs) if weight else (inputs, outputs // parts)
 
 
 class Crew(NamedTuple):
@@ -47,7 +49,7 @@ class Layout(NamedTuple):
     """How a tile is copied and read. It is `planar` if channels come first, and moves `vector` elements at a time.
 
     With `words`, neighbouring elements are read together. `ragged` planes may start in the middle of a vector.
-    `edges` are the columns of a thread's window that can lie outside the image.
+    Patches are `steps` rows and columns apart. `edges` are the columns of one's window that can lie outside the image.
     """
 
     planar: bool
@@ -55,6 +57,7 @@ class Layout(NamedTuple):
     vector: int
     ragged: bool
     words: bool
+    steps: tuple[int, ...]
     edges: tuple[int, ...]
 
 
@@ -84,7 +87,7 @@ class Tile(Table):
     """A `Layout`, and what a thread reads of it in each stretch of its work."""
 
     def __init__(self, layout: Layout, threads: int) -> None:
-        self.planar, self.channels, self.vector, self.ragged, self.words, self.edges = layout
+        self.planar, self.channels, self.vector, self.ragged, self.words, self.steps, self.edges = layout
         self.lanes = PLANES if self.planar else self.channels // 8
         self.along, self.repeats = threads // self.lanes, self.channels // PLANES if self.planar else 1
         self.loads: tuple[tuple[Load, ...], ...] = ()
@@ -124,35 +127,38 @@ def _twos(items: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [tuple(items[i : i + 2]) for i in range(0, len(items), 2)]
 
 
+def _pairs(patch: tuple[int, ...], rules: tuple[Rule, ...], apart: bool) -> Iterator[tuple[Pixel, ...]]:
+    """A patch's outputs in twos that meet the same taps: neighbours, or ones half the patch `apart`."""
+    periods = [rule.period for rule in rules]
+    for phase in itertools.product(*map(range, periods)):
+        pixels = list(itertools.product(*map(range, phase, patch, periods)))
+        yield from zip(pixels, pixels[len(pixels) // 2 :]) if apart else _twos(pixels)
+
+
 class Plan(Table):
     """Everything that a kernel knows at compile time.
 
-    A thread has a `patch` of outputs, taken in `pairs`. A warp has `inputs` octets of x's channels and `outputs` of
-    y's. A chunk is one tap (row, column) of one octet of x. Each stretch of the work has its `terms`.
+    A thread has a patch of outputs, taken in `pairs`. A warp has `inputs` octets of the source's channels and `outputs`
+    of the dense tensor's. A chunk is one tap (row, column) of one input octet. Each stretch of work has its `terms`.
     """
 
     def __init__(
         self,
         weight: bool,
         dtype: str,
-        rules: tuple[Rule, Rule],
-        patch: tuple[int, int],
+        rules: tuple[Rule, ...],
         unit: Unit,
         crew: Crew,
         layouts: tuple[Layout, Layout],
         stages: int,
     ) -> None:
-        self.kind, self.stages, self.threads = getattr(tl, dtype), stages, crew.threads
+        self.kind, self.stages, self.threads, patch = getattr(tl, dtype), stages, crew.threads, layouts[1].steps
         (self.merged, self.c, self.k), (self.units, self.parts, self.team) = unit, crew
-        (self.rows, self.columns), (self.row_stride, self.column_stride) = patch, (rule.stride for rule in rules)
-        self.high, self.wide, self.rules = rules[0].taps, rules[1].taps, rules
-        self.inputs, self.outputs = unit.inputs, unit.outputs // crew.parts
-        if weight:
-            self.inputs, self.outputs = unit.inputs // crew.parts, unit.outputs
+        (self.high, self.wide), (self.inputs, self.outputs) = (r.taps for r in rules), unit.share(crew.parts, weight)
         self.source, self.dense = (Tile(layout, crew.threads) for layout in layouts)
-        self.pairs = tuple(_twos(list(itertools.product(*map(range, patch)))))
-        if self.columns == 1 < self.wide and not weight:  # few rows are then in both halves of an operand
-            self.pairs = tuple(((row, 0), (row + self.rows // 2, 0)) for row in range(self.rows // 2))
+        self.meets = [{(o, tap): i + r.lead for o, tap, i in r.terms} for r in map(reach, rules, patch)]
+        # In one column, neighbours would put every row into both halves of an operand.
+        self.pairs = tuple(_pairs(patch, rules, patch[1] == 1 < self.wide and not weight))
         self.chunks = tuple(itertools.product(range(self.high), range(self.wide), range(self.inputs)))
         self.terms: tuple[Any, ...] = ()
         if weight:
@@ -160,31 +166,38 @@ class Plan(Table):
         else:
             self._forward()
 
-    def _met(self, pixel: tuple[int, int], chunk: int, channel: int = 0) -> Element:
-        """The element of x that an output meets in a chunk."""
-        *taps, octet = self.chunks[chunk]
-        row, column = (o * r.stride + tap * r.dilation - r.before for o, tap, r in zip(pixel, taps, self.rules))
-        return row, column, 8 * octet + channel
+    def _met(self, pixel: Pixel, chunk: int, channel: int = 0) -> Element:
+        """The element of the source that an output meets in a chunk."""
+        row, column, octet = self.chunks[chunk]
+        return self.meets[0][pixel[0], row], self.meets[1][pixel[1], column], 8 * octet + channel
+
+    def _depths(self, pixel: Pixel) -> list[tuple[int, ...]]:
+        """An output's chunks in twos. Where they can, they share a filter row, so that all rows reuse an operand."""
+        rows: dict[int, list[int]] = {}
+        for i, (row, column, _) in enumerate(self.chunks):
+            if (pixel[0], row) in self.meets[0] and (pixel[1], column) in self.meets[1]:
+                rows.setdefault(row if self.wide * self.inputs > 1 else 0, []).append(i)
+        return [two for chunks in rows.values() for two in _twos(chunks)]
 
     def _forward(self) -> None:
-        """A product takes a pair of outputs through two chunks. A stretch is a row of x, and `ends` some pairs."""
-        count, reader = len(self.chunks), Reader(self.source)
-        run = count // self.high if count > self.high else count  # every filter row then reuses the same operands
-        depths = [two for first in range(0, count, run) for two in _twos(range(first, first + run))]
+        """A product takes a pair of outputs through two chunks. A stretch is a source row, and `ends` some pairs."""
         stretches: dict[int, list[Any]] = {}
-        for (p, pair), depth in itertools.product(enumerate(self.pairs), depths):
-            stretches.setdefault(self._met(pair[1], depth[-1])[0], []).append((p, depth))
+        for p, pair in enumerate(self.pairs):
+            depths = sorted((self._met(pair[1], depth[-1]), depth) for depth in self._depths(pair[0]))
+            for (row, *place), depth in depths:
+                stretches.setdefault(row, []).append((place, p, depth, depth == depths[-1][1]))
+        reader, count = Reader(self.source), len(self.chunks)
         self.ends: tuple[Any, ...] = ()
         for _, products in sorted(stretches.items()):
             terms = []
-            for p, depth in sorted(products, key=lambda product: product[1][0] % run):
+            for _, p, depth, _ in sorted(products):
                 met = [(o, i, half) for i in depth for half, o in enumerate(self.pairs[p])]
                 a = [reader.fragment(self._met(o, i), self._met(o, i, 1), half) for o, i, half in met]
                 for n in range(self.outputs):
                     terms.append((4 * (p * self.outputs + n), tuple(a), tuple(n * count + i for i in depth)))
             reader.end_stretch()
             self.terms += (tuple(terms),)
-            self.ends += (tuple(p for p, depth in products if depth == depths[-1]),)
+            self.ends += (tuple(p for _, p, _, last in products if last),)
 
     def _weight(self) -> None:
         """A product takes two chunks through two pairs of outputs, which are a stretch."""
