@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from ..problem.symbols import Line, Symbol, TooLong, Trace, plain
@@ -17,18 +16,10 @@ from ..problem.symbols import Line, Symbol, TooLong, Trace, plain
 Replay = Callable[..., tuple[int, Any]]
 MOST_RECORDINGS = 2048
 WORTH_RECORDING = 3  # misses at one place; a recording takes about ten times as long as planning
-_OPERATORS = {
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.truediv: "/"},
-    **{operator.lt: "<", operator.le: "<=", operator.eq: "==", operator.ne: "!=", operator.gt: ">", operator.ge: ">="},
-}
 
 
-def _collection(kind: type, *items: Any) -> Any:
-    return tuple.__new__(kind, items) if issubclass(kind, tuple) else kind(items)
-
-
-def _mapping(*pairs: Any) -> dict[Any, Any]:
-    return dict(zip(pairs[::2], pairs[1::2]))
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
 
 
 def _record(kind: type, state: dict[str, Any]) -> Any:
@@ -37,32 +28,56 @@ def _record(kind: type, state: dict[str, Any]) -> Any:
     return record
 
 
-def _rebuilt(value: Any, trace: Trace, done: dict[int, Any]) -> Any:
-    """A symbol for the value with numbers in place of its symbols, or if none of them varies, just that value.
+# What needs no call in the source of a replay: the text before the operands, and that between them.
+_SPELLINGS: dict[Any, tuple[str, str]] = {operator.neg: ("-", ""), _tuple: ("", ", ")} | {
+    getattr(operator, name): ("", f" {sign} ")
+    for name, sign in zip(
+        ("add", "sub", "mul", "floordiv", "truediv", "mod", "lt", "le", "eq", "ne", "gt", "ge"),
+        ("+", "-", "*", "//", "/", "%", "<", "<=", "==", "!=", ">", ">="),
+    )
+}
 
-    It looks into tuples, lists, frozen sets, dicts and dataclasses, cached properties included.
-    """
-    kind = type(value)
-    if kind is int or kind is str or kind is Symbol:
-        return plain(value)
-    if id(value) not in done:
-        build: Callable[..., Any]
-        if isinstance(value, tuple | list | frozenset):
-            build, parts = partial(_collection, kind), list(value)
-        elif isinstance(value, dict):
-            build, parts = _mapping, [part for pair in value.items() for part in pair]
-        elif not hasattr(kind, "__dataclass_fields__"):
+
+def _parts(value: Any) -> list[Any]:
+    """What a structure holds: for a dataclass, its cached properties too. Other classes must hold no symbols."""
+    if isinstance(value, tuple | list | frozenset):
+        return [*value]
+    if type(value) is dict:
+        return [part for pair in value.items() for part in pair]
+    if not dataclasses.is_dataclass(type(value)):
+        return []
+    return [vars(value)] if hasattr(value, "__dict__") else [getattr(value, f.name) for f in dataclasses.fields(value)]
+
+
+class _Rebuilder:
+    """Gives one symbol for a whole structure with symbols in it. A part without any is shared by all replays."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.done = trace, dict[int, Any]()
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in (int, str, Symbol):
+            return plain(value)
+        if id(value) not in self.done:
+            self.done[id(value)] = self._rebuilt(value, type(value))
+        return self.done[id(value)]
+
+    def _made(self, function: Callable[..., Any], *parts: Any) -> Any:
+        return self.trace.note(function, *parts) if Symbol in map(type, parts) else function(*parts)
+
+    def _rebuilt(self, value: Any, kind: type) -> Any:
+        olds = _parts(value)
+        parts = [*map(self, olds)]
+        if Symbol not in map(type, parts) and all(map(operator.is_, parts, olds)):
             return value
-        elif hasattr(value, "__dict__"):
-            build, parts = partial(_record, kind), [vars(value)]
-        else:
-            build, parts = kind, [getattr(value, field.name) for field in dataclasses.fields(value)]
-        found = [_rebuilt(part, trace, done) for part in parts]
-        if any(type(part) is Symbol for part in found):
-            done[id(value)] = trace.note(build, *found)
-        else:
-            done[id(value)] = value if all(map(operator.is_, found, parts)) else build(*found)
-    return done[id(value)]
+        if kind is dict:
+            parts = [self._made(_tuple, *pair) for pair in zip(parts[::2], parts[1::2])]
+        elif dataclasses.is_dataclass(kind):
+            return self._made(_record, kind, *parts) if hasattr(value, "__dict__") else self._made(kind, *parts)
+        items = self._made(_tuple, *parts)
+        if hasattr(kind, "_fields"):
+            return self._made(tuple.__new__, kind, items)
+        return items if kind is tuple else self._made(kind, items)
 
 
 def _needed(lines: Sequence[Line], result: Any) -> list[Line]:
@@ -77,10 +92,10 @@ def _needed(lines: Sequence[Line], result: Any) -> list[Line]:
 
 def _compiled(lines: Sequence[Line], inputs: Sequence[Symbol], result: Any) -> Replay:
     """A function of the inputs that gives (0, the result), or the number of the guard that failed and its value."""
-    names, constants = {id(symbol): f"v{i}" for i, symbol in enumerate(inputs)}, dict[str, Any]()
+    names, constants = dict[int, str](), dict[str, Any]()
 
     def name(value: Any) -> str:
-        if type(value) in (int, bool):
+        if type(value) is int:
             return repr(value)
         if id(value) not in names:
             names[id(value)] = f"v{len(names)}"
@@ -90,14 +105,15 @@ def _compiled(lines: Sequence[Line], inputs: Sequence[Symbol], result: Any) -> R
 
     source = [f"def replay({', '.join(map(name, inputs))}):"]
     for symbol, function, operands in _needed(lines, result):
+        own, value = name(symbol), symbol.value
         if function is None:
-            source.append(f" if {name(symbol)} != {name(symbol.value)}: return {len(source)}, {name(symbol)}")
-        elif function in _OPERATORS:
-            source.append(f" {name(symbol)} = {name(operands[0])} {_OPERATORS[function]} {name(operands[1])}")
+            failed = f"not {own}" if value is True else own if value is False else f"{own} != {name(value)}"
+            source.append(f" if {failed}: return {len(source)}, {own}")
         else:
-            source.append(f" {name(symbol)} = {name(function)}({', '.join(map(name, operands))})")
+            before, between = _SPELLINGS.get(function) or (name(function), ", ")
+            source.append(f" {own} = {before}({between.join(map(name, operands))}{',' * (function is _tuple)})")
     exec("\n".join([*source, f" return 0, {name(result)}"]), constants)
-    return constants["replay"]
+    return constants.pop("replay")
 
 
 class Recordings:
@@ -125,4 +141,5 @@ class Recordings:
             # What is too long, or asks more of a number than a symbol can do, is simply planned each time.
             with contextlib.closing(Trace()) as trace, contextlib.suppress(TooLong, TypeError, AttributeError):
                 inputs = [Symbol(trace, number) for number in numbers]
-                self._made[place] = _compiled(trace.lines, inputs, _rebuilt(function(*inputs), trace, {}))
+                result = _Rebuilder(trace)(function(*inputs))
+                self._made[place] = _compiled(trace.lines, inputs, result)

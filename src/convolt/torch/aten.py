@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..arrays import torch as tensors
 from ..backends import backend
+from ..convolution import parse
 from ..errors import ArgumentError, Error
 from ..problem import ConvCall
 from ..runtime import Program, program_for
@@ -54,8 +55,8 @@ def _call(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) ->
         return None
     name = f"conv{'_transpose' if transposed else ''}{rank}d"
     try:
-        extra = output_padding if transposed else 0
-        call = ConvCall.parse(name, rank, transposed, stride, padding, dilation, groups, extra)
+        extra = tuple(output_padding) if transposed else 0
+        call = parse(name, rank, transposed, tuple(stride), tuple(padding), tuple(dilation), groups, extra)
         return call._replace(channels_last=_channels_last(input, weight, bias, *geometry))
     except (Error, RuntimeError):  # PyTorch's kernel raises its own error
         return None

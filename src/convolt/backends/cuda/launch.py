@@ -61,9 +61,8 @@ class TensorMap:
 
 def view_of(argument: Any) -> View | None:
     """The memory that an argument points to, if any."""
-    if isinstance(argument, Written | TensorMap):
-        return argument.view
-    return argument if isinstance(argument, View) else None
+    kind = type(argument)
+    return argument if kind is View else argument.view if kind is Written or kind is TensorMap else None
 
 
 def text_of(value: Any) -> str:

@@ -1,9 +1,10 @@
 """Launches with their parameters laid out once, so that a call only fills in addresses."""
 
-import ctypes
 import struct
 import threading
+from array import array
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -11,7 +12,7 @@ from cuda.bindings import driver as cu
 from ...errors import DeviceError
 from .. import Runner, Slots
 from . import driver
-from .compiler import compiled, type_of, variant
+from .compiler import compiled, variant
 from .device import Gpu
 from .launch import Launch, TensorMap, view_of
 
@@ -27,28 +28,35 @@ def _function(launch: Launch, gpu: Gpu) -> tuple[Any, int]:
     return _functions[key]
 
 
-def _configuration(launch: Launch, shared: int) -> Any:
+@cache
+def _attributes(cluster: int, waits: bool) -> list[Any]:
     attributes = []
-    if launch.cluster > 1:
+    if cluster > 1:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
-        size.x, size.y, size.z = launch.cluster, 1, 1
-    if launch.waits:
+        size.x, size.y, size.z = cluster, 1, 1
+    if waits:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
+    return attributes
+
+
+def _configuration(launch: Launch, shared: int) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
     config.sharedMemBytes = shared
-    if attributes:
+    if attributes := _attributes(launch.cluster, launch.waits):
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 
 class _Prepared:
     """One launch: an 8-byte cell for each parameter, and the table of their addresses that the driver reads."""
+
+    __slots__ = ("cells", "config", "function", "maps", "pointers", "stream", "table", "table_address")
 
     def __init__(self, launch: Launch, slots: Slots, gpu: Gpu) -> None:
         self.function, shared = _function(launch, gpu)
@@ -57,25 +65,25 @@ class _Prepared:
                 f"{launch} needs {shared + launch.shared} bytes of shared memory, over {gpu.shared_bytes}"
             )
         self.config, self.stream = _configuration(launch, shared + launch.shared), 0
-        values = launch.parameters()
-        self.cells = (ctypes.c_int64 * len(values))()
-        first = ctypes.addressof(self.cells)
-        self.table = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
-        self.table_address = ctypes.addressof(self.table)
         self.pointers: list[tuple[int, int, int]] = []
         self.maps: list[list[Any]] = []
+        values = launch.parameters()
         for i, value in enumerate(values):
-            if type(value) is int:
-                self.cells[i] = value
-            elif view := view_of(value):
+            if isinstance(value, int):
+                continue
+            if view := view_of(value):
                 slot, offset = slots[view.buffer]
-                place = i, slot, offset + view.offset * view.itemsize
+                place, values[i] = (i, slot, offset + view.offset * view.itemsize), 0
                 if isinstance(value, TensorMap):
                     self.maps.append([*place, value, None, None])
                 else:
                     self.pointers.append(place)
-            else:
-                self.cells[i] = struct.unpack("i", struct.pack("f", value))[0] if type_of(value) == "fp32" else value
+            elif isinstance(value, float):
+                (values[i],) = struct.unpack("i", struct.pack("f", value))
+        self.cells = array("q", values)
+        first, count = self.cells.buffer_info()
+        self.table = array("q", range(first, first + 8 * count, 8))
+        self.table_address = self.table.buffer_info()[0]
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         cells = self.cells
