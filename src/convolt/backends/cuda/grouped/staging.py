@@ -62,7 +62,7 @@ def _skew(side: Side, item: Item, channel: tl.tensor, L: tl.constexpr) -> tl.ten
     """The pixels that a plane's copy takes before the tile's first, so as to start on a whole vector."""
     first = item.band * side.advance + side.lead
     if L.ragged:
-        first += item.image * side.batch_stride.to(tl.int32) + channel * side.stride
+        first += item.image * tl.cast(side.batch_stride, tl.int32) + channel * side.stride
     return first & (L.vector - 1 if L.planar else 0)
 
 
@@ -155,6 +155,10 @@ def _join(
         return t.instruction(PRMT, tl.int32, low, high, selector)
     elif SELECTOR == WHOLE:
         return tl.where(has_low, low, 0)
+    elif SELECTOR % 0x10000 == WHOLE:  # a copy, by a condition that the assembler cannot see through
+        return t.instruction(
+            PRMT, tl.int32, low, 0, tl.where(has_low & (tl.program_id(0) < tl.num_programs(0)), SELECTOR, 0x4444)
+        )
     elif ALIKE:
         return tl.where(has_low, t.instruction(PRMT, tl.int32, low, high, SELECTOR), 0)
     else:

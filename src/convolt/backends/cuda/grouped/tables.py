@@ -1,7 +1,7 @@
 """Compile-time tables: the words that a thread reads from a tile, the fragments that it makes, and their products."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -101,6 +101,7 @@ class Reader:
         self.tile = tile
         self.loads: dict[Load, int] = {}
         self.joins: dict[Join, int] = {}
+        self.users: dict[tuple[Element, Element], int] = {}
 
     def _load(self, element: Element) -> tuple[int, int]:
         """The load that holds an element, and in which half."""
@@ -110,11 +111,13 @@ class Reader:
         key = Load(row, column, channel, tile.ragged and row < 0, element[1] in tile.edges)
         return self.loads.setdefault(key, len(self.loads)), half
 
-    def fragment(self, low: Element, high: Element, copy: int = 0) -> int:
-        """Each `copy` is made anew, by a selector that differs only in unused bits. The assembler would otherwise
-        move a fragment that two operands share into place before every product."""
+    def fragment(self, elements: Iterable[Element], user: int = 0) -> int:
+        """Two elements in one register. A second `user` gets a copy, by a selector that differs only in unused bits:
+        the assembler would move a register that two operands share into place before every product."""
+        low, high = elements
         (first, a), (second, b) = self._load(low), self._load(high)
-        selector = WHOLE if first == second else 0x5410 + 0x22 * a + 0x2200 * b + 0x10000 * copy
+        selector = WHOLE if first == second else 0x5410 + 0x22 * a + 0x2200 * b
+        selector += 0x10000 * (self.users.setdefault((low, high), user) != user)
         return self.joins.setdefault(Join(first, second, selector, low[:2] == high[:2]), len(self.joins))
 
     def end_stretch(self) -> None:
@@ -192,7 +195,7 @@ class Plan(Table):
             terms = []
             for _, p, depth, _ in sorted(products):
                 met = [(o, i, half) for i in depth for half, o in enumerate(self.pairs[p])]
-                a = [reader.fragment(self._met(o, i), self._met(o, i, 1), half) for o, i, half in met]
+                a = [reader.fragment((self._met(o, i), self._met(o, i, 1)), half) for o, i, half in met]
                 for n in range(self.outputs):
                     terms.append((4 * (p * self.outputs + n), tuple(a), tuple(n * count + i for i in depth)))
             reader.end_stretch()
@@ -205,9 +208,9 @@ class Plan(Table):
         for pairs in _twos(self.pairs):
             terms = []
             for m, two in enumerate(_twos(range(len(self.chunks)))):
-                a = [source.fragment(*(self._met(o, i) for o in pair)) for pair in pairs for i in (two[0], two[-1])]
+                a = [source.fragment(self._met(o, i) for o in pair) for pair in pairs for i in (two[0], two[-1])]
                 for n in range(self.outputs):
-                    b = [dense.fragment(*((*o, 8 * n) for o in pair)) for pair in pairs]
+                    b = [dense.fragment((row, column, 8 * n) for row, column in pair) for pair in pairs]
                     terms.append((4 * (m * self.outputs + n), tuple(a), tuple(b)))
             source.end_stretch()
             dense.end_stretch()
