@@ -141,7 +141,12 @@ class Planner(Generic[D]):
                 break
         if not found:
             raise NoFit(cramped)
-        return sorted(found, key=lambda schedule: schedule.cost)
+        return sorted(found, key=self._rank) if len(found) > 1 else found
+
+    def _rank(self, schedule: Schedule) -> float:
+        """A device that works beside its host has a `burden`, which also counts the host's time."""
+        burden = getattr(self.device, "burden", None)
+        return burden(schedule.cost, len(schedule.steps), schedule.workspace > 0) if burden else schedule.cost
 
     def best(self, problem: Problem) -> Schedule:
         return (replace(self, exhaustive=False) if self.exhaustive else self).candidates(problem)[0]

@@ -6,6 +6,8 @@ from ...errors import ArgumentError
 from ...problem import Problem
 
 KIB = 1024
+HOST_CALL, HOST_LAUNCH, HOST_WORKSPACE = 10, 4, 2  # microseconds of the host's time for each
+IDLE_WEIGHT = 0.17  # small, since a CUDA graph or a queue of longer work hides the host
 
 
 class Gpu(NamedTuple):
@@ -29,6 +31,11 @@ class Gpu(NamedTuple):
     def floor(self, problem: Problem) -> float:
         """Microseconds that no kernel beats."""
         return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
+
+    def burden(self, cost: float, launches: int, workspace: bool) -> float:
+        """What ranks a schedule: its time, and a part of that for which the GPU would then wait for the host."""
+        host = HOST_CALL + HOST_LAUNCH * launches + HOST_WORKSPACE * workspace
+        return cost + IDLE_WEIGHT * max(host - cost, 0)
 
 
 # T4, A100, A10, Orin, L40S, H100, B200, B300, RTX 5090, GB10. Blackwell rates are those of the portable kernels.

@@ -157,7 +157,7 @@ class Client(ABC):
                 if fitted := self._fit(design, drains[key], splits, gpu):
                     counts = self._counts(design, drains[key], splits, fitted[0], fitted[2], gpu)
                     choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
-        for choice in planner.shortlist(choices, lambda choice: choice.cost):
+        for choice in planner.shortlist(choices, lambda c: gpu.burden(c.cost, 1 + (c.splits > 1), c.splits > 1)):
             yield self._schedule(choice, planner)
 
     def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
