@@ -1,5 +1,6 @@
 import copy
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import convolt
 from convolt import runtime, settings
 from convolt.arrays import torch as tensors
 from convolt.bench import models
+from convolt.problem import ConvCall
 from convolt.problem.blocks import BlockCall, ConvGradientCall, FoldedCall
 from convolt.torch import normalisation
 
@@ -19,17 +21,22 @@ DEVICE = "cuda" if GPU else "cpu"
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The calls that reach the normalisation kernels, which are simulated where there is no GPU."""
-    calls, run = [], normalisation._run
+    """The calls beyond plain convolutions, which are simulated where there is no GPU."""
+    calls = []
 
-    def simulated(call, *operands):
+    def run(call, operands):
+        if isinstance(call, ConvCall):
+            return runtime.run(call, operands)
+        calls.append(call)
+        if GPU:
+            return runtime.run(call, operands)
         specs = [None if t is None else tensors.spec(t) for t in operands]
         program = SITES["portable"].program(call, specs, settings.Options())
         return program.run(tensors, operands[0], [t.data_ptr() for t in operands if t is not None])
 
     if not GPU:
         monkeypatch.setattr(normalisation, "has_kernels", lambda x: True)
-    monkeypatch.setattr(normalisation, "_run", lambda *a: calls.append(a[0]) or (run if GPU else simulated)(*a))
+    monkeypatch.setattr(normalisation, "runtime", SimpleNamespace(run=run))
     with convolt.options(precision="full"):
         yield calls
 

@@ -8,23 +8,27 @@ from typing import Any, NamedTuple
 from .calls import Operands, Resolved, given
 from .convolution_call import ConvCall
 from .normalisation import FoldingCall, Normalisation, NormalisationCall
-from .records import Conv, Gather, InOrder, Together
+from .records import Conv, Gather, Problem, Together
 from .views import Buffer, Spec, View, accumulator, temporary
 
 
-class Normalised(NamedTuple):
-    """A convolution and the normalisation of its result, planned together so that the first can take statistics."""
+class Block(NamedTuple):
+    """What prepares a convolution's weight and bias, the convolution, and the normalisation of its result, if any.
 
+    They are planned together so that the convolution can take the statistics.
+    """
+
+    preparations: tuple[Problem, ...]
     conv: Conv
-    normalisation: Normalisation
+    normalisation: Normalisation | None = None
 
     @property
     def flops(self) -> int:
-        return self.conv.flops + self.normalisation.flops
+        return self.conv.flops + (self.normalisation.flops if self.normalisation else 0)
 
     @property
     def bytes(self) -> int:
-        return self.conv.bytes + self.normalisation.y.nbytes
+        return self.conv.bytes + (self.normalisation.y.nbytes if self.normalisation else 0)
 
 
 def _output(conv: ConvCall, x: Spec, weight: Spec, bias: Spec | None) -> Spec:
@@ -63,26 +67,26 @@ class BlockCall(NamedTuple):
     def resolve(self, specs: Operands, precision: str = "full", out: Spec | None = None) -> Resolved:
         named = given(self, specs, "input", "weight")
         output = _output(self.conv, named["input"], named["weight"], named.get("bias"))
-        x, weight = (View.of(name, named[name]) for name in ("input", "weight"))
         norm: Any
         norm, (_, *buffers, _), (result, moments) = self.norm.resolve([output, *specs[2:]])
-        kept = {"moments": moments, "output": output}
+        x, weight, casts = View.of("input", named["input"]), View.of("weight", named["weight"]), []
+        buffers = [x.buffer, weight.buffer, *buffers]
+
+        inner = {"moments": moments, "output": output}
         if weight.dtype != x.dtype:
-            kept["cast weight"] = Spec(weight.shape, x.dtype, channels_last=bool(self.conv.channels_last))
-        views = {name: (View.of if self.keeps else _scratch)(name, spec) for name, spec in kept.items()}
-        in_place = not self.keeps and output == result
-        norm, casts = norm._replace(x=norm.y if in_place else views["output"], moments=views["moments"]), []
-        buffers, results = [x.buffer, weight.buffer, *buffers], [result]
-        if self.keeps:
-            buffers, results = [*buffers, *(view.buffer for view in views.values())], [result, *kept.values()]
-        if "cast weight" in views:
+            inner["cast weight"] = Spec(weight.shape, x.dtype, channels_last=bool(self.conv.channels_last))
+        views = {name: (View.of if self.keeps else _scratch)(name, spec) for name, spec in inner.items()}
+        kept = inner if self.keeps else {}
+        y = norm.y if output == result and not self.keeps else views["output"]
+
+        if weight.dtype != x.dtype:
             casts.append(Gather.copy(weight, weight := views["cast weight"]))
         bias = None if self.norm.sets.cancel_bias(output.shape[1]) else norm.bias
         if bias and bias.dtype != x.dtype:
             casts.append(Gather.copy(bias, bias := temporary("cast bias", bias.shape, x.dtype)))
-        conv = _part(self.conv, "output", norm.x, precision, input=x, weight=weight, bias=bias)
-        both = Normalised(conv, norm)
-        return Resolved(InOrder((*casts, both)) if casts else both, tuple(buffers), tuple(results))
+        conv = _part(self.conv, "output", y, precision, input=x, weight=weight, bias=bias)
+        problem = Block(tuple(casts), conv, norm._replace(x=y, moments=views["moments"]))
+        return Resolved(problem, (*buffers, *(views[name].buffer for name in kept)), (result, *kept.values()))
 
 
 class ConvGradientCall(NamedTuple):
@@ -136,5 +140,5 @@ class FoldedCall(NamedTuple):
         folding, buffers, results = self.folding.resolve(specs[1:])
         weight, bias = map(_scratch, ("folded weight", "folded bias"), results)
         conv = _part(self.conv, "output", y, precision, input=x, weight=weight, bias=bias)
-        problem = InOrder((folding._replace(new_weight=weight, new_bias=bias), conv))
+        problem = Block((folding._replace(new_weight=weight, new_bias=bias),), conv)
         return Resolved(problem, (x.buffer, *buffers[:-2], y.buffer), (output,))

@@ -23,6 +23,8 @@ from . import normalisation
 from .blocks import Block
 from .normalisation import NAMES
 
+MOST_PIECES = 2**20  # of statistics, one for each channel and sample, that fit a call's spare workspace
+
 
 class Layouts(NamedTuple):
     """Whether the result would be channels-last in PyTorch, and whether it is here. `conv` is the call with its
@@ -102,15 +104,16 @@ def execute(block: Block, x: Tensor, turned: bool, followed: bool) -> tuple[Tens
             call, (x.shape, x.stride()), (weight.shape, weight.stride()), turned, followed, block.activation
         )
         turns, x = layouts.result and not layouts.natural, x if x.dtype is dtype else x.to(dtype)
-        recorded = differentiation.records((x, *parameters))
+        recorded, whole = differentiation.records((x, *parameters)), normalisation.runs_whole(call, x)
         if frozen:
             if layouts.folded and not recorded:
                 folding = FoldingCall(float(norm.eps), NAMES[dtype], layouts.result or conv.groups == 1 < rank)
                 both = FoldedCall(layouts.folded, folding)
-                return normalisation.frozen_block(both, x, *parameters, *running[:2]), turns
+                return normalisation.frozen_block(both, whole, x, *parameters, *running[:2]), turns
         elif after := _normalisation(block, layouts, dtype):
-            whole = BlockCall(layouts.conv, after, recorded)
-            return normalisation.block(whole, layouts.natural or turned, (x, *parameters), running), turns
+            whole = whole and after.sets.rows(layouts.shape[0]) * layouts.shape[1] <= MOST_PIECES
+            last, operands = layouts.natural or turned, (x, *parameters)
+            return normalisation.block(BlockCall(layouts.conv, after, recorded), whole, last, operands, running), turns
 
     call, x = call._replace(channels_last=False) if rank == 1 else call, x.contiguous() if turned else x
     if frozen:

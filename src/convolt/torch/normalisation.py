@@ -16,16 +16,11 @@ from ..problem.blocks import BlockCall, ConvGradientCall, FoldedCall
 from ..problem.normalisation import NormalisationGradientCall
 
 NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
-_AUTOMATIC = settings.Options()
+_UNLIMITED = settings.Options(workspace_limit=2**62)
 
 
 def has_kernels(x: Tensor) -> bool:
     return x.is_cuda and x.dtype in NAMES
-
-
-def _automatic() -> bool:
-    options = settings.current()
-    return options.workspace_limit is None and not (options.algorithm or options.backend or options.tune)
 
 
 @cache
@@ -34,35 +29,31 @@ def _verified(ordinal: int) -> bool:
     return ordinal >= 0 and not cuda.unverified(cuda.device(f"cuda:{ordinal}", None, None))
 
 
-def _together(conv: ConvCall, x: Tensor) -> bool:
+def runs_whole(conv: ConvCall, x: Tensor) -> bool:
     """The convolution stays a call of its own where options govern it, where its kernels are checked before their
     first use, and in one dimension, where new lengths are planned quickly."""
-    return conv.rank > 1 and _automatic() and _verified(x.get_device())
+    options = settings.current()
+    governed = options.algorithm or options.backend or options.tune or options.workspace_limit is not None
+    return conv.rank > 1 and not governed and _verified(x.get_device())
 
 
-def _run(call: Any, *tensors: Tensor | None) -> Any:
+def _run_norm(call: Any, *tensors: Tensor | None) -> Any:
     """The options are about convolution: a norm has one algorithm, which needs room for its partial sums."""
-    if _automatic():
-        return runtime.run(call, tensors)
-    with settings.using(_AUTOMATIC):
+    with settings.using(_UNLIMITED):
         return runtime.run(call, tensors)
 
 
-def _forward(call: BlockCall, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Sequence[Tensor]:
+def _forward(call: BlockCall, whole: bool, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Sequence[Tensor]:
     """The result, the moments, the convolution's output and its weight in the input's type."""
-    if _together(call.conv, x):
-        return (*_run(call, x, weight, bias, *rest), weight)[:4]
+    if whole:
+        return (*runtime.run(call, (x, weight, bias, *rest)), weight)[:4]
     added = None if bias is None or call.norm.sets.cancel_bias(len(bias)) else bias.to(x.dtype)
     y = runtime.run(call.conv, (x, weight := weight.to(x.dtype), None, added, None))
-    return *_run(call.norm, y, bias, *rest), y, weight
+    return *_run_norm(call.norm, y, bias, *rest), y, weight
 
 
-def _through_convolution(conv: ConvCall, x: Tensor, cast: Tensor, dy: Tensor, weight: Tensor) -> Sequence[Tensor]:
-    if _together(conv, x):
-        found = _run(ConvGradientCall(conv), x, cast, dy, weight)
-    else:
-        found = runtime.run(conv, (x, cast, dy, None, None))
-    return found if len(conv.wanted) > 1 else [found]
+def _several(results: Any) -> Sequence[Tensor]:
+    return results if isinstance(results, tuple) else [results]
 
 
 def _by_layers(call: BlockCall, x: Tensor, weight: Tensor, bias: Any, scale: Any, shift: Any) -> Tensor:
@@ -81,52 +72,58 @@ class _Block(torch.autograd.Function):
     """Beyond what a convolution saves, it keeps that one's output and two numbers for each set."""
 
     @staticmethod
-    def forward(ctx: Any, setting: tuple[BlockCall, bool, Any], *operands: Any) -> Tensor:
-        ctx.call, ctx.last, running = setting
+    def forward(ctx: Any, setting: tuple[BlockCall, bool, bool, Any], *operands: Any) -> Tensor:
+        ctx.call, ctx.whole, ctx.last, running = setting
         ctx.options = settings.current()
-        result, *kept = _forward(ctx.call, *operands, *running)
+        result, *kept = _forward(ctx.call, ctx.whole, *operands, *running)
         ctx.save_for_backward(*kept, *operands)
         return result
 
     @staticmethod
     def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, ...]:
-        moments, y, cast, *operands = ctx.saved_tensors
-        (conv, norm, _), asked, deeper = ctx.call, ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with settings.using(ctx.options._replace(strict=False) if ctx.options.algorithm else ctx.options):
-            if deeper or not ordinary([change]):  # the gradient is itself being differentiated or mapped
-                inputs = [operand for operand, needed in zip(operands, asked) if needed]
-                with torch.enable_grad():
-                    found = [*torch.autograd.grad(_by_layers(ctx.call, *operands), inputs, change, create_graph=deeper)]
-            else:
-                x, weight, *small = operands
-                if change.stride() != y.stride() and not change.is_contiguous():
-                    change = torch.empty_like(y, dtype=change.dtype).copy_(change)
-                given = _run(NormalisationGradientCall(norm.sets, norm.activation), y, *small, moments, change)
-                dy, *found = given if isinstance(given, tuple) else [given]
-                ctx.maybe_clear_saved_tensors()
-                del y  # makes room for the input's gradient
-                if wanted := ("input",) * asked[0] + ("weight",) * asked[1]:
-                    conv = conv._replace(wanted=wanted, channels_last=ctx.last)
-                    found[:0] = _through_convolution(conv, x, cast, dy, weight)
-                asked = *asked[:2], *[operand is not None for operand in small]
+            plain = not torch.is_grad_enabled() and ordinary([change])
+            made, found = (_gradients if plain else _differentiable_gradients)(ctx, change)
         each = iter(found)
-        return None, *[next(each) if needed else None for needed in asked]
+        return None, *[next(each) if wanted else None for wanted in made]
 
 
-def block(call: BlockCall, last: bool, operands: Sequence[Any], running: Sequence[Any]) -> Tensor:
+def _gradients(ctx: Any, change: Tensor) -> tuple[Sequence[bool], Sequence[Tensor]]:
+    """Which operands' gradients were made, and those."""
+    moments, y, cast, x, weight, *small = ctx.saved_tensors
+    (conv, norm, _), asked = ctx.call, ctx.needs_input_grad[1:3]
+    if change.stride() != y.stride() and not change.is_contiguous():
+        change = torch.empty_like(y, dtype=change.dtype).copy_(change)
+    dy, *found = _several(_run_norm(NormalisationGradientCall(norm.sets, norm.activation), y, *small, moments, change))
+    ctx.maybe_clear_saved_tensors()
+    del y  # makes room for the input's gradient
+    if wanted := ("input",) * asked[0] + ("weight",) * asked[1]:
+        conv = conv._replace(wanted=wanted, channels_last=ctx.last)
+        call, rest = (ConvGradientCall(conv), (weight,)) if ctx.whole else (conv, (None, None))
+        found[:0] = _several(runtime.run(call, (x, cast, dy, *rest)))
+    return (*asked, *[operand is not None for operand in small]), found
+
+
+def _differentiable_gradients(ctx: Any, change: Tensor) -> tuple[Sequence[bool], Sequence[Tensor]]:
+    """The same where the gradient is itself being differentiated or mapped."""
+    operands, asked, deeper = ctx.saved_tensors[3:], ctx.needs_input_grad[1:], torch.is_grad_enabled()
+    inputs = [operand for operand, needed in zip(operands, asked) if needed]
+    with torch.enable_grad():
+        return asked, torch.autograd.grad(_by_layers(ctx.call, *operands), inputs, change, create_graph=deeper)
+
+
+def block(call: BlockCall, whole: bool, last: bool, operands: Sequence[Any], running: Sequence[Any]) -> Tensor:
     """The `operands` and the `running` statistics are the call's. `last` is the layout of the input's gradient."""
     if call.keeps:
-        return _Block.apply((call, last, running), *operands)
-    if _together(call.conv, operands[0]):
-        return _run(call, *operands, *running)
-    return _forward(call, *operands, *running)[0]
+        return _Block.apply((call, whole, last, running), *operands)
+    return runtime.run(call, (*operands, *running)) if whole else _forward(call, False, *operands, *running)[0]
 
 
-def frozen_block(call: FoldedCall, x: Tensor, *parameters: Tensor | None) -> Tensor:
+def frozen_block(call: FoldedCall, whole: bool, x: Tensor, *parameters: Tensor | None) -> Tensor:
     """With no gradient. The folded weight is made anew for every call."""
-    if _together(call.conv, x):
-        return _run(call, x, *parameters)
-    weight, bias = _run(call.folding, *parameters)
+    if whole:
+        return runtime.run(call, (x, *parameters))
+    weight, bias = _run_norm(call.folding, *parameters)
     return runtime.run(call.conv, (x, weight, None, bias, None))
 
 
