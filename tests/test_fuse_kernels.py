@@ -13,7 +13,7 @@ from convolt import runtime
 from convolt.arrays import numpy as host
 from convolt.autodiff.torch import activate
 from convolt.problem import Spec, arguments
-from convolt.problem.normalisation import NormalisationCall, NormalisationGradientCall, Sets
+from convolt.problem.normalisation import FoldingCall, NormalisationCall, NormalisationGradientCall, Sets
 from convolt.settings import Options
 
 ROUNDING = {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}
@@ -89,6 +89,21 @@ def test_tensors_move_in_16_byte_accesses(last, turned):
             accesses = re.findall(r"(?:ld|st)\.global(\S+)", program.backend.source([step], program.device))
             assert accesses.count(".v4.b32") >= 4
             assert not any(access.endswith("16") for access in accesses)
+
+
+@pytest.mark.parametrize(("bias", "momentum"), [(None, 0.1), (Spec((32,)), None)])
+def test_what_only_some_layers_have_compiles(bias, momentum):
+    """The interpreter takes code that the compiler refuses."""
+    x, each = Spec((2, 32, 8, 8), "bfloat16", channels_last=True), Spec((32,))
+    sets = Sets(4, False) if bias else Sets(32, True)
+    tracking = [x, bias, None, None, each, each, Spec((), "int64")]
+    for call, specs, name in (
+        (NormalisationCall(Sets(32, True), None, 1e-5, momentum, "bfloat16"), tracking, "combine_statistics"),
+        (NormalisationGradientCall(sets, None), [x, each, None, None, Spec((2, sets.groups, 2)), x], "input_gradient"),
+        (FoldingCall(1e-5, "bfloat16", bool(bias)), [Spec((32, 8, 3, 3)), bias, None, None, each, each], "fold"),
+    ):
+        program = runtime.Program(call, specs, Options(), "sm_90")
+        assert f".entry {name}(" in program.backend.source(program.schedule.steps, program.device)
 
 
 @needs_gpu

@@ -10,7 +10,7 @@ from .drain import Drain
 from .tally import Ledger
 
 NAME = "statistics"
-CLOCKS = 2.5  # that a tally adds to `Drain.clocks`
+CLOCKS = 3.5  # that a tally adds to `Drain.clocks`
 MICROSECONDS = 1.0  # to write a megabyte of pieces and read it again
 
 

@@ -17,8 +17,12 @@ from .forward import normalising
 
 
 def _tallied(conv: Conv, sets: int, planner: Planner[Gpu]) -> list[Schedule]:
-    """The convolution, planned among the kernels that keep a tally and the rewrites that leave its result whole."""
-    if conv.role == "forward" and conv.y.itemsize == 2 and conv.y.strides[1] == 1 and serves(conv, planner.device):
+    """The convolution, planned among the kernels that keep a tally and the rewrites that leave its result whole.
+
+    Where those would have to pad a pixel to 16 bytes, other kernels gain more than a pass costs.
+    """
+    staged = conv.role == "forward" and conv.y.itemsize == 2 and conv.y.strides[1] == 1
+    if staged and conv.c >= 8 and serves(conv, planner.device):
         copying = (algorithm for algorithm in planner.algorithms if algorithm.serves is Gather)
         rewrites = (RELAYOUT, AS_GEMM) if conv.groups == 1 else (RELAYOUT,)
         with contextlib.suppress(NoFit):

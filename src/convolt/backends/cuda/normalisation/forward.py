@@ -21,16 +21,17 @@ from ..portable.tiles import follow
 from .sweeps import DEPTH, Affine, Crossing, Sweep, Table, affine, launch, load, locate, members, opening, share
 
 BLOCK = tl.constexpr(512)  # partial results that a block combines at once
+MEETING = 6.0  # microseconds that a pass for the statistics loses while its threads meet
 
 
 class Running(NamedTuple):
     """A kernel argument: a batch norm's running statistics, and what else of a `Normalisation` they need."""
 
-    mean: Written
-    variance: Written
-    bias: View | None
-    batches: View | None
-    momentum: float | None
+    mean: Written | None = None
+    variance: Written | None = None
+    bias: View | None = None
+    batches: View | None = None
+    momentum: float | None = None
 
 
 @triton.jit
@@ -96,7 +97,7 @@ def combine_statistics(
     variance = tl.where(variance < 0, 0.0, variance)
     tl.store(moments + 2 * which.to(tl.int64), (pivot + offset).to(tl.float32))
     tl.store(moments + 2 * which.to(tl.int64) + 1, (1 / tl.sqrt(variance + eps)).to(tl.float32))
-    if running is not None:
+    if running.mean is not None:
         _track(running, which, pivot + offset, variance * size / (size - 1))
 
 
@@ -122,7 +123,7 @@ def normalising(problem: Normalisation, pieces: View, gpu: Gpu) -> Schedule:
     call, x, bias, scale, shift, mean, variance, batches, y, moments = problem
     crossing, table = Crossing(call.sets, gpu, x, y), Table.of(pieces, call.sets)
     momentum = call.momentum if batches else call.momentum or 0.0
-    running = mean and variance and Running(Written(mean), Written(variance), bias, batches, momentum)
+    running = Running(Written(mean), Written(variance), bias, batches, momentum) if mean and variance else Running()
     combining = {"pieces": pieces, "table": table, "moments": Written(moments), "running": running, "eps": call.eps}
     finishing = {"x": x, "y": Written(y), "how": affine(moments, scale, shift, call.activation)}
     steps = (
@@ -138,7 +139,8 @@ def propose(problem: Normalisation, planner: Planner[Gpu]) -> Iterator[Schedule]
     sweep = crossing.sweep(summing=True)
     pieces = crossing.partials(sweep, "statistics", 4)
     first = crossing.sweeping(partial_statistics, sweep, x=x, pieces=Written(pieces))
-    reading, main = Schedule((first,), LAUNCH_COST + x.nbytes / gpu.bandwidth), normalising(problem, pieces, gpu)
+    reading = Schedule((first,), LAUNCH_COST + MEETING + x.nbytes / gpu.bandwidth)
+    main = normalising(problem, pieces, gpu)
     yield chain(reading, main, main=main, why="one pass for the statistics, one to normalise and activate")
 
 
