@@ -67,6 +67,16 @@ def test_a_representative_gets_what_a_full_search_finds(name):
     assert (planned.schedule.cost, kernels(planned.schedule)) == (best.cost, kernels(best))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_slice_s_repeated_choice_is_nearly_the_best(name):
+    function, channels, weight, arguments = LAYERS[name]
+    for length, pitch in (5001, 8000), (5000, 5003), (5000, 5008):
+        x = Spec((2, channels, length), "bfloat16", (channels * pitch, pitch, 1))
+        planned = runtime.Program(*request(function, x, Spec(weight, "bfloat16"), **arguments), Options(), "sm_90")
+        assert planned.guide()
+        assert planned.schedule.cost <= 1.35 * planned.candidates()[0].cost
+
+
 def test_a_plan_does_not_depend_on_earlier_calls():
     plans = []
     for lengths in (2100, 2500, 2900), (2900, 2500, 2100):
@@ -81,11 +91,11 @@ def test_a_guide_that_does_not_apply_gives_way_to_a_search():
     assert kernels(planned.candidates(guide=guide)[0]) == kernels(planned.candidates()[0])
 
 
-def test_short_round_sliced_and_2d_inputs_have_no_representative():
+def test_short_round_stepped_and_2d_inputs_have_no_representative():
     for function, x, w in (
         (convolt.conv1d, Spec((2, 8, 20)), Spec((8, 8, 3))),
         (convolt.conv1d, Spec((2, 8, 512)), Spec((8, 8, 3))),
-        (convolt.conv1d, Spec((2, 8, 500), strides=(8000, 1000, 1)), Spec((8, 8, 3))),
+        (convolt.conv1d, Spec((2, 8, 500), strides=(8000, 1000, 2)), Spec((8, 8, 3))),
         (convolt.conv2d, Spec((2, 8, 1, 500)), Spec((8, 8, 1, 3))),
     ):
         assert representative(*request(function, x, w), None) is None
@@ -110,4 +120,13 @@ def test_repeated_choices_give_the_right_sums(length, transposed):
         for i, shape in enumerate([(1, 16, length), (16, 16, 4), (16,)])
     )
     function, stride = (convolt.conv_transpose1d, 2) if transposed else (convolt.conv1d, 1)
-    check_chosen(Cuda("sm_90", 90), lambda planned: planned.candidates(guide=planned.guide())[:1], function, x, w, bias, stride, 1)
+    check_chosen(
+        Cuda("sm_90", 90),
+        lambda planned: planned.candidates(guide=planned.guide())[:1],
+        function,
+        x,
+        w,
+        bias,
+        stride,
+        1,
+    )

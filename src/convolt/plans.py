@@ -66,6 +66,8 @@ class Plan:
 
     def __init__(self, program: Program, bound: Mapping[str, Any] | None = None) -> None:
         self.program, self._bound = program, dict(bound or {})
+        self._operands = {name: spec for name, spec in zip(program.call.operands, program.specs) if spec}
+        self._free = [name for name in self._operands if name not in self._bound]
         self._loaded: dict[Any, tuple[Program, Any, Any, int]] = {}
 
     @property
@@ -102,7 +104,7 @@ class Plan:
 
     def __str__(self) -> str:
         program, schedule = self.program, self.program.schedule
-        operands = ", ".join(f"{name} {spec.shape}" for name, spec in self._operands().items())
+        operands = ", ".join(f"{name} {spec.shape}" for name, spec in self._operands.items())
         lines = [
             f"{program.call.name} on {program.device.target}, {program.results[0].dtype}",
             f"shapes     {operands} -> {self.output_shape}",
@@ -117,15 +119,12 @@ class Plan:
 
     __repr__ = __str__
 
-    def _operands(self) -> dict[str, Spec]:
-        return {name: spec for name, spec in zip(self.program.call.operands, self.program.specs) if spec}
-
     def bind(self, weight: Any, bias: Any = None) -> "Plan":
         """A plan that holds these (`b` and `bias` of a GEMM), packed once, and takes the other arrays only.
 
         Bind again after changing their values.
         """
-        operands, op = self._operands(), self.program.call.name
+        operands, op = self._operands, self.program.call.name
         held = next((name for name in ("weight", "b") if name in operands), None)
         if held is None:
             raise ArgumentError(f"{op}: this plan has no weight to bind")
@@ -139,7 +138,7 @@ class Plan:
         return Plan(self.program, bound)
 
     def _check(self, name: str, spec: Spec) -> None:
-        planned, op = self._operands()[name], self.program.call.name
+        planned, op = self._operands[name], self.program.call.name
         if spec.dtype != planned.dtype:
             raise ArgumentTypeError(f"{op}: {name} has type {spec.dtype}, but the plan is for {planned.dtype}")
         if spec.shape != planned.shape:
@@ -147,29 +146,25 @@ class Plan:
 
     def __call__(self, *arrays: Any, out: Any = None, workspace: Any = None) -> Any:
         """Run on the arrays that were planned for and are not bound, in order. `workspace` is a contiguous array."""
-        call = self.program.call
-        free = [name for name in self._operands() if name not in self._bound]
-        arrays = tuple(array for array in arrays if array is not None)
-        if len(arrays) != len(free):
-            raise ArgumentTypeError(f"{call.name}: the plan takes {', '.join(free)}, got {len(arrays)} arrays")
-        named = dict(zip(free, arrays)) | self._bound
-        library, like = runtime.library_for(call, [named.get(name) for name in call.operands])
-        named = {name: library.plain(named[name]) for name in call.operands if name in named}
-        inspected = [library.inspect(array) for array in named.values()]
-        addresses = [address for _, address in inspected]
-        key: tuple[Any, ...] = tuple([traits for traits, _ in inspected])
+        call, free, present = self.program.call, self._free, [array for array in arrays if array is not None]
+        if len(present) != len(free):
+            raise ArgumentTypeError(f"{call.name}: the plan takes {', '.join(free)}, got {len(present)} arrays")
+        named = dict(zip(free, present), **self._bound)
+        library, like = runtime.library_for(call, [*map(named.get, call.operands)])
+        named = {name: library.plain(named[name]) for name in self._operands}
+        key, addresses = zip(*map(library.inspect, named.values()))
         if out is not None or workspace is not None:
             self._check_targets(library, named, addresses, out, workspace)
             key += (out is not None and library.spec(out),)
         if key not in self._loaded:
-            self._loaded[key] = self._load(library, like, named, addresses, out)
+            self._loaded[key] = self._load(library, like, named, list(addresses), out)
         program, runner, _packed, packed_address = self._loaded[key]
 
         out, out_address = library.empty(program.results[0], like) if out is None else (out, library.inspect(out)[1])
-        if workspace is None:
-            workspace, scratch = library.scratch(program.workspace_bytes, like)
-        else:
+        if workspace is not None:
             scratch = library.inspect(workspace)[1]
+        else:
+            workspace, scratch = library.scratch(program.workspace_bytes, like) if program.workspace_bytes else (0, 0)
         runner([*addresses, out_address, scratch, packed_address], library.stream(like))
         return out
 

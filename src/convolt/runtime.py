@@ -179,24 +179,29 @@ def remember(programs: dict[Hashable, Program], key: Hashable, program: Program)
 
 def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
     """The one library that all the arrays belong to, and the first of them."""
-    named = [(name, array) for name, array in zip(call.operands, arrays) if array is not None]
-    first, like = named[0] if named else (call.operands[0], None)
-    library = library_of(call.name, first, like)
-    for name, array in named[1:]:
-        if library_of(call.name, name, array) is not library:
+    first, like, library = call.operands[0], None, None
+    for name, array in zip(call.operands, arrays):
+        if array is None or type(array) is type(like):
+            continue
+        if like is None:
+            first, like, library = name, array, library_of(call.name, name, array)
+        elif library_of(call.name, name, array) is not library:
             raise ArgumentTypeError(
                 f"{call.name}: {name} is a {type(array).__module__}.{type(array).__name__}, expected the same kind "
                 f"of array as {first}, a {type(like).__module__}.{type(like).__name__}"
             )
-    return library, like
+    return library or library_of(call.name, first, None), like
+
+
+@lru_cache(64)
+def _at(precision: str, options: Options) -> Options:
+    return options._replace(precision=precision)
 
 
 def effective(call: Call, library: Library, like: Any) -> Options:
     """The options in force, with the precision settled."""
     options = settings.current()
-    if options.precision is None:
-        return options._replace(precision=library.precision(like, isinstance(call, GemmCall)))
-    return options
+    return options if options.precision else _at(library.precision(like, type(call) is GemmCall), options)
 
 
 def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:

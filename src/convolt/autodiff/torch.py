@@ -68,7 +68,9 @@ def concrete(call: Call, arrays: Sequence[Any]) -> Sequence[Any] | None:
     if not ordinary(arrays):
         runtime.library_for(call, arrays)  # refuses a mix of libraries
         return None
-    return None if records(arrays) else autocast(call, arrays, arrays[0].device.type)
+    if records(arrays):
+        return None
+    return autocast(call, arrays, arrays[0].device.type) if _C._is_any_autocast_enabled() else arrays
 
 
 def autocast(call: Call, arrays: Sequence[Any], device: str) -> Sequence[Any]:

@@ -24,12 +24,16 @@ def _longest(length: int) -> int:
 
 
 def _stretched(spec: Spec, length: int) -> Spec | None:
-    """The array with its last axis this long, if it has no gaps."""
-    order = sorted(range(len(spec.shape)), key=lambda axis: (-spec.strides[axis], -spec.shape[axis]))
-    if any(n > 1 and s != d for n, s, d in zip(spec.shape, spec.strides, dense_strides(spec.shape, order))):
+    """An array like this one, with its last axis this long. A slice's rows get gaps that align them alike."""
+    strides = [stride for n, stride in zip(spec.shape, spec.strides) if n > 1]
+    if min(strides) != 1:
         return None
-    shape = (*spec.shape[:-1], length)
-    return Spec(shape, spec.dtype, dense_strides(shape, order), device=spec.device, align=spec.align)
+    order = sorted(range(len(spec.shape)), key=lambda axis: (-spec.strides[axis], -spec.shape[axis]))
+    padded = list(shape := (*spec.shape[:-1], length))
+    if any(n > 1 and s != d for n, s, d in zip(spec.shape, spec.strides, dense_strides(spec.shape, order))):
+        inner = next(axis for axis in reversed(order) if shape[axis] > 1)
+        padded[inner] = round_up(shape[inner], 8) + int(gcd(8, *(stride for stride in strides if stride > 1)))
+    return Spec(shape, spec.dtype, dense_strides(padded, order), device=spec.device, align=spec.align)
 
 
 def representative(call: Call, specs: Operands, out: Spec | None) -> Similar | None:
@@ -58,31 +62,34 @@ def representative(call: Call, specs: Operands, out: Spec | None) -> Similar | N
 
 
 def taken_apart(call: ConvCall, specs: Operands) -> tuple[tuple[Any, ...], list[int]]:
-    """What the calls of one layer have in common, and their lengths.
+    """What the calls of one layer have in common, and the numbers in which they differ.
 
-    Strides are given as so many lengths and a rest, which for a dense array do not depend on the length.
+    A stride is (m, n) for m lengths and n elements, one of which is 0. Any other, as in a slice, is such a number.
     """
-    lengths, arrays = [], list[Any]()
+    numbers, arrays = [], list[Any]()
     for name, spec in zip(call.operands, specs):
         if spec and name in _LONG and spec.shape[-1:] > (1,):
-            lengths.append(length := spec.shape[-1])
-            strides = tuple([divmod(stride, length) for stride in spec.strides])
-            arrays.append((spec.shape[:-1], strides, spec.dtype, spec.device, spec.align))
+            numbers.append(length := spec.shape[-1])
+            strides: list[Any] = [divmod(stride, length) for stride in spec.strides]
+            for i, (lengths, elements) in enumerate(strides):
+                if lengths and elements:
+                    numbers.append(spec.strides[i])
+                    strides[i] = None
+            arrays.append((spec.shape[:-1], tuple(strides), spec.dtype, spec.device, spec.align))
         else:
             arrays.append(spec)
     if call.input_shape:
-        lengths.append(call.input_shape[-1])
+        numbers.append(call.input_shape[-1])
         call = call._replace(input_shape=(*call.input_shape[:-1], 0))
-    return (call, *arrays), lengths
+    return (call, *arrays), numbers
 
 
-def put_together(layer: tuple[Any, ...], lengths: Iterator[int]) -> tuple[ConvCall, list[Spec | None]]:
+def put_together(layer: tuple[Any, ...], numbers: Iterator[int]) -> tuple[ConvCall, list[Spec | None]]:
     """The inverse of `taken_apart`."""
     call, *specs = layer
     for i, array in enumerate(specs):
         if type(array) is tuple:
-            (shape, strides, dtype, device, align), length = array, next(lengths)
-            specs[i] = Spec(
-                (*shape, length), dtype, [n * length + rest for n, rest in strides], device=device, align=align
-            )
-    return call._replace(input_shape=call.input_shape and (*call.input_shape[:-1], next(lengths))), specs
+            (shape, strides, dtype, device, align), length = array, next(numbers)
+            strides = [stride[0] * length + stride[1] if stride else next(numbers) for stride in strides]
+            specs[i] = Spec((*shape, length), dtype, strides, device=device, align=align)
+    return call._replace(input_shape=call.input_shape and (*call.input_shape[:-1], next(numbers))), specs

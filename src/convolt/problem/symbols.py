@@ -7,7 +7,7 @@ gets it and leaves a guard on that value. A trace therefore holds for exactly th
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 MOST_LINES = 20000
@@ -29,7 +29,7 @@ class Trace:
     def __init__(self) -> None:
         self.lines: list[Line] = []
         self.open = True
-        self._known: dict[Hashable, Symbol] = {}
+        self._known: dict[tuple[Any, ...], Symbol] = {}
 
     def note(self, function: Callable[..., Any], *operands: Any) -> "Symbol":
         assert self.open, "a symbol outlived its trace"
@@ -111,7 +111,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Any:
     return lambda self, other: fix(apply(function, self, other)) if isinstance(other, int | float) else NotImplemented
 
 
-def _unary(function: Callable[..., Any]) -> Any:
+def _unary(function: Any) -> Any:
     return lambda self, *others: apply(function, self, *others)
 
 

@@ -38,6 +38,10 @@ _programs: dict[Hashable, Program] = {}
 _observers: list[Callable[[Observation], None]] = []
 
 
+def _again(program: Program, like: Tensor, addresses: Sequence[int]) -> Any:
+    return program.run(LIBRARY, like, list(addresses))
+
+
 def _serve(
     describe: Callable[..., ConvCall | None],
     original: Callable[..., Any],
@@ -68,13 +72,13 @@ def _serve(
             program.tune(LIBRARY, like, addresses)
         runtime.remember(_programs, found, program)
     for observer in _observers:
-        again = partial(lambda held: program.run(LIBRARY, like, held.copy()), addresses.copy())
+        again = partial(_again, program, like, tuple(addresses))
         observer(Observation(program, operands, again, partial(original, *arguments)))
     return program.run(LIBRARY, like, addresses)
 
 
 def _forward(original: Callable[..., Any], *arguments: Any) -> Tensor:
-    input, weight, bias, stride, padding, dilation, transposed, extra, groups, *_ = arguments
+    input, weight, bias, stride, padding, dilation, transposed, extra, groups = arguments[:9]
     key = [tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups]
     output = _serve(aten.forward, original, arguments, (input, weight, None, bias, None), key)
     return original(*arguments) if output is None else output
