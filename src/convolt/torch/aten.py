@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -73,6 +74,12 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, bias_sizes: Any, *argu
     wanted = tuple(name for name, asked in zip(GRADIENTS, mask) if asked)
     call = _call(input, weight, None, *geometry) if wanted else None
     return call and call._replace(wanted=wanted, input_shape=tuple(input.shape), weight_shape=tuple(weight.shape))
+
+
+def gradients_to_come(*tensors: Tensor | None) -> list[str]:
+    """Of a forward pass on this input, weight and bias."""
+    needed = (tensor is not None and tensor.requires_grad for tensor in tensors)
+    return list(compress(GRADIENTS, needed)) if torch.is_grad_enabled() else []
 
 
 def program(call: ConvCall, operands: Sequence[Tensor | None], options: Options) -> Program | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from .. import runtime
+from .. import ahead, runtime
 from ..arrays import torch as tensors
 from ..problem import ConvCall
 from ..runtime import Program
@@ -71,6 +71,8 @@ def _serve(
         if options.tune:
             program.tune(LIBRARY, like, addresses)
         runtime.remember(_programs, found, program)
+        if describe is aten.forward and (wanted := aten.gradients_to_come(*arguments[:3])):
+            ahead.compile_backward(program, wanted)
     for observer in _observers:
         again = partial(_again, program, like, tuple(addresses))
         observer(Observation(program, operands, again, partial(original, *arguments)))

@@ -7,14 +7,14 @@ import triton
 
 from . import driver
 from .algorithms import ALGORITHMS
-from .compiler import compiled, variant
+from .compiler import compiled, is_cold, variant
 from .device import Gpu, described
 from .driver import seconds
 from .hosted import Block as allocate
 from .launch import Launch
 from .runner import load
 
-__all__ = ["ALGORITHMS", "allocate", "device", "load", "seconds", "source", "unverified"]
+__all__ = ["ALGORITHMS", "allocate", "device", "is_cold", "load", "seconds", "source", "unverified"]
 VERIFIED = {(90, "3.6")}  # the architectures and Triton versions on which the tests have run
 
 

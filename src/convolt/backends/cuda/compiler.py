@@ -8,7 +8,9 @@ import logging
 import multiprocessing
 import os
 import threading
+import time
 import zlib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +42,9 @@ TYPES = {
 # Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
 _variants: dict[tuple[Any, ...], str] = {}
-ANNOUNCED = 10  # one compile in this many is logged
+ANNOUNCED = 5  # one compile in this many is logged
+COLD_SECONDS = 10  # after a compile, for which more are expected
+_cold_until = 0.0
 _log, _compiles = logging.getLogger("convolt"), itertools.count(1)
 _compiling = threading.Lock()  # Triton's code generator is not safe on several threads
 
@@ -161,20 +165,30 @@ def _write(path: Path, binary: Binary) -> None:
 
 
 def _announce(launch: Launch) -> None:
-    """A network's first step compiles for a minute or more, which should not look like a hang."""
+    """A network's first step compiles for many seconds, which should not look like a hang."""
     if (count := next(_compiles)) % ANNOUNCED == 0 and multiprocessing.parent_process() is None:
         _log.warning(
             "convolt: compiling kernel %d (%s); later runs load it from the cache", count, launch.kernel.__name__
         )
 
 
-def compiled(launch: Launch, sm: int) -> Binary:
+def _path(launch: Launch, sm: int) -> Path:
     digest = hashlib.sha256(_toolchain() + variant(launch, sm).encode()).hexdigest()[:32]
-    path = cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
-    binary = _read(path)
+    return cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
+
+
+def is_cold(launches: Iterable[Launch], sm: int) -> bool:
+    """Whether one of these kernels has yet to be compiled, or another has just been."""
+    return time.monotonic() < _cold_until or not all(_path(launch, sm).exists() for launch in launches)
+
+
+def compiled(launch: Launch, sm: int) -> Binary:
+    global _cold_until
+    binary = _read(path := _path(launch, sm))
     if binary is None:
         with _compiling:
             _announce(launch)
             binary = _build(launch, sm)
         _write(path, binary)
+        _cold_until = time.monotonic() + COLD_SECONDS
     return binary
