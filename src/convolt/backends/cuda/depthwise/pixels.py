@@ -158,6 +158,19 @@ def _prefetch(
 
 
 @gluon.jit
+def _prime(
+    source: Image, other: Image, me: Slider, shared: tl.tensor, P: tl.constexpr, WAITS: tl.constexpr
+) -> tl.tuple:
+    """Queue all the stages but one; return the step after them."""
+    if WAITS:
+        t.grid_wait()
+    ahead = (0, me.start)
+    for early in range(P.stages - 1):
+        ahead = _prefetch(source, other, me, shared, ahead, early, P)
+    return ahead
+
+
+@gluon.jit
 def _multiply(
     sums: tl.tuple, held: tl.tuple, source: Image, me: Slider, slot: tl.tensor, step: tl.tensor, P: tl.constexpr
 ) -> tl.tuple:
@@ -184,11 +197,7 @@ def depthwise_pixels(
 ) -> None:
     shared, me = t.shared_base(), slider(spread, P)
     source = _cut(source, me, P)
-    if WAITS:
-        t.grid_wait()
-    ahead = (0, me.start)
-    for early in range(P.stages - 1):
-        ahead = _prefetch(source, residual, me, shared, ahead, early, P)
+    ahead = _prime(source, residual, me, shared, P, WAITS)
     vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), t.filled(0, 0), None
     for tap in tl.static_range(P.taps):
         for i in tl.static_range(P.groups * P.k):
@@ -224,11 +233,7 @@ def depthwise_pixels_weight(
     """Each block writes one partial sum of its slab's filter."""
     shared, me = t.shared_base(), slider(spread, P)
     source = _cut(source, me, P)
-    if WAITS:
-        t.grid_wait()
-    ahead = (0, me.start)
-    for early in range(P.stages - 1):
-        ahead = _prefetch(source, dense, me, shared, ahead, early, P)
+    ahead = _prime(source, dense, me, shared, P, WAITS)
 
     sums, earlier = t.filled(P.taps * P.vector, 0.0), t.filled(P.lag * P.outputs, 0.0)
     step, stage, spare = me.start, 0, P.stages - 1

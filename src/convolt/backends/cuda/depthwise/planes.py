@@ -87,6 +87,24 @@ def _prefetch(
 
 
 @gluon.jit
+def _prime(
+    source: Side,
+    run: Run,
+    other: Side,
+    second: Run,
+    me: Worker,
+    P: tl.constexpr,
+    STAGES: tl.constexpr,
+    WAITS: tl.constexpr,
+) -> None:
+    """Queue all the stages but one."""
+    if WAITS:
+        t.grid_wait()
+    for early in tl.static_range(STAGES - 1):
+        _prefetch(source, run, other, second, me, me.start + early, early, P)
+
+
+@gluon.jit
 def depthwise_planes(
     source: Side,
     result: Side,
@@ -104,10 +122,7 @@ def depthwise_planes(
     clear(shared, split)
     run, out = opened(source, me, shared, P.source), opened(result, me, shared, P.dense)
     added = None if residual is None else opened(residual, me, shared, P.other)
-    if WAITS:
-        t.grid_wait()
-    for early in tl.static_range(STAGES - 1):
-        _prefetch(source, run, residual, added, me, me.start + early, early, P)
+    _prime(source, run, residual, added, me, P, STAGES, WAITS)
     taps = _filter(w, me.own.channel, multiplier, P)
     biases = None
     if how.bias is not None:
@@ -176,10 +191,7 @@ def depthwise_planes_weight(
     shared, me = t.shared_base(), worker(split, P)
     clear(shared, split)
     run, own = opened(source, me, shared, P.source), opened(dense, me, shared, P.dense)
-    if WAITS:
-        t.grid_wait()
-    for early in tl.static_range(STAGES - 1):
-        _prefetch(source, run, dense, own, me, me.start + early, early, P)
+    _prime(source, run, dense, own, me, P, STAGES, WAITS)
 
     sums, stage, spare = t.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
     earlier = t.filled(P.lag * P.outputs // 2, 0) if P.banded else t.filled(P.lag * P.outputs, 0.0)
