@@ -85,10 +85,7 @@ class _Prepared:
         self.table = array("q", range(first, first + 8 * count, 8))
         self.table_address = self.table.buffer_info()[0]
 
-    def run(self, addresses: Sequence[int], stream: int) -> None:
-        cells = self.cells
-        for i, slot, offset in self.pointers:
-            cells[i] = addresses[slot] + offset
+    def aim_maps(self, addresses: Sequence[int]) -> None:
         for entry in self.maps:
             i, slot, offset, tensor, encoded, last = entry
             address = addresses[slot] + offset
@@ -100,19 +97,11 @@ class _Prepared:
             elif (result := cu.cuTensorMapReplaceAddress(encoded, address))[0]:
                 driver.checked(result)
             entry[5] = address
-        if stream != self.stream:
-            self.config.hStream = self.stream = stream
-        if (result := cu.cuLaunchKernelEx(self.config, self.function, self.table_address, 0))[0]:
-            driver.checked(result)
-
-
-def load(steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> Runner:
-    if gpu.ordinal is None:
-        raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
-    return _Launches([_Prepared(step, slots, gpu) for step in steps], gpu.ordinal).run
 
 
 class _Launches:
+    __slots__ = ("context", "launches", "lock", "ordinal")
+
     def __init__(self, launches: list[_Prepared], ordinal: int) -> None:
         self.launches, self.ordinal, self.context = launches, ordinal, int(driver.context(ordinal))
         self.lock = threading.Lock()
@@ -123,4 +112,18 @@ class _Launches:
                 return self.run(addresses, stream)
         with self.lock:
             for launch in self.launches:
-                launch.run(addresses, stream)
+                cells = launch.cells
+                for i, slot, offset in launch.pointers:
+                    cells[i] = addresses[slot] + offset
+                if launch.maps:
+                    launch.aim_maps(addresses)
+                if stream != launch.stream:
+                    launch.config.hStream = launch.stream = stream
+                if (result := cu.cuLaunchKernelEx(launch.config, launch.function, launch.table_address, 0))[0]:
+                    driver.checked(result)
+
+
+def load(steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> Runner:
+    if gpu.ordinal is None:
+        raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
+    return _Launches([_Prepared(step, slots, gpu) for step in steps], gpu.ordinal).run
