@@ -36,8 +36,10 @@ def _side(layer: Layer, tiling: Tiling, which: int, offset: int) -> tuple[Side, 
     )
     last = (cdiv(layer.dense.width, columns.outs) - 1) * columns.ins
     edges = tuple(n for n in patched.offsets(1) if layer.weight or n < 0 or last + n >= width)
-    ragged = planar and view.vector(2) < band.vector
-    return side, Layout(planar, 8 * octets * units, band.vector, ragged, patched.words, (rows.ins, columns.ins), edges)
+    ragged = planar and not written and view.vector(2) < band.vector
+    return side, Layout(
+        planar, 8 * octets * units, band.vector, ragged, band.flat, patched.words, (rows.ins, columns.ins), edges
+    )
 
 
 def _summing(problem: Conv, layer: Layer, partials: View) -> Gather:
@@ -55,12 +57,12 @@ def _summing(problem: Conv, layer: Layer, partials: View) -> Gather:
 def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu]) -> Schedule:
     gpu, unit, crew, patch, stages = planner.device, layer.unit, tiling.crew, tiling.task.patch, tiling.stages
     (rows, across), slabs = map(cdiv, layer.sizes, patch), cdiv(layer.units, crew.units)
-    bands, blocks, warps = cdiv(rows, tiling.down), slabs * tiling.workers, crew.threads // 32
+    bands, blocks, warps = cdiv(rows, tiling.down), slabs * tiling.workers, crew.warps
     nbytes = [band.nbytes(crew.units) for band in tiling.bands]
     x, source = _side(layer, tiling, 0, 0)
     y, dense = _side(layer, tiling, 1, nbytes[0] * (1 if layer.weight else stages))
     dealt = tiling.workers, problem.batch * bands, divisor(bands), tiling.down, divisor(across), rows
-    share = Share(layer.units, divisor(slabs), *dealt, sum(nbytes[: 1 + layer.weight]))
+    share = Share(layer.units, divisor(slabs), *dealt, sum(nbytes[: 1 + layer.weight]), nbytes[1])
     arguments: dict[str, Any] = {"x": x, "y": y, "share": share, "WAITS": gpu.sm >= 90}
     arguments["P"] = plan(layer.weight, problem.dtype, layer.source.rules, unit, crew, (source, dense), stages)
 
@@ -79,7 +81,7 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         main = chain(main, planner.beside(partials).best(_summing(problem, layer, partials)), main=main)
         overhang = any(size % n for size, n in zip(layer.sizes, patch))  # its zeros meet real pixels
         return repaired(problem, main, None, gpu) if overhang else main
-    flags = temporary("flags", (blocks * warps,), "int32") if unit.merged > 1 else None
+    flags = temporary("flags", (blocks * crew.multipliers,), "int32") if unit.merged > 1 else None
     w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
     how = finishing(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
     main = launched(grouped_forward, w=Strided(w, w.strides), how=how, flags=flags and Written(flags))

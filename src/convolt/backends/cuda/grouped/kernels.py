@@ -1,6 +1,7 @@
 """The kernels: one for forward and transposed passes, and one for weight gradients.
 
-A block keeps one slab of groups and takes bands of rows, whose copies run ahead of the arithmetic. A warp keeps the
+A block keeps one slab of groups and takes bands of rows, whose copies run ahead of the arithmetic. Warps of their own
+can issue those copies, so that the others never stop multiplying. Each of those keeps the
 filter of one `Unit`, or its sums, in registers. Pixels may lie in a tensor-core operand in any order, so each thread
 has a patch of its own: a tap is another register, and what the thread reads once serves every tap that meets it.
 """
@@ -11,7 +12,6 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
-from ..depthwise.runs import following
 from ..epilogue import Finish, Strided, address, combine
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
@@ -24,7 +24,8 @@ class Share(NamedTuple):
     """A kernel argument: how the work is dealt out.
 
     The `units` are cut into `slabs`. For each, `workers` blocks take turns at the `items`, which are `bands` in each
-    image. A band has `down` x `across` patches, and an image has `rows` of them. A tile takes `stage` bytes.
+    image. A band has `down` x `across` patches, and an image has `rows` of them. A stage takes `stage` bytes, and
+    each of the two tiles of results takes `result`.
     """
 
     units: int
@@ -36,25 +37,29 @@ class Share(NamedTuple):
     across: Divisor
     rows: int
     stage: int
+    result: int
 
 
 class Warp(NamedTuple):
-    """`unit` is counted within the slab; `idle` if the last slab has fewer."""
+    """`unit` is counted within the slab; `idle` if the last slab has fewer. `mover` counts the threads that copy."""
 
     worker: Any
+    steps: Any
     slab: Any
     member: Any
     unit: Any
     part: Any
     idle: Any
+    mover: Any
 
 
 @gluon.jit
 def _warp(share: Share, P: tl.constexpr) -> Warp:
     worker, slab = divide(tl.program_id(0), share.slabs)
     warp = t.warp_id()
-    unit = warp // P.parts % P.units
-    return Warp(worker, slab, warp // (P.parts * P.units), unit, warp % P.parts, slab * P.units + unit >= share.units)
+    steps, unit = tl.cdiv(share.items - worker, share.workers), warp // P.parts % P.units
+    idle, mover = slab * P.units + unit >= share.units, t.thread_id() - (32 * P.multipliers if P.movers else 0)
+    return Warp(worker, steps, slab, warp // (P.parts * P.units), unit, warp % P.parts, idle, mover)
 
 
 @gluon.jit
@@ -66,15 +71,50 @@ def _item(share: Share, me: Warp, index: tl.tensor) -> Item:
 @gluon.jit
 def _fetch(x: Side, y: Side, stage: tl.tensor, share: Share, me: Warp, index: tl.tensor, P: tl.constexpr) -> None:
     if index < share.items:
-        move(x, stage, _item(share, me, index), True, P.source)
-        if y is not None:
-            move(y, stage + y.offset, _item(share, me, index), True, P.dense)
+        move(x, stage, _item(share, me, index), me.mover, True, P.source)
+        if P.weight:
+            move(y, stage + y.offset, _item(share, me, index), me.mover, True, P.dense)
     t.effect("cp.async.commit_group;")
 
 
 @gluon.jit
-def _patches(share: Share, me: Warp, item: Item) -> tl.tensor:
-    return tl.where(me.idle, 0, tl.minimum(share.down, share.rows - item.band * share.down) * share.across.size)
+def _prefetch(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.constexpr) -> None:
+    for early in range(P.stages - 1):
+        _fetch(x, y, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
+
+
+@gluon.jit
+def _exchange(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
+    """The block meets once a step's tiles are in. The step before has then freed its stage, and finished its result."""
+    t.copies_wait(P.stages - 2)
+    t.sync(0, P.threads)
+    ahead = step + (P.stages - 1)
+    _fetch(x, y, shared + ahead % P.stages * share.stage, share, me, me.worker + ahead * share.workers, P)
+    if not P.weight and step > 0:
+        done = _item(share, me, me.worker + (step - 1) * share.workers)
+        move(y, shared + y.offset + (step - 1) % 2 * share.result, done, me.mover, False, P.dense)
+
+
+@gluon.jit
+def _supply(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.constexpr) -> None:
+    """All that a mover does."""
+    _prefetch(x, y, shared, share, me, P)
+    for step in range(me.steps + 1):
+        _exchange(x, y, shared, share, me, step, P)
+
+
+@gluon.jit
+def _meet(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
+    if P.movers:
+        t.sync(0, P.threads)
+    else:
+        _exchange(x, y, shared, share, me, step, P)
+
+
+@gluon.jit
+def _patches(share: Share, me: Warp, item: Item, step: tl.tensor) -> tl.tensor:
+    rows = tl.minimum(share.down, share.rows - item.band * share.down)
+    return tl.where(me.idle | (step == me.steps), 0, rows * share.across.size)
 
 
 @gluon.jit
@@ -183,83 +223,80 @@ def grouped_forward(
     P: tl.constexpr,
     WAITS: tl.constexpr,
 ) -> None:
-    """Reads x and writes y; for a data gradient they change places. The filter passes through y's tile."""
+    """Reads x and writes y; for a data gradient they change places. The filter passes through y's tiles."""
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
-    SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
-    room, first = shared + y.offset, me.slab * P.units
     if WAITS:
         t.grid_wait()
-    for start in tl.static_range(0, P.units * SIZE, 8 * P.threads):
+    if me.member >= P.team:
+        if P.movers:
+            _supply(x, y, shared, share, me, P)
+        return
+    SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
+    room, first = shared + y.offset, me.slab * P.units
+    for start in tl.static_range(0, P.units * SIZE, 256 * P.multipliers):
         at = start + 8 * t.thread_id()
         wanted = at < tl.minimum(share.units - first, P.units) * SIZE
         t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at), 16, wanted)
     t.effect("cp.async.commit_group;")
-    for early in range(P.stages):
-        _fetch(x, None, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
+    if not P.movers:
+        _prefetch(x, y, shared, share, me, P)
     own = (me.unit * P.parts + me.part) * P.outputs * 8 + (lane & 3) * 2
     channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), t.filled(2 * P.outputs, 0.0)
     if how.bias is not None:
         biases = t.filled(0, 0)
         for i in tl.static_range(2 * P.outputs):
             biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
-    t.copies_wait(P.stages)
-    t.sync(0, P.threads)
-    taps = _filter(w, room, me, P)
+    t.copies_wait(0 if P.movers else P.stages - 1)
+    t.sync(1, 32 * P.multipliers)
+    taps, witness = _filter(w, room, me, P), 0.0
 
-    witness, stage = 0.0, 0
-    for index in range(me.worker, share.items, share.workers):
-        item, tile = _item(share, me, index), shared + stage * share.stage
+    for step in range(me.steps + 1):
+        item, tile = _item(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
         source = corners(x, tile, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
-        result = corners(y, room, item, own, P.dense)
-        patches, top = _patches(share, me, item), item.band * share.down
-        t.copies_wait(P.stages - 1)
-        t.sync(0, P.threads)
+        result = corners(y, room + step % 2 * share.result, item, own, P.dense)
+        patches, top = _patches(share, me, item, step), item.band * share.down
+        _meet(x, y, shared, share, me, step, P)
         for turn in range(8 * me.member, patches, 8 * P.team):
             patch = divide(tl.minimum(turn + (lane >> 2), patches - 1), share.across)
             seen, to = window(x, source, top, patch, True, P.source), window(y, result, top, patch, True, P.dense)
             witness += _convolve(x, seen, y, to, taps, how, biases, (item.image, channel), P)
-        t.sync(0, P.threads)
-        _fetch(x, None, tile, share, me, index + P.stages * share.workers, P)
-        move(y, room, item, False, P.dense)
-        stage = following(stage, P.stages)
     if flags is not None:
         spoilt = t.any_lane(witness != witness).to(tl.int32)
-        t.store(flags + tl.program_id(0) * (P.threads // 32) + (t.thread_id() >> 5), (spoilt,), lane == 0)
+        t.store(flags + tl.program_id(0) * P.multipliers + (t.thread_id() >> 5), (spoilt,), lane == 0)
 
 
 @gluon.jit
 def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.constexpr, WAITS: tl.constexpr) -> None:
     """Each block writes one partial sum of its slab's filter, by unit, tap, channel of x and channel of y."""
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
-    if WAITS:
-        t.grid_wait()
-    for early in range(P.stages):
-        _fetch(x, y, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
-
-    sums, stage = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0), 0
-    for index in range(me.worker, share.items, share.workers):
-        item, tile = _item(share, me, index), shared + stage * share.stage
-        source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
-        dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
-        patches, top = _patches(share, me, item), item.band * share.down
-        t.copies_wait(P.stages - 1)
-        t.sync(0, P.threads)
-        for turn in range(4 * me.member, patches, 4 * P.team):
-            patch, live = divide(tl.minimum(turn + (lane & 3), patches - 1), share.across), turn + (lane & 3) < patches
-            seen, given = window(x, source, top, patch, live, P.source), window(y, dense, top, patch, live, P.dense)
-            sums = _correlate(sums, x, seen, y, given, P)
-        t.sync(0, P.threads)
-        _fetch(x, y, tile, share, me, index + P.stages * share.workers, P)
-        stage = following(stage, P.stages)
-
     C: tl.constexpr = P.merged * P.c
     K: tl.constexpr = P.merged * P.k
     SIZE: tl.constexpr = P.high * P.wide * C * K
-    table = (me.member * P.units + me.unit) * SIZE + (me.part * P.inputs * 8 + (lane >> 2)) * K + (lane & 3) * 2
-    for i in tl.static_range(len(P.chunks)):
-        for n in tl.static_range(P.outputs):
-            at = ((P.chunks[i][0] * P.wide + P.chunks[i][1]) * C + 8 * P.chunks[i][2]) * K + 8 * n
-            t.store_shared(shared + 4 * (table + at), t.part(sums, 4 * (i // 2 * P.outputs + n) + i % 2 * 2, 2), True)
+    if WAITS:
+        t.grid_wait()
+    if me.member >= P.team:
+        if P.movers:
+            _supply(x, y, shared, share, me, P)
+    else:
+        if not P.movers:
+            _prefetch(x, y, shared, share, me, P)
+        sums = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0)
+        for step in range(me.steps + 1):
+            item, tile = _item(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
+            source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
+            dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
+            patches, top = _patches(share, me, item, step), item.band * share.down
+            _meet(x, y, shared, share, me, step, P)
+            for turn in range(4 * me.member, patches, 4 * P.team):
+                own = turn + (lane & 3)
+                patch, live = divide(tl.minimum(own, patches - 1), share.across), own < patches
+                seen, given = window(x, source, top, patch, live, P.source), window(y, dense, top, patch, live, P.dense)
+                sums = _correlate(sums, x, seen, y, given, P)
+        table = (me.member * P.units + me.unit) * SIZE + (me.part * P.inputs * 8 + (lane >> 2)) * K + (lane & 3) * 2
+        for i in tl.static_range(len(P.chunks)):
+            for n in tl.static_range(P.outputs):
+                entry = table + ((P.chunks[i][0] * P.wide + P.chunks[i][1]) * C + 8 * P.chunks[i][2]) * K + 8 * n
+                t.store_shared(shared + 4 * entry, t.part(sums, 4 * (i // 2 * P.outputs + n) + i % 2 * 2, 2), True)
     t.sync(0, P.threads)
     first = me.slab * P.units
     count = tl.minimum(share.units - first, P.units) * SIZE

@@ -29,9 +29,12 @@ class Band(NamedTuple):
     advance: int
     pixels: int
     vector: int
+    flat: bool = False  # as in a `Layout`
 
     def pitch(self, units: int) -> int:
         """An odd number of 16-byte units spreads eight planes or pixels over all the banks."""
+        if self.flat:
+            return 2 * self.pixels
         return round_up(2 * self.pixels if self.tensor.planar else 16 * self.tensor.octets * units, 16) | 16
 
     def nbytes(self, units: int) -> int:
@@ -40,23 +43,27 @@ class Band(NamedTuple):
 
 
 class Patched(NamedTuple):
-    """A tensor as patches meet it. `words` is as in a `Layout`."""
+    """A tensor as patches meet it. `words` is as in a `Layout`; a plane is read `vector` elements at a time."""
 
     tensor: Tensor
     reaches: tuple[Reach, ...]
     words: bool
+    vector: int
 
     def offsets(self, axis: int) -> list[int]:
         return sorted({i + self.reaches[axis].lead for *_, i in self.reaches[axis].terms})
 
     def band(self, down: int, across: int) -> Band:
-        (view, width, _, planar, _, written), (rows, columns) = self.tensor, self.reaches
-        vector, advance = view.vector(2 if planar else 1), down * rows.ins * width
-        if written:
-            return Band(self.tensor, advance, advance, math.gcd(vector, advance, view.shape[2]) if planar else vector)
-        pixels = ((down - 1) * rows.ins + rows.window - 1) * width + (across - 1) * columns.ins + columns.window
-        vector = max(vector, 2)
-        return Band(self.tensor, advance, round_up(pixels + vector - 1, vector) if planar else pixels, vector)
+        tensor, view, (rows, columns) = self.tensor, self.tensor.view, self.reaches
+        advance, size = down * rows.ins * tensor.width, view.shape[2]
+        pixels = ((down - 1) * rows.ins + rows.window - 1) * tensor.width + (across - 1) * columns.ins + columns.window
+        if not tensor.planar:
+            return Band(tensor, advance, advance if tensor.written else pixels, 8)
+        if not tensor.written:
+            return Band(tensor, advance, round_up(pixels + self.vector - 1, self.vector), self.vector)
+        vector, slab = math.gcd(view.vector(2), advance, size), view.merge(1, 3)
+        flat = vector < 8 and advance == size and slab is not None and slab.vector(1) == 8
+        return Band(tensor, advance, advance, 8 if flat else vector, flat)
 
 
 class Layer(NamedTuple):
@@ -86,7 +93,9 @@ class Layer(NamedTuple):
                 words = math.gcd(tensor.width, patch[1]) % 2 == 0 and self.source.rules[1].period == 1
             else:
                 words = math.gcd(tensor.width, reaches[1].ins, tensor.view.vector(2)) % 2 == 0
-            yield Patched(tensor, reaches, words)
+            # Ragged copies are wider, but then a weight gradient's planes fight over the banks.
+            aligned = tensor.view.vector(2)
+            yield Patched(tensor, reaches, words, aligned if self.weight and aligned >= 4 else tensor.view.align // 2)
 
 
 def _is_lines(problem: Conv) -> bool:

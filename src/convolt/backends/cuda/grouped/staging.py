@@ -67,30 +67,34 @@ def _skew(side: Side, item: Item, channel: tl.tensor, L: tl.constexpr) -> tl.ten
 
 
 @gluon.jit
-def move(side: Side, tile: tl.tensor, item: Item, IN: tl.constexpr, L: tl.constexpr) -> None:
-    """Start copying a tile in, or copy it out."""
+def move(side: Side, tile: tl.tensor, item: Item, thread: tl.tensor, IN: tl.constexpr, L: tl.constexpr) -> None:
+    """Start copying a tile in, or copy it out. Threads lie `lanes` across the channels and `along` the pixels."""
+    RUN: tl.constexpr = L.vector if L.planar else 1
     if L.planar:
-        lane, place = t.thread_id() // L.along, t.thread_id() % L.along * L.vector
+        lane, place = thread // L.along, thread % L.along * RUN
     else:
-        lane, place = t.thread_id() % L.lanes * 8, t.thread_id() // L.lanes
+        lane, place = thread % L.lanes * 8, thread // L.lanes
     channel, first = item.slab * L.channels + lane, item.band * side.advance + side.lead - _skew(side, item, lane, L)
     pointer = side.pointer + item.image * side.batch_stride + _offset(side, (first + place).to(tl.int64), channel, L)
     count = side.pixels if IN else tl.minimum(side.pixels, side.size - first)
-    STEP: tl.constexpr = L.along * (L.vector if L.planar else 1)
-    for start in range(0, count, STEP):
+    if L.flat:
+        count *= tl.minimum(side.channels - item.slab * L.channels, L.channels)
+    if L.along * L.lanes < L.threads:
+        channel = tl.where(thread < L.along * L.lanes, channel, side.channels)
+    for start in range(0, count, L.along * RUN):
         pixel, wanted = first + place + start, place + start < count
         if L.planar:
             kept = tl.where(pixel > -L.vector, tl.minimum(tl.maximum(side.size - pixel, 0), L.vector) * 2, 0)
         else:
             kept = tl.where(inside(pixel, side.size), 16, 0)
-        near = tile + spot(side, tl.minimum(place + start, side.pixels - (L.vector if L.planar else 1)), lane, L)
+        near = tile + spot(side, tl.minimum(place + start, count - RUN), lane, L)
         for i in tl.static_range(0, L.repeats * L.lanes, L.lanes):
             far, mask = pointer + _offset(side, 0, i, L), wanted & (channel + i < side.channels)
             if IN:
                 t.copy_in(near + spot(side, 0, i, L), far, 2 * L.vector, mask, kept)
             else:
                 t.copy_out(far, near + spot(side, 0, i, L), 2 * L.vector, mask)
-        pointer += _offset(side, tl.cast(STEP, tl.int64), 0, L)
+        pointer += _offset(side, tl.cast(L.along * RUN, tl.int64), 0, L)
 
 
 class Window(NamedTuple):

@@ -34,21 +34,28 @@ class Unit(NamedTuple):
 
 
 class Crew(NamedTuple):
-    """A block's warps. Each of its `units` is cut into `parts` along the channels, and a `team` shares the pixels."""
+    """A block's warps. Each of its `units` is cut into `parts` along the channels, and a `team` shares the pixels.
+    `movers` do nothing but copy; without them, the others take turns at copying and multiplying."""
 
     units: int
     parts: int
     team: int
+    movers: int
 
     @property
-    def threads(self) -> int:
-        return 32 * self.units * self.parts * self.team
+    def multipliers(self) -> int:
+        return self.units * self.parts * self.team
+
+    @property
+    def warps(self) -> int:
+        return self.multipliers + self.movers
 
 
 class Layout(NamedTuple):
     """How a tile is copied and read. It is `planar` if channels come first, and moves `vector` elements at a time.
 
     With `words`, neighbouring elements are read together. `ragged` planes may start in the middle of a vector.
+    A `flat` tile's planes follow each other with no gap, and move as one run.
     Patches are `steps` rows and columns apart. `edges` are the columns of one's window that can lie outside the image.
     """
 
@@ -56,6 +63,7 @@ class Layout(NamedTuple):
     channels: int
     vector: int
     ragged: bool
+    flat: bool
     words: bool
     steps: tuple[int, ...]
     edges: tuple[int, ...]
@@ -87,9 +95,10 @@ class Tile(Table):
     """A `Layout`, and what a thread reads of it in each stretch of its work."""
 
     def __init__(self, layout: Layout, threads: int) -> None:
-        self.planar, self.channels, self.vector, self.ragged, self.words, self.steps, self.edges = layout
-        self.lanes = PLANES if self.planar else self.channels // 8
-        self.along, self.repeats = threads // self.lanes, self.channels // PLANES if self.planar else 1
+        self.planar, self.channels, self.vector, self.ragged, self.flat, self.words, self.steps, self.edges = layout
+        self.lanes = 1 if self.flat else PLANES if self.planar else self.channels // 8
+        self.along, self.repeats = threads // self.lanes, self.channels // PLANES if self.planar > self.flat else 1
+        self.threads = threads
         self.loads: tuple[tuple[Load, ...], ...] = ()
         self.joins: tuple[tuple[Join, ...], ...] = ()
 
@@ -155,10 +164,11 @@ class Plan(Table):
         layouts: tuple[Layout, Layout],
         stages: int,
     ) -> None:
-        self.kind, self.stages, self.threads, patch = getattr(tl, dtype), stages, crew.threads, layouts[1].steps
-        (self.merged, self.c, self.k), (self.units, self.parts, self.team) = unit, crew
+        self.kind, self.stages, self.threads, patch = getattr(tl, dtype), stages, 32 * crew.warps, layouts[1].steps
+        (self.merged, self.c, self.k), (self.units, self.parts, self.team, self.movers) = unit, crew
+        self.weight, self.multipliers = weight, crew.multipliers
         (self.high, self.wide), (self.inputs, self.outputs) = (r.taps for r in rules), unit.share(crew.parts, weight)
-        self.source, self.dense = (Tile(layout, crew.threads) for layout in layouts)
+        self.source, self.dense = (Tile(layout, 32 * (crew.movers or crew.warps)) for layout in layouts)
         self.meets = [{(o, tap): i + r.lead for o, tap, i in r.terms} for r in map(reach, rules, patch)]
         # In one column, neighbours would put every row into both halves of an operand.
         self.pairs = tuple(_pairs(patch, rules, patch[1] == 1 < self.wide and not weight))

@@ -91,7 +91,7 @@ def _shared(layer: Layer, crew: Crew, stages: int, x: int, y: int) -> int:
     elements = crew.units * layer.taps * layer.unit.merged * layer.unit.c * layer.unit.k
     if layer.weight:
         return RESERVED.value + max(stages * (x + y), 4 * crew.team * layer.unit.merged * elements)
-    return RESERVED.value + stages * x + max(y, 2 * elements)
+    return RESERVED.value + stages * x + 2 * max(y, elements)
 
 
 def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
@@ -109,19 +109,23 @@ def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
             0.0,
             0.0,
         )
-        for tensor, _, count, vector in bands:
+        for tensor, _, count, vector, _ in bands:
             moved, own = 16 * tensor.octets * units * count, tensor.view.nbytes / (slabs * items)
             run = 2 * count if tensor.planar else 16 * tensor.octets * units
             whole = not tensor.planar and slabs == 1
             moving += moved / (64 * vector) * 4.0
             memory += (own + 0.2 * max(moved - own, 0)) * (1 if whole else 1 + (8 + 16 * (run % 32 > 0)) / run)
-        for team in sorted({min(n // (units * task.parts), turns) for n in (4, 6, 8, 12, 16)} - {0}):
-            crew = Crew(units, task.parts, team)
-            warps = crew.threads // 32
-            for stages in 1, 2, 3:
+        teams = {min(n // (units * task.parts), turns) for n in (2, 4, 6, 8, 12, 16)} - {0}
+        for team, movers in itertools.product(sorted(teams), (0, 2, 3, 4)):
+            crew = Crew(units, task.parts, team, movers)
+            warps = crew.warps
+            if (movers < 4 and warps % 4 and movers) or 32 * (movers or warps) < units * max(layer.unit.octets):
+                continue
+            for stages in 2, 3:
                 shared = _shared(layer, crew, stages, *nbytes)
                 room = (gpu.shared_bytes + 1024) // (shared + 1024)
-                resident = min(room, 512 // round_up(min(task.registers, 255), 8) * 4 // warps, 48 // warps, 6)
+                needed = min(task.registers - 16 * bool(movers), 255)
+                resident = min(room, 512 // round_up(needed, 8) * 4 // warps, 48 // warps, 6)
                 if resident == 0:
                     continue
                 workers = min(max(gpu.multiprocessors * resident // slabs, 1), items)
@@ -129,12 +133,17 @@ def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
                 workers = cdiv(items, rounds)
                 together = min(cdiv(slabs * workers, gpu.multiprocessors), resident)
                 waves = cdiv(slabs * workers, gpu.multiprocessors * resident)
-                lanes = round_up(warps * together, 4)  # a multiprocessor has four schedulers
+                lanes = round_up(crew.multipliers * together, 4)  # a multiprocessor has four schedulers
                 each = cdiv(turns, team)
-                busy = _blended(lanes * task.products, warps * together * task.banks, lanes * task.issue) * each
-                busy = (busy * (1 + 2 / lanes) + together * moving + 300) / CLOCK
-                waiting = busy / together + 1.2 if stages == 1 else 1.2 / (stages - 1)
-                setup = (task.held * warps * together * 4 + 500) / CLOCK
+                copying = 600 + moving * 10 / (movers or warps)
+                alone = each * max(4 * task.products, 9 * task.issue) + 200
+                alone = max(alone, copying) if movers else alone + copying
+                busy = each * _blended(
+                    lanes * task.products, crew.multipliers * together * task.banks, lanes * task.issue
+                )
+                busy = _blended(busy + together * moving * 0.7, alone) / CLOCK
+                waiting = 1.2 / (stages - 1)
+                setup = (task.held * crew.multipliers * together * 4 + 500) / CLOCK
                 traffic = 1.08 * memory * slabs * rounds * workers / gpu.bandwidth
                 traffic += (
                     (1 if layer.weight else 0.5)
@@ -147,6 +156,4 @@ def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
                     / gpu.bandwidth
                 )
                 time = _blended(traffic, waves * rounds * max(busy, waiting)) + waves * (setup + busy / 2)
-                yield Tiling(
-                    LAUNCH_COST + 1 + time + 0.02 * stages, task, crew, down, bands, stages, resident, workers, shared
-                )
+                yield Tiling(LAUNCH_COST + 1 + time, task, crew, down, bands, stages, resident, workers, shared)
