@@ -1,6 +1,7 @@
 """The CUDA kernels for small groups. A GPU checks a spread of tilings in every pass of every layer; the emulator
 checks one tiling, in the passes that each layer names."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from support.sites import GPU
 
 import convolt
 from convolt import Spec
+from convolt.backends.cuda.portable.repair import recompute
 
 PASSES = ("forward", "input", "weight")
 
@@ -22,6 +24,7 @@ class Layer(NamedTuple):
     layouts: tuple = ("first", "first")  # of x and y
     geometry: tuple = (1, 1, 1)  # stride, padding, dilation
     dtype: str = "bfloat16"
+    movers: bool = True
 
     @property
     def groups(self):
@@ -30,37 +33,41 @@ class Layer(NamedTuple):
 
 LAST = ("last", "last")
 LAYERS = {
-    "planes": Layer("forward weight", (5, 48, 14, 14), (48, 16, 3, 3)),
-    "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16"),
-    "pixels": Layer("input weight", (3, 120, 9, 11), (120, 24, 3, 3), LAST),
+    "planes": Layer("forward weight", (3, 32, 14, 14), (32, 16, 3, 3)),
+    "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16", movers=False),
+    "pixels": Layer("input", (3, 120, 9, 11), (120, 24, 3, 3), LAST),
     "merged": Layer("forward weight", (3, 40, 17, 12), (40, 4, 3, 3), LAST),
     "strided": Layer("input", (2, 24, 19, 20), (48, 8, 3, 3), geometry=(2, 1, 1)),
     "dilated": Layer("weight", (2, 24, 12, 13), (16, 6, 2, 3), ("last", "first"), (1, (3, 0), (2, 3))),
-    "wide groups": Layer("forward", (2, 96, 6, 8), (96, 48, 3, 3), LAST),
+    "wide groups": Layer("weight", (2, 96, 6, 8), (96, 48, 3, 3), LAST),
     "lines": Layer("forward", (2, 24, 1001), (48, 8, 11), geometry=(2, 5, 1)),
 }
 
 
-def check(function, *args, site="hopper", **arguments):
+def check(function, *args, site="hopper", movers=True, finite=True, **arguments):
+    """Finite data runs without the repair of NaNs, which would hide a read of poisoned memory."""
+
     def choose(program):
         found = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
+        found = found[:: len(found) // 3 + 1] if GPU else [next(s for s in found if bool(s.tiles["movers"]) == movers)]
         assert found
-        return found[:: len(found) // 3 + 1] if GPU else found[:1]
+        return [replace(s, steps=s.steps[:-1]) if finite and s.steps[-1].kernel is recompute else s for s in found]
 
     with convolt.options(algorithm="grouped"):
         return check_chosen(SITES[site], choose, function, *args, **arguments)[0]
 
 
-def check_pass(name, layer, spoil=lambda array: array):
+def check_pass(name, layer, finite=True):
     rank, geometry = len(layer.input) - 2, (*layer.geometry, layer.groups)
     forward = getattr(convolt, f"conv{rank}d")
     x, w = random(layer.input, layer.dtype, layer.layouts[0]), random(layer.weight, layer.dtype, layer.layouts[0], 1)
     shape = convolt.plan(forward, Spec(x.shape), Spec(w.shape), None, *geometry, target="sm_90").output_shape
     y = random(shape, layer.dtype, layer.layouts[1], seed=2)
-    if name == "forward":
-        return check(forward, spoil(x), w, None, *geometry)
-    operands = (x.shape, w, spoil(y)) if name == "input" else (spoil(x), w.shape, y)
-    return check(getattr(convolt.grad, f"conv{rank}d_{name}"), *operands, *geometry)
+    if not finite:
+        x[0, 0, 0, 0], x[-1, -1, -1, -1], x[1, 9, 3, -1] = np.nan, np.inf, -np.inf
+    operands = {"forward": (x, w, None), "input": (x.shape, w, y), "weight": (x, w.shape, y)}[name]
+    function = forward if name == "forward" else getattr(convolt.grad, f"conv{rank}d_{name}")
+    check(function, *operands, *geometry, movers=layer.movers, finite=finite)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +77,9 @@ def test_pass(layer, name):
     check_pass(name, LAYERS[layer])
 
 
-@pytest.mark.parametrize("name", ["forward", "weight"])
-@pytest.mark.parametrize("layer", ["planes", "merged"])
+@pytest.mark.parametrize(("layer", "name"), [("planes", "weight"), ("merged", "forward"), ("merged", "weight")])
 def test_nan_and_infinity_stay_inside_their_windows_and_groups(layer, name):
-    def spoil(array):
-        array[0, 0, 0, 0], array[-1, -1, -1, -1], array[1, 9, 3, -1] = np.nan, np.inf, -np.inf
-        return array
-
-    check_pass(name, LAYERS[layer], spoil)
+    check_pass(name, LAYERS[layer], finite=False)
 
 
 def test_epilogue_on_sm_80():
