@@ -21,6 +21,7 @@ from .pipeline import Order, Pipe, Splits, pipeline
 from .tally import Turns
 
 SPARE_REGISTERS = 32  # that a consumer needs beside its sums
+RESIDUAL_REGISTERS = 16  # and more to add a residual without spilling
 STAGGER = 448  # elements
 BAND = 2048  # columns
 SHAPES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 4))  # consumers, and 64-row tiles for each
@@ -148,7 +149,7 @@ class Client(ABC):
         partial = self._partials(1).select(6, 0)
         drains: dict[tuple[int, bool], Drain] = {}
         self.allows = planner.allows
-        for design in self.designs():
+        for design in filter(self._has_registers, self.designs()):
             for splits in self._splits(design, gpu, room):
                 if (key := (design.columns, splits > 1)) not in drains:
                     drains[key] = self.drain(
@@ -159,6 +160,10 @@ class Client(ABC):
                     choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
         for choice in planner.shortlist(choices, lambda c: gpu.burden(c.cost, 1 + (c.splits > 1), c.splits > 1)):
             yield self._schedule(choice, planner)
+
+    def _has_registers(self, d: Design) -> bool:
+        needed = d.columns * d.tiles // 2 + SPARE_REGISTERS + RESIDUAL_REGISTERS
+        return self.epilogue.residual is None or needed <= rings.ROLES[d.consumers].consumer
 
     def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
         """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
@@ -243,6 +248,7 @@ class Client(ABC):
             nbytes=self.problem.bytes,
             partial_bytes=4 * self.result.size * splits * (splits > 1),
             gathers=isinstance(self.problem, Conv),
+            idle=1 - d.items * splits / gpu.multiprocessors if getattr(self.problem, "role", "") == "weight" else 0,
         )
 
     def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:

@@ -20,6 +20,7 @@ class Rates(NamedTuple):
     shared: float = 0.909  # over the time of moving 128 bytes a clock through shared memory
     latency: float = 336  # of a stage's copies
     traffic: float = 0.175  # the share of the copies' time that no product hides
+    relief: float = 0.6  # of a stage's time beyond its products, at most, when the cache serves fewer multiprocessors
     sharing: float = 1.12  # what two blocks on one multiprocessor lose to each other
     stage: float = 43.3  # a consumer's own time for each stage
     cluster: float = 1.04  # what keeping two blocks in step costs when they gather windows
@@ -39,6 +40,7 @@ class Rates(NamedTuple):
 
 
 H100 = Rates()
+NOTICED_IDLE = 0.1
 
 
 class Copies(NamedTuple):
@@ -84,6 +86,7 @@ class Piping(NamedTuple):
     nbytes: float
     partial_bytes: int
     gathers: bool = True
+    idle: float = 0  # the share of the multiprocessors that a weight gradient leaves without a tile
 
     def time(self, gpu: Gpu, r: Rates = H100) -> float:
         multiplying = _multiplying(r, self.products, self.columns, self.stage_bytes)
@@ -92,6 +95,8 @@ class Piping(NamedTuple):
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
         copying = total([copies.clocks(r) for copies in self.copies])
         step = _softly(r, multiplying, copying, waiting) + r.traffic * copying
+        if self.idle > NOTICED_IDLE:
+            step -= min(2 * (self.idle - NOTICED_IDLE), r.relief) * (step - self.products * self.columns / 2)
         running, storing = (
             self.steps * step * r.cluster ** ((self.cluster - 1) * self.gathers),
             r.tile + r.storing * self.storing,

@@ -22,6 +22,7 @@ from .tiling import COLUMNS, DEPTH, ROWS, Tiling, integer, power_of_two
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
 DEPTHS = (1, 4, 16, 64, 256, 1024)
 PRODUCT_DELAY = 3.5  # microseconds by which a sum of products outlasts a copy's estimate
+MEETING = 48  # instructions' worth of time for each value that warps add through shared memory
 RESIDENT = 8  # blocks on a multiprocessor
 
 
@@ -106,6 +107,8 @@ class Sum:
             moved += operand.view.nbytes * load.waste(extents)
             issued += steps * (load.work(extents) + (load.indexing(extents, 128) if DEPTH in self.among else 0))
         issued += steps * math.prod(tile[:3]) * len(self.nest.operands) * costs.fma_slowdown(gpu, self.nest.dtype)
+        if tile.depth > 1 and [load.along == DEPTH for load in self.loads(tile)] == [False]:
+            issued += MEETING * 4 * tile.rows * tile.columns
         busy = cdiv(blocks, gpu.multiprocessors) * (issued + costs.BLOCK_START) / costs.ISSUE_RATE
         waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * costs.LATENCY
         moved += self.nest.epilogue.bytes
