@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....planning import Algorithm, Planner, Schedule, chain
-from ....problem import Conv, Gather, View, cdiv, temporary
+from ....problem import Conv, Gather, cdiv, temporary
 from ..depthwise.finals import repaired
 from ..device import Gpu
-from ..epilogue import Strided, finishing
+from ..epilogue import finishing
 from ..launch import Const, Launch, Wide, Written
 from ..portable.tiling import divisor
-from .kernels import Share, grouped_forward, grouped_weight
+from .kernels import Filter, Share, grouped_forward, grouped_weight
 from .layers import Layer, flattened, layer_of
 from .staging import Side
 from .tables import Layout, plan
@@ -42,18 +42,6 @@ def _side(layer: Layer, tiling: Tiling, which: int, offset: int) -> tuple[Side, 
     )
 
 
-def _summing(problem: Conv, layer: Layer, partials: View) -> Gather:
-    """From (part, unit, taps..., group, c, group, k), of which only a group with itself counts."""
-    part, unit, *taps, group, c, again, k = partials.strides
-    shape = (layer.units, layer.unit.merged, *problem.w.shape[1:], partials.shape[0])
-    source = partials.restrided(shape, (unit, group + again, k, c, *taps, part))
-
-    def split(view: View) -> View:
-        return view.split(0, *shape[:2])
-
-    return Gather.copy(source, split(problem.w), problem.epilogue.map(split))
-
-
 def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu]) -> Schedule:
     gpu, unit, crew, patch, stages = planner.device, layer.unit, tiling.crew, tiling.task.patch, tiling.stages
     (rows, across), slabs = map(cdiv, layer.sizes, patch), cdiv(layer.units, crew.units)
@@ -75,16 +63,20 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         return Schedule((launch,), tiling.cost, why, tiles | {"stages": stages, "resident": tiling.resident})
 
     if layer.weight:
-        shape = (tiling.workers, layer.units, *problem.w.shape[3:], unit.merged, unit.c, unit.merged, unit.k)
-        partials = temporary("partials", shape, "float32")
-        main = launched(grouped_weight, partials=Written(partials))
-        main = chain(main, planner.beside(partials).best(_summing(problem, layer, partials)), main=main)
+        last = problem.w.strides[2] == 1
+        order = (0, 1, 2, 4, 5, 6, 3) if last else None
+        partials = temporary("partials", (tiling.workers, *problem.w.shape), "float32", order)
+        steps = Const(1 if last else layer.taps), Const(unit.c if last else 1)
+        main = launched(grouped_weight, partials=Written(partials), steps=steps)
+        total = Gather.copy(partials.permute(*range(1, 7), 0), problem.w, problem.epilogue)
+        main = chain(main, planner.beside(partials).best(total), main=main)
         overhang = any(size % n for size, n in zip(layer.sizes, patch))  # its zeros meet real pixels
         return repaired(problem, main, None, gpu) if overhang else main
     flags = temporary("flags", (blocks * crew.multipliers,), "int32") if unit.merged > 1 else None
     w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
     how = finishing(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
-    main = launched(grouped_forward, w=Strided(w, w.strides), how=how, flags=flags and Written(flags))
+    spread = Filter(w, tuple(s + s // layer.run * layer.gap for s in w.strides), divisor(layer.run), layer.gap)
+    main = launched(grouped_forward, w=spread, how=how, flags=flags and Written(flags))
     return repaired(problem, main, flags, gpu) if flags else main
 
 

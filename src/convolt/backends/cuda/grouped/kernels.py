@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from .. import threads as t
-from ..epilogue import Finish, Strided, address, combine
+from ..epilogue import Finish, address, combine
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
 from .staging import Item, Side, Window, corners, inside, move, read, spot, window
@@ -38,6 +38,15 @@ class Share(NamedTuple):
     rows: int
     stage: int
     result: int
+
+
+class Filter(NamedTuple):
+    """A kernel argument. In shared memory a `gap` follows each `run` of elements, which gives these `strides`."""
+
+    pointer: Any
+    strides: tuple[int, ...]
+    run: Divisor
+    gap: int
 
 
 class Warp(NamedTuple):
@@ -118,7 +127,7 @@ def _patches(share: Share, me: Warp, item: Item, step: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def _filter(w: Strided, room: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
+def _filter(w: Filter, room: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
     """This thread's fragments of the slab's filter, which lies in `room`. Merged groups make it block-diagonal."""
     lane, held = t.thread_id() & 31, t.filled(0, 0)
     for n in tl.static_range(P.outputs):
@@ -216,7 +225,7 @@ def _correlate(sums: tl.tuple, x: Side, seen: Window, y: Side, given: Window, P:
 def grouped_forward(
     x: Side,
     y: Side,
-    w: Strided,
+    w: Filter,
     how: Finish,
     flags: tl.tensor,
     share: Share,
@@ -236,7 +245,7 @@ def grouped_forward(
     for start in tl.static_range(0, P.units * SIZE, 256 * P.multipliers):
         at = start + 8 * t.thread_id()
         wanted = at < tl.minimum(share.units - first, P.units) * SIZE
-        t.copy_in(room + 2 * at, w.pointer + (first * SIZE + at), 16, wanted)
+        t.copy_in(room + 2 * (at + divide(at, w.run)[0] * w.gap), w.pointer + (first * SIZE + at), 16, wanted)
     t.effect("cp.async.commit_group;")
     if not P.movers:
         _prefetch(x, y, shared, share, me, P)
@@ -266,14 +275,27 @@ def grouped_forward(
 
 
 @gluon.jit
-def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.constexpr, WAITS: tl.constexpr) -> None:
-    """Each block writes one partial sum of its slab's filter, by unit, tap, channel of x and channel of y."""
+def _tabulate(table: tl.tensor, sums: tl.tuple, me: Warp, steps: tl.tuple, P: tl.constexpr) -> None:
+    """A row for each member of the team and channel of y, without the sums that cross from one group to another."""
+    lane = t.thread_id() & 31
+    for n in tl.static_range(2 * P.outputs):
+        out = n // 2 * 8 + (lane & 3) * 2 + n % 2
+        channel = me.part * P.inputs * 8 + (lane >> 2) - (out // P.k * P.c if P.merged > 1 else 0)
+        row = table + 4 * (((me.member * P.units + me.unit) * P.merged * P.k + out) * P.pitch + channel * steps[0])
+        for i in tl.static_range(len(P.chunks)):
+            at = row + 4 * (8 * P.chunks[i][2] * steps[0] + (P.chunks[i][0] * P.wide + P.chunks[i][1]) * steps[1])
+            own = inside(channel + 8 * P.chunks[i][2], P.c) if P.merged > 1 else True
+            t.store_shared(at, (sums[4 * (i // 2 * P.outputs + n // 2) + i % 2 * 2 + n % 2],), own)
+
+
+@gluon.jit
+def grouped_weight(
+    x: Side, y: Side, partials: tl.tensor, steps: tl.tuple, share: Share, P: tl.constexpr, WAITS: tl.constexpr
+) -> None:
+    """Each block writes one partial sum of its slab's filter. `steps` are the strides of x's channels and of taps."""
     shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
-    C: tl.constexpr = P.merged * P.c
-    K: tl.constexpr = P.merged * P.k
-    SIZE: tl.constexpr = P.high * P.wide * C * K
     if WAITS:
-        t.grid_wait()
+        t.effect("griddepcontrol.wait;")
     if me.member >= P.team:
         if P.movers:
             _supply(x, y, shared, share, me, P)
@@ -292,17 +314,19 @@ def grouped_weight(x: Side, y: Side, partials: tl.tensor, share: Share, P: tl.co
                 patch, live = divide(tl.minimum(own, patches - 1), share.across), own < patches
                 seen, given = window(x, source, top, patch, live, P.source), window(y, dense, top, patch, live, P.dense)
                 sums = _correlate(sums, x, seen, y, given, P)
-        table = (me.member * P.units + me.unit) * SIZE + (me.part * P.inputs * 8 + (lane >> 2)) * K + (lane & 3) * 2
-        for i in tl.static_range(len(P.chunks)):
-            for n in tl.static_range(P.outputs):
-                entry = table + ((P.chunks[i][0] * P.wide + P.chunks[i][1]) * C + 8 * P.chunks[i][2]) * K + 8 * n
-                t.store_shared(shared + 4 * entry, t.part(sums, 4 * (i // 2 * P.outputs + n) + i % 2 * 2, 2), True)
+        _tabulate(shared, sums, me, steps, P)
+    if WAITS:  # any earlier, and the blocks that total the partial sums would crowd onto a few idle multiprocessors
+        t.effect("griddepcontrol.launch_dependents;")
     t.sync(0, P.threads)
+    ROW: tl.constexpr = P.c * P.high * P.wide
+    ROWS: tl.constexpr = P.merged * P.k
     first = me.slab * P.units
-    count = tl.minimum(share.units - first, P.units) * SIZE
-    for start in range(0, count, 4 * P.threads):
-        at, total = start + 4 * t.thread_id(), t.filled(4, 0.0)
+    count = tl.minimum(share.units - first, P.units) * (ROWS * ROW)
+    for start in range(0, count, P.vector * P.threads):
+        at, total = start + P.vector * t.thread_id(), t.filled(P.vector, 0.0)
+        entry = tl.minimum(at, count - P.vector)
+        entry += entry // ROW * (P.pitch - ROW)
         for member in tl.static_range(P.team):
-            words = t.load_shared(shared + 4 * (member * P.units * SIZE + tl.minimum(at, count - 4)), 16)
+            words = t.load_shared(shared + 4 * (member * P.units * ROWS * P.pitch + entry), 4 * P.vector)
             total = t.added(total, t.widened(words, tl.float32))
-        t.store(partials + ((me.worker * share.units + first) * SIZE + at), total, at < count)
+        t.store(partials + ((me.worker * share.units + first) * (ROWS * ROW) + at), total, at < count)

@@ -75,6 +75,7 @@ class Layer(NamedTuple):
     unit: Unit
     units: int
     residual: bool
+    run: int  # elements in a row of the filter
 
     @property
     def taps(self) -> int:
@@ -83,6 +84,11 @@ class Layer(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int]:
         return self.dense.view.shape[2] // self.dense.width, self.dense.width
+
+    @property
+    def gap(self) -> int:
+        """The elements after each `run` that spread the filter over the banks of shared memory."""
+        return 8 * (self.run % 16 == 0)
 
     def patched(self, patch: tuple[int, ...]) -> Iterator[Patched]:
         for tensor in self.source, self.dense:
@@ -153,4 +159,5 @@ def layer_of(problem: Conv) -> Layer | None:
         return None
     source = _tensor(flattened(views[0], problem), rules, unit.octets[0], False)
     dense = _tensor(flattened(views[1], problem), (Rule(1, 1, 1, 0),) * 2, unit.octets[1], not weight)
-    return source and dense and Layer(weight, source, dense, unit, problem.groups // unit.merged, len(views) > 2)
+    run = max(stride for stride, n in zip(problem.w.strides[1:], problem.w.shape[1:]) if n > 1)
+    return source and dense and Layer(weight, source, dense, unit, problem.groups // unit.merged, len(views) > 2, run)

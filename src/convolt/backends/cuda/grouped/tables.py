@@ -1,6 +1,7 @@
 """Compile-time tables: the words that a thread reads from a tile, the fragments that it makes, and their products."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,6 +27,10 @@ class Unit(NamedTuple):
     @property
     def octets(self) -> tuple[int, int]:
         return self.merged * self.c // 8, self.merged * self.k // 8
+
+    def pitch(self, taps: int) -> int:
+        """The words for each channel of y when a weight gradient is totalled, so that a warp's hit different banks."""
+        return self.c * taps + (4 - self.c * taps) % 8
 
     def share(self, parts: int, weight: bool) -> tuple[int, int]:
         """The input and output octets of one of `parts` warps."""
@@ -168,6 +173,7 @@ class Plan(Table):
         (self.merged, self.c, self.k), (self.units, self.parts, self.team, self.movers) = unit, crew
         self.weight, self.multipliers = weight, crew.multipliers
         (self.high, self.wide), (self.inputs, self.outputs) = (r.taps for r in rules), unit.share(crew.parts, weight)
+        self.pitch, self.vector = unit.pitch(self.high * self.wide), math.gcd(unit.c * self.high * self.wide, 4)
         self.source, self.dense = (Tile(layout, 32 * (crew.movers or crew.warps)) for layout in layouts)
         self.meets = [{(o, tap): i + r.lead for o, tap, i in r.terms} for r in map(reach, rules, patch)]
         # In one column, neighbours would put every row into both halves of an operand.

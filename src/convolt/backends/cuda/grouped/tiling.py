@@ -88,10 +88,10 @@ def _blended(*times: float) -> float:
 
 
 def _shared(layer: Layer, crew: Crew, stages: int, x: int, y: int) -> int:
-    elements = crew.units * layer.taps * layer.unit.merged * layer.unit.c * layer.unit.k
+    unit, rows = layer.unit, crew.units * layer.unit.merged * layer.unit.k
     if layer.weight:
-        return RESERVED.value + max(stages * (x + y), 4 * crew.team * layer.unit.merged * elements)
-    return RESERVED.value + stages * x + 2 * max(y, elements)
+        return RESERVED.value + max(stages * (x + y), 4 * crew.team * rows * unit.pitch(layer.taps))
+    return RESERVED.value + stages * x + 2 * max(y, rows * unit.c * layer.taps // layer.run * (layer.run + layer.gap))
 
 
 def tilings(layer: Layer, task: Task, gpu: Gpu) -> Iterator[Tiling]:
