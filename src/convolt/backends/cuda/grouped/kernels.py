@@ -15,7 +15,7 @@ from .. import threads as t
 from ..epilogue import Finish, address, combine
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
-from .staging import Item, Side, Window, corners, inside, move, read, spot, window
+from .staging import Item, Side, Window, corners, inside, located, move, read, window
 
 RESERVED = tl.constexpr(128)  # bytes at the start of shared memory
 
@@ -150,16 +150,13 @@ def _write(y: Side, to: Window, values: tl.tuple, PAIR: tl.constexpr, OCTET: tl.
     """The values of two channels at the first pixel of a pair, and then at the second."""
     for i in tl.static_range(2):
         if P.dense.planar and P.dense.words:
-            at = to.corners[i] + spot(y, P.pairs[PAIR][0][0] * y.width + P.pairs[PAIR][0][1], 8 * OCTET, P.dense)
+            at = located(y, to, P.pairs[PAIR][0][0], P.pairs[PAIR][0][1], 8 * OCTET + i, P.dense)
             t.store_shared(at, t.packed((values[i], values[2 + i]), P.kind), to.column + P.pairs[PAIR][0][1] < y.width)
         else:
-            at = spot(y, P.pairs[PAIR][i][0] * y.width + P.pairs[PAIR][i][1], 8 * OCTET, P.dense)
             word, exists = t.packed(t.part(values, 2 * i, 2), P.kind)[0], to.column + P.pairs[PAIR][i][1] < y.width
-            if P.dense.words:
-                t.store_shared(to.corners[0] + at, (word,), exists)
-            else:
-                t.store_shared(to.corners[0] + at, (word.to(tl.int16),), exists)
-                t.store_shared(to.corners[1] + at, ((word >> 16).to(tl.int16),), exists)
+            for half in tl.static_range(1 if P.dense.words else 2):
+                at = located(y, to, P.pairs[PAIR][i][0], P.pairs[PAIR][i][1], 8 * OCTET + half, P.dense)
+                t.store_shared(at, (word if P.dense.words else (word >> 16 * half).to(tl.int16),), exists)
 
 
 @gluon.jit

@@ -121,6 +121,22 @@ def window(side: Side, start: tl.tuple, top: tl.tensor, patch: tl.tuple, live: t
 
 
 @gluon.jit
+def located(
+    side: Side, seen: Window, ROW: tl.constexpr, COLUMN: tl.constexpr, CHANNEL: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    """An element's address. The row's is opaque to the compiler, which would keep a register for each row of each
+    plane."""
+    row = t.instruction(
+        "mad.lo.s32 {0}, {1}, {2}, {3};",
+        tl.int32,
+        side.width,
+        ROW * (2 if L.planar else side.pitch),
+        seen.corners[CHANNEL % 2],
+    )
+    return row + spot(side, COLUMN, CHANNEL // 2 * 2, L)
+
+
+@gluon.jit
 def read(side: Side, seen: Window, held: tl.tuple, STRETCH: tl.constexpr, L: tl.constexpr) -> tl.tuple:
     """Add a stretch's to the words loaded so far, whether each lies in the image, and the fragments made of them."""
     words, exist, fragments = held
@@ -136,7 +152,7 @@ def read(side: Side, seen: Window, held: tl.tuple, STRETCH: tl.constexpr, L: tl.
 
 @gluon.jit
 def _load(side: Side, seen: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.tuple:
-    address = seen.corners[AT.channel % 2] + spot(side, AT.row * side.width + AT.column, AT.channel // 2 * 2, L)
+    address = located(side, seen, AT.row, AT.column, AT.channel, L)
     exists = inside(seen.column + AT.column, side.width) if AT.beside else True
     if AT.above:
         exists &= seen.row + AT.row >= 0
