@@ -49,7 +49,7 @@ def check(function, *args, site="hopper", movers=True, finite=True, **arguments)
 
     def choose(program):
         found = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
-        found = found[:: len(found) // 3 + 1] if GPU else [next(s for s in found if bool(s.tiles["movers"]) == movers)]
+        found = found[:: len(found) // 3 + 1] if GPU else [min(found, key=lambda s: bool(s.tiles["movers"]) != movers)]
         assert found
         return [replace(s, steps=s.steps[:-1]) if finite and s.steps[-1].kernel is recompute else s for s in found]
 
@@ -86,3 +86,11 @@ def test_epilogue_on_sm_80():
     x, w = random((3, 24, 9, 10), "bfloat16"), random((24, 8, 3, 3), "bfloat16")
     bias, residual = random((24,), "bfloat16"), random((3, 24, 9, 10), "bfloat16", "last", 1)
     check(convolt.conv2d, x, w, bias, padding=1, groups=3, activation="silu", residual=residual, site="portable")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("channels", [8, 16, 24])
+def test_planner_reads_channels_first_in_place(channels, target):
+    x, w = Spec((64, 12 * channels, 30, 30), "bfloat16"), Spec((12 * channels, channels, 3, 3), "bfloat16")
+    plan = convolt.plan(convolt.conv2d, x, w, padding=1, groups=12, target=target)
+    assert (plan.algorithm, plan.workspace_bytes) == ("grouped", 0)

@@ -1,6 +1,8 @@
 """Turns a `Tiling` into launches."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ....planning import Algorithm, Planner, Schedule, chain
@@ -8,13 +10,16 @@ from ....problem import Conv, Gather, cdiv, temporary
 from ..depthwise.finals import repaired
 from ..device import Gpu
 from ..epilogue import finishing
-from ..launch import Const, Launch, Wide, Written
+from ..launch import LAUNCH_COST, Const, Launch, Wide, Written
 from ..portable.tiling import divisor
+from .costs import Task
 from .kernels import Filter, Share, grouped_forward, grouped_weight
 from .layers import Layer, flattened, layer_of
 from .staging import Side
 from .tables import Layout, plan
 from .tiling import Tiling, tasks, tilings
+
+TIMED, TIMED_ALIKE = 16, 6  # tilings that are worth timing, and how many of them may share a patch
 
 
 def _side(layer: Layer, tiling: Tiling, which: int, offset: int) -> tuple[Side, Layout]:
@@ -70,8 +75,7 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         main = launched(grouped_weight, partials=Written(partials), steps=steps)
         total = Gather.copy(partials.permute(*range(1, 7), 0), problem.w, problem.epilogue)
         main = chain(main, planner.beside(partials).best(total), main=main)
-        overhang = any(size % n for size, n in zip(layer.sizes, patch))  # its zeros meet real pixels
-        return repaired(problem, main, None, gpu) if overhang else main
+        return repaired(problem, main, None, gpu) if _overhangs(layer, tiling.task) else main
     flags = temporary("flags", (blocks * crew.multipliers,), "int32") if unit.merged > 1 else None
     w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
     how = finishing(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
@@ -80,17 +84,23 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
     return repaired(problem, main, flags, gpu) if flags else main
 
 
+def _overhangs(layer: Layer, task: Task) -> bool:
+    """Whether a weight gradient multiplies real pixels by the zeros of outputs that do not exist."""
+    return layer.weight and any(size % n for size, n in zip(layer.sizes, task.patch))
+
+
 def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    gpu = planner.device
-    if gpu.sm < 80 or (layer := layer_of(problem)) is None:
+    if planner.device.sm < 80 or (layer := layer_of(problem)) is None:
         return
-    found: list[Tiling] = []
-    for task in tasks(layer, gpu):
-        if planner.allows((task.patch, task.parts)):
-            ranked = sorted(tilings(layer, task, gpu), key=lambda tiling: -tiling.cost)
-            found += [*{(tiling.crew, tiling.resident > 1): tiling for tiling in ranked}.values()]
-    for tiling in planner.shortlist(found, lambda tiling: tiling.cost):
-        yield planner.marked(schedule(problem, layer, tiling, planner), (tiling.task.patch, tiling.task.parts))
+
+    def rank(tiling: Tiling) -> float:
+        return tiling.cost + LAUNCH_COST * _overhangs(layer, tiling.task)
+
+    ranked = (sorted(tilings(layer, task, planner), key=rank)[:TIMED_ALIKE] for task in tasks(layer, planner))
+    for tiling in planner.shortlist(itertools.chain(*ranked), rank)[:TIMED]:
+        found, crew = schedule(problem, layer, tiling, planner), tiling.crew
+        route = planner.chose((tiling.task.patch, crew.parts), (tiling.height, crew.units), crew)
+        yield replace(found, route=found.route | route)
 
 
-GROUPED = Algorithm("grouped", Conv, propose, when="asked")
+GROUPED = Algorithm("grouped", Conv, propose)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....problem import Conv, View, round_up
+from ....problem import Conv, View, gcd, round_up
 from ..depthwise.stencil import Reach, Rule, Stencil, reach
 from .tables import Unit
 
@@ -61,7 +61,7 @@ class Patched(NamedTuple):
             return Band(tensor, advance, advance if tensor.written else pixels, 8)
         if not tensor.written:
             return Band(tensor, advance, round_up(pixels + self.vector - 1, self.vector), self.vector)
-        vector, slab = math.gcd(view.vector(2), advance, size), view.merge(1, 3)
+        vector, slab = gcd(view.vector(2), advance, size), view.merge(1, 3)
         flat = vector < 8 and advance == size and slab is not None and slab.vector(1) == 8
         return Band(tensor, advance, advance, 8 if flat else vector, flat)
 
