@@ -12,8 +12,9 @@ from ..device import Gpu
 from ..epilogue import finishing
 from ..launch import LAUNCH_COST, Const, Launch, Wide, Written
 from ..portable.tiling import divisor
+from .blocks import Share
 from .costs import Task
-from .kernels import Filter, Share, grouped_forward, grouped_weight
+from .kernels import Filter, grouped_forward, grouped_weight
 from .layers import Layer, flattened, layer_of
 from .staging import Side
 from .tables import Layout, plan

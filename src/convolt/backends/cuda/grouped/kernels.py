@@ -1,9 +1,8 @@
 """The kernels: one for forward and transposed passes, and one for weight gradients.
 
-A block keeps one slab of groups and takes bands of rows, whose copies run ahead of the arithmetic. Warps of their own
-can issue those copies, so that the others never stop multiplying. Each of those keeps the
-filter of one `Unit`, or its sums, in registers. Pixels may lie in a tensor-core operand in any order, so each thread
-has a patch of its own: a tap is another register, and what the thread reads once serves every tap that meets it.
+A warp keeps the filter of one `Unit`, or its sums, in registers. Pixels may lie in a tensor-core operand in any order,
+so each thread has a patch of its own: a tap is another register, and what the thread reads from a tile once serves
+every tap that meets it.
 """
 
 from typing import Any, NamedTuple
@@ -15,29 +14,8 @@ from .. import threads as t
 from ..epilogue import Finish, address, combine
 from ..portable.tiles import divide
 from ..portable.tiling import Divisor
-from .staging import Item, Side, Window, corners, inside, located, move, read, window
-
-RESERVED = tl.constexpr(128)  # bytes at the start of shared memory
-
-
-class Share(NamedTuple):
-    """A kernel argument: how the work is dealt out.
-
-    The `units` are cut into `slabs`. For each, `workers` blocks take turns at the `items`, which are `bands` in each
-    image. A band has `down` x `across` patches, and an image has `rows` of them. A stage takes `stage` bytes, and
-    each of the two tiles of results takes `result`.
-    """
-
-    units: int
-    slabs: Divisor
-    workers: int
-    items: int
-    bands: Divisor
-    down: int
-    across: Divisor
-    rows: int
-    stage: int
-    result: int
+from .blocks import RESERVED, Share, Warp, assigned, item_of, meet, patch_count, prefetch, supply
+from .staging import Side, Window, corners, inside, located, read, window
 
 
 class Filter(NamedTuple):
@@ -47,83 +25,6 @@ class Filter(NamedTuple):
     strides: tuple[int, ...]
     run: Divisor
     gap: int
-
-
-class Warp(NamedTuple):
-    """`unit` is counted within the slab; `idle` if the last slab has fewer. `mover` counts the threads that copy."""
-
-    worker: Any
-    steps: Any
-    slab: Any
-    member: Any
-    unit: Any
-    part: Any
-    idle: Any
-    mover: Any
-
-
-@gluon.jit
-def _warp(share: Share, P: tl.constexpr) -> Warp:
-    worker, slab = divide(tl.program_id(0), share.slabs)
-    warp = t.warp_id()
-    steps, unit = tl.cdiv(share.items - worker, share.workers), warp // P.parts % P.units
-    idle, mover = slab * P.units + unit >= share.units, t.thread_id() - (32 * P.multipliers if P.movers else 0)
-    return Warp(worker, steps, slab, warp // (P.parts * P.units), unit, warp % P.parts, idle, mover)
-
-
-@gluon.jit
-def _item(share: Share, me: Warp, index: tl.tensor) -> Item:
-    image, band = divide(index, share.bands)
-    return Item(me.slab, image, band)
-
-
-@gluon.jit
-def _fetch(x: Side, y: Side, stage: tl.tensor, share: Share, me: Warp, index: tl.tensor, P: tl.constexpr) -> None:
-    if index < share.items:
-        move(x, stage, _item(share, me, index), me.mover, True, P.source)
-        if P.weight:
-            move(y, stage + y.offset, _item(share, me, index), me.mover, True, P.dense)
-    t.effect("cp.async.commit_group;")
-
-
-@gluon.jit
-def _prefetch(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.constexpr) -> None:
-    for early in range(P.stages - 1):
-        _fetch(x, y, shared + early * share.stage, share, me, me.worker + early * share.workers, P)
-
-
-@gluon.jit
-def _exchange(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
-    """The block meets once a step's tiles are in. The step before has then freed its stage, and finished its result."""
-    t.copies_wait(P.stages - 2)
-    t.sync(0, P.threads)
-    ahead = step + (P.stages - 1)
-    _fetch(x, y, shared + ahead % P.stages * share.stage, share, me, me.worker + ahead * share.workers, P)
-    if not P.weight and step > 0:
-        done = _item(share, me, me.worker + (step - 1) * share.workers)
-        move(y, shared + y.offset + (step - 1) % 2 * share.result, done, me.mover, False, P.dense)
-
-
-@gluon.jit
-def _supply(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.constexpr) -> None:
-    """All that a mover does."""
-    _prefetch(x, y, shared, share, me, P)
-    for step in range(me.steps + 1):
-        _exchange(x, y, shared, share, me, step, P)
-
-
-@gluon.jit
-def _meet(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
-    if P.movers:
-        t.sync(0, P.threads)
-    else:
-        _exchange(x, y, shared, share, me, step, P)
-
-
-@gluon.jit
-def _patches(share: Share, me: Warp, item: Item, step: tl.tensor) -> tl.tensor:
-    rows = tl.minimum(share.down, share.rows - item.band * share.down)
-    return tl.where(me.idle | (step == me.steps), 0, rows * share.across.size)
 
 
 @gluon.jit
@@ -230,12 +131,12 @@ def grouped_forward(
     WAITS: tl.constexpr,
 ) -> None:
     """Reads x and writes y; for a data gradient they change places. The filter passes through y's tiles."""
-    shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
+    shared, me, lane = t.shared_base() + RESERVED, assigned(share, P), t.thread_id() & 31
     if WAITS:
         t.grid_wait()
     if me.member >= P.team:
         if P.movers:
-            _supply(x, y, shared, share, me, P)
+            supply(x, y, shared, share, me, P)
         return
     SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
     room, first = shared + y.offset, me.slab * P.units
@@ -245,7 +146,7 @@ def grouped_forward(
         t.copy_in(room + 2 * (at + divide(at, w.run)[0] * w.gap), w.pointer + (first * SIZE + at), 16, wanted)
     t.effect("cp.async.commit_group;")
     if not P.movers:
-        _prefetch(x, y, shared, share, me, P)
+        prefetch(x, y, shared, share, me, P)
     own = (me.unit * P.parts + me.part) * P.outputs * 8 + (lane & 3) * 2
     channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), t.filled(2 * P.outputs, 0.0)
     if how.bias is not None:
@@ -257,11 +158,11 @@ def grouped_forward(
     taps, witness = _filter(w, room, me, P), 0.0
 
     for step in range(me.steps + 1):
-        item, tile = _item(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
+        item, tile = item_of(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
         source = corners(x, tile, item, me.unit * P.inputs * 8 + (lane & 3) * 2, P.source)
         result = corners(y, room + step % 2 * share.result, item, own, P.dense)
-        patches, top = _patches(share, me, item, step), item.band * share.down
-        _meet(x, y, shared, share, me, step, P)
+        patches, top = patch_count(share, me, item, step), item.band * share.down
+        meet(x, y, shared, share, me, step, P)
         for turn in range(8 * me.member, patches, 8 * P.team):
             patch = divide(tl.minimum(turn + (lane >> 2), patches - 1), share.across)
             seen, to = window(x, source, top, patch, True, P.source), window(y, result, top, patch, True, P.dense)
@@ -290,22 +191,22 @@ def grouped_weight(
     x: Side, y: Side, partials: tl.tensor, steps: tl.tuple, share: Share, P: tl.constexpr, WAITS: tl.constexpr
 ) -> None:
     """Each block writes one partial sum of its slab's filter. `steps` are the strides of x's channels and of taps."""
-    shared, me, lane = t.shared_base() + RESERVED, _warp(share, P), t.thread_id() & 31
+    shared, me, lane = t.shared_base() + RESERVED, assigned(share, P), t.thread_id() & 31
     if WAITS:
         t.effect("griddepcontrol.wait;")
     if me.member >= P.team:
         if P.movers:
-            _supply(x, y, shared, share, me, P)
+            supply(x, y, shared, share, me, P)
     else:
         if not P.movers:
-            _prefetch(x, y, shared, share, me, P)
+            prefetch(x, y, shared, share, me, P)
         sums = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0)
         for step in range(me.steps + 1):
-            item, tile = _item(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
+            item, tile = item_of(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
             source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
             dense = corners(y, tile + y.offset, item, me.unit * P.outputs * 8 + (lane >> 2), P.dense)
-            patches, top = _patches(share, me, item, step), item.band * share.down
-            _meet(x, y, shared, share, me, step, P)
+            patches, top = patch_count(share, me, item, step), item.band * share.down
+            meet(x, y, shared, share, me, step, P)
             for turn in range(4 * me.member, patches, 4 * P.team):
                 own = turn + (lane & 3)
                 patch, live = divide(tl.minimum(own, patches - 1), share.across), own < patches

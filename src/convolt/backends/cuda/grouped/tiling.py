@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ....planning import Planner
 from ....problem import cdiv, round_up
 from ..device import Gpu
+from .blocks import RESERVED
 from .costs import Grid, Task, Traffic, task, time
-from .kernels import RESERVED
 from .layers import Band, Layer
 from .tables import Crew
 
