@@ -10,12 +10,6 @@ from .planner import Algorithm, Planner, Schedule, chain
 
 COLUMN_BYTES = 64 << 20  # larger chunks gain nothing, whatever the limit allows
 MANY_CHUNKS = 64  # past this many, they may be larger, since each takes time to plan
-FEW = 4  # channels
-
-
-def is_thin(problem: Conv) -> bool:
-    """Whether x has so few channels, beside y's, that its columns are worth making unasked."""
-    return problem.c <= FEW < problem.k
 
 
 def _window_order(problem: Conv) -> tuple[int, ...]:

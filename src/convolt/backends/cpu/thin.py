@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from ...planning import Planner, Schedule
-from ...planning.explicit import COL2IM, is_thin
+from ...planning.explicit import COL2IM
 from ...problem import Conv
 from .host import Host
 
+FEW = 4
+
 
 def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
-    if is_thin(problem) and max(problem.stride) > 1:
+    if problem.c <= FEW < problem.k and max(problem.stride) > 1:
         yield from COL2IM.propose(problem, planner)
 
 

@@ -109,7 +109,7 @@ def choose_drain(
     along, across = gcd(result.vector(-1), k), gcd(result.vector(-2), w, run)
     sectors = all(s * result.itemsize % 32 == 0 for n, s in zip(result.shape[:-2], result.strides) if n > 1)
     if interleaved:
-        return make(False, False, 2, clocks=7 if sectors else 30)
+        return make(False, False, 2, clocks=7 if sectors else 60 if 1 < run < 16 else 30)
     if result.itemsize == 2 and result.vector(-1) and along == 8:
         bulk, ragged = boxes and chunk == 64 and mappable(result), columns != k and columns % 16
         clocks = 1.2 if bulk else 3 + bool(ragged) * 500 / columns

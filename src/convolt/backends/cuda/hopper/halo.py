@@ -97,7 +97,7 @@ class Slicer:
                 if not planner.allows((axes, blocks, columns, height)):
                     continue
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + depth * STEP
-                run = 64 // height if self.windows[3].phases == 1 else 1
+                run = 64 // height if self.windows[3].phases == 1 or self.form.interleaved else 1
                 drain = choose_drain(self.result, self.epilogue, blocks * columns, run, False, self.form.interleaved)
                 widths = row_widths(nbytes)
                 for (consumers, tiles), width in itertools.product(((3, 1), (3, 2), (2, 1), (2, 2)), widths):

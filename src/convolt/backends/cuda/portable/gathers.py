@@ -87,6 +87,8 @@ class Sum:
     def tiles(self) -> Iterator[Tile]:
         for area in AREAS if len(self.nest.operands) < 2 and self.nest.dtype != "float64" else (1024, 2048):
             for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[DEPTH]):
+                if area > AREAS[0] and depth == 1 and DEPTH in self.among and len(self.nest.operands) == 1:
+                    continue  # too few blocks would each wait for one load after another
                 yield (tile := self.shaped(area, depth))
                 wanted = min(self.steps(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
                 if wanted > 1 and self.steps(tile) >= 8:
