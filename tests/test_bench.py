@@ -161,7 +161,7 @@ def test_a_model_gives_the_same_output_in_each_mode(name, mode, monkeypatch):
     monkeypatch.setitem(steps.WORKLOADS, name, steps.Workload(build, shape, shape, mode))
     monkeypatch.setattr(timing, "ROUNDS", 1)
     setup = SETUP._replace(dtype="float32")
-    eager, ours = (steps.measure(steps.Trial(name, m, "last"), setup) for m in ("eager", mode))
+    eager, ours = steps.measure([steps.Trial(name, m, "last") for m in ("eager", mode)], setup)
     torch.testing.assert_close(ours.outputs, eager.outputs, rtol=1e-3, atol=1e-3)
 
 

@@ -1,7 +1,7 @@
 """Times one step of a whole network by the wall clock: training under autocast, or inference."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from .cases import LAYOUTS, Setup
 MODES = ("eager", "enable", "fuse", "stream", "compile")
 OURS = ("enable", "fuse", "stream")
 SAMPLED_OUTPUTS = 4096
+ROUNDS = 5
 
 
 class Workload(NamedTuple):
@@ -90,8 +91,7 @@ def _step(trial: Trial, setup: Setup) -> timing.Side:
     if trial.mode == "fuse":
         model = convolt.torch.fuse(model)
     elif trial.mode == "compile":
-        torch.compiler.reset()
-        model = torch.compile(model)
+        model = torch.compile(model, dynamic=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9) if training else None
 
     def step() -> torch.Tensor:
@@ -123,15 +123,24 @@ def rehearse(trial: Trial, setup: Setup) -> list[Any]:
     return list({id(launch): launch for launch in launches}.values())
 
 
-def measure(trial: Trial, setup: Setup) -> Timed:
-    measuring.configure(setup)
-    side, gpu = _step(trial, setup), setup.place == "cuda"
+def _prepared(trial: Trial, setup: Setup) -> tuple[timing.Side, int | None, np.ndarray]:
+    """A trial after its first two steps. Its peak memory leaves out what the trials before it hold."""
+    gpu = setup.place == "cuda"
+    held = torch.cuda.memory_allocated() if gpu else 0
+    side = _step(trial, setup)
     first = side.once().flatten()
     outputs = first[:: len(first) // SAMPLED_OUTPUTS | 1].double().cpu().numpy()
     del first
-    if not side.once().isfinite().all():
-        raise DeviceError("the second step's output is not finite")
     if gpu:
         torch.cuda.reset_peak_memory_stats()
-    (microseconds,) = timing.in_turns([side], round_seconds=0.1)
-    return Timed(microseconds / 1e3, torch.cuda.max_memory_allocated() if gpu else None, outputs)
+    if not side.once().isfinite().all():
+        raise DeviceError(f"in mode {trial.mode}, the second step's output is not finite")
+    return side, torch.cuda.max_memory_allocated() - held if gpu else None, outputs
+
+
+def measure(trials: Sequence[Trial], setup: Setup) -> list[Timed]:
+    """The trials of one network take turns, since a step at batch 1 drifts with the speed of the host."""
+    measuring.configure(setup)
+    torch.compiler.reset()
+    sides, peaks, outputs = zip(*(_prepared(trial, setup) for trial in trials))
+    return list(map(Timed, [us / 1e3 for us in timing.in_turns(sides, ROUNDS)], peaks, outputs))

@@ -54,16 +54,17 @@ def models(trials: Sequence[Trial], setup: Setup, timeout: float, deadline: floa
         if setup.place == "cuda":
             _compile_first(worker, trials, setup)
         with progress() as bar, contextlib.suppress(KeyboardInterrupt):
-            for trial in bar.track(trials, description="measuring"):
+            for name in bar.track(list(dict.fromkeys(trial.name for trial in trials)), description="measuring"):
                 if time.monotonic() > deadline:
                     break
-                start, allowed = f"{trial.name:<15} {trial.mode:<8} {trial.layout:<5}", timeout
+                own = [trial for trial in trials if trial.name == name]
+                allowed = sum(timeout + COMPILE_SECONDS * (trial.mode not in steps.OURS) for trial in own)
                 try:
-                    allowed += COMPILE_SECONDS * (trial.mode not in steps.OURS)
-                    done[trial] = worker.call(steps.measure, trial, setup, timeout=allowed)
-                    console.print(f"{start} {done[trial].ms:10.2f} ms")
+                    for trial, timed in zip(own, worker.call(steps.measure, own, setup, timeout=allowed)):
+                        done[trial] = timed
+                        console.print(f"{name:<15} {trial.mode:<8} {trial.layout:<5} {timed.ms:10.2f} ms")
                 except Failed as error:
-                    console.print(f"{start} FAILED {error}", soft_wrap=True)
+                    console.print(f"{name:<15} FAILED {error}", soft_wrap=True)
     rows = [[*trial, *_cells(trial, timed, done)] for trial, timed in done.items()]
     table = report.table(*headers, words=3)
     for row, following in zip(rows, [*rows[1:], [""]]):
