@@ -1,6 +1,7 @@
 """A backward call copies a channels-first dy once, and takes the bias gradient from that copy's read."""
 
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -47,6 +48,34 @@ def test_the_copy_sums_the_bias_gradient(site, input, weight, wanted, transposed
     arrays = random(input, dtype), random(weight, dtype), dy, None, None
     (schedule,) = check_chosen(site, shared, partial(passes, call), *arrays)
     assert readers(schedule, "grad_output") == ["copy_and_sum"]
+
+
+@pytest.mark.parametrize("site", [SITES["portable"], SITES["hopper"]], ids=str)
+@pytest.mark.parametrize("wanted", [ALL, ALL[:2]], ids="+".join)
+def test_a_transposed_layer_shares_dy_and_not_its_input(site, wanted):
+    """A copy of the input would take the place of its gradient, which would then never be written."""
+    call, output = backward((2, 40, 29), (40, 16, 3), wanted, True, stride=2)
+    arrays = *(random(shape, "float16") for shape in (call.input_shape, call.weight_shape, output)), None, None
+    schedules = check_chosen(site, lambda program: program.candidates(), partial(passes, call), *arrays)
+    assert max(schedule.why.count("shared copy") for schedule in schedules) == 1
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_candidate_writes_each_gradient_and_reads_only_what_exists(seed):
+    rng, transposed = Random(seed), seed % 4 > 0
+    rank, c, k = rng.randint(1, 2), rng.choice((32, 64, 256)), rng.choice((16, 64, 256))
+    input = (rng.choice((1, 16)), c, *[rng.choice({1: (255, 4097), 2: (14, 33)}[rank])] * rank)
+    weight = (*((c, k) if transposed else (k, c)), *[rng.randint(2, 4)] * rank)
+    call, output = backward(input, weight, rng.choice((ALL, ALL[:2], ALL[::2])), transposed, stride=rng.randint(1, 2))
+    specs = *(Spec(shape, "bfloat16") for shape in (input, weight, output)), None, None
+    program = Program(call, specs, settings.current(), "sm_90")
+    operands, results = set(program.buffers[:3]), set(program.buffers[3:])
+    for schedule in program.candidates():
+        written = set()
+        for step in schedule.steps:
+            assert set(step.reads) <= operands | written, schedule.why
+            written.update(step.writes)
+        assert results <= written and not operands & written, schedule.why
 
 
 @pytest.mark.parametrize("wanted", [ALL, ALL[:2], ALL[1:]], ids="+".join)

@@ -56,7 +56,9 @@ def propose_shared(problem: Together, planner: Planner) -> Iterator[Schedule]:
     """One channels-last copy of the incoming gradient serves all the passes, and making it gives the bias gradient."""
     passes = [part for part in problem.parts if isinstance(part, Conv)]
     bias = next((part for part in problem.parts if isinstance(part, Gather)), None)
-    transposed = passes[0].x.buffer is bias.source.buffer if bias and bias.source else passes[0].role == "forward"
+    transposed = any(part.role == "forward" for part in passes)  # its input gradient is a forward pass that reads dy
+    if bias and bias.source:
+        transposed = passes[0].x.buffer is bias.source.buffer
     shared = passes[0].x if transposed else passes[0].y
     copy = arranged(shared, LAST)
     if copy is not shared and copy.size:
