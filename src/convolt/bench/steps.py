@@ -143,4 +143,4 @@ def measure(trials: Sequence[Trial], setup: Setup) -> list[Timed]:
     measuring.configure(setup)
     torch.compiler.reset()
     sides, peaks, outputs = zip(*(_prepared(trial, setup) for trial in trials))
-    return list(map(Timed, [us / 1e3 for us in timing.in_turns(sides, ROUNDS)], peaks, outputs))
+    return list(map(Timed, [us / 1e3 for us in timing.in_turns(sides, rounds=ROUNDS)], peaks, outputs))

@@ -95,7 +95,7 @@ def _steady_heap() -> Iterator[Callable[[], None]]:
         libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_HEAP_BLOCK)
 
 
-def in_turns(sides: Sequence[Side], rounds: int = ROUNDS) -> list[float]:
+def in_turns(sides: Sequence[Side], round_seconds: float = ROUND_SECONDS, rounds: int = ROUNDS) -> list[float]:
     """Each side's median wall-clock time. They take turns, so that a busy machine slows all alike.
 
     The first third of a turn is not counted: the last side's threads may still be spinning.
@@ -106,7 +106,7 @@ def in_turns(sides: Sequence[Side], rounds: int = ROUNDS) -> list[float]:
             for side, times in zip(sides, samples):
                 turn: list[float] = []
                 with side.context():
-                    while not turn or (sum(turn) < ROUND_SECONDS and len(turn) < 300):
+                    while not turn or (sum(turn) < round_seconds and len(turn) < 300):
                         tidy()
                         turn.append(seconds(side.run))
                 times += turn[(len(turn) + 1) // 3 :]

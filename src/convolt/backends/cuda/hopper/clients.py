@@ -190,7 +190,8 @@ class Client(ABC):
         tiles = d.items // team // sets
         workers = min(sets * tiles, gpu.multiprocessors * fitted[2] // team)
         pieces = ledgers.pieces(drain, channels, sets, min(tiles, workers) * d.cluster * d.consumers)
-        turns = Turns(ledgers.ledger(pieces), *map(divisor, (d.column_tiles, tiles, workers)), min(tiles, workers))
+        ledger, parts = ledgers.ledger(pieces), min(tiles, workers)
+        turns = Turns(ledger, divisor(d.column_tiles), divisor(tiles), divisor(workers), parts)
         counts = self._counts(d, drain, 1, fitted[0], fitted[2], gpu)
         return Choice(counts.time(gpu) + ledgers.cost(pieces), counts, d, drain, 1, *fitted, turns)
 

@@ -22,7 +22,7 @@ from . import ring as rings
 from .drain import Crew, Drain, Target, Where, drain, flag_suspects, prefetch_epilogue
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
-from .tally import Turns, blank, enter, part_of
+from .tally import blank, enter, part_of
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Order(NamedTuple):
     banded: int
     rest: int
     splits: "Splits | None"
-    turns: Turns | None = None
+    turns: Any = None  # the `tally.Turns` of a kernel that takes statistics
 
 
 class Splits(NamedTuple):
