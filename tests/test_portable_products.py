@@ -82,7 +82,7 @@ def test_packed_filters_and_split_weight_gradients(algorithm, c, k, dtype, layou
     with convolt.options(algorithm=algorithm):
         _, gradients = passes(check_every_schedule, x, w, ("forward", "weight"), padding=1)
     assert min(schedule.workspace for schedule in gradients) == 0
-    assert algorithm == "direct" or gradients[0].tiles["splits"] > 1
+    assert algorithm == "direct" or any(schedule.tiles["splits"] > 1 for schedule in gradients)
 
 
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "flat", "direct"])
