@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....problem import cdiv, distinct, total
+from ....problem import cdiv, distinct
 from ..device import Gpu
 from ..launch import LAUNCH_COST
+from ..overlap import blended
 
 THREADS = 128
 WARPS = THREADS // 32
+SOFTNESS = 4  # the power by which overlapping activities add up
 CLOCK = 1750  # cycles in a microsecond
 REGISTER_LIMITS = (64, 80, 96, 128, 168, 255)  # each lets one block fewer share a multiprocessor
 MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
@@ -53,14 +55,14 @@ class Work(NamedTuple):
         each = blocks / gpu.multiprocessors
         together, waves = min(resident, math.ceil(each)), max(each / resident, 1)
         busiest = math.ceil(each) if each <= resident else max(each + 0.3 * resident, math.ceil(each))
-        busy = (_blended(self.cycles) * steps + self.setup) * busiest / CLOCK
+        busy = (blended(SOFTNESS, *self.cycles) * steps + self.setup) * busiest / CLOCK
         busy *= 1 + 0.7 / together  # one warp alone cannot keep a scheduler busy
         again = steps * self.halo * CACHED + repeated * self.fresh + 4 * self.partial
         memory = (self.needed + blocks * again) / gpu.bandwidth
         # Multiprocessors get unequal shares of memory's speed. Many short blocks even that out.
         memory *= 1.08 + 0.9 * (busiest / max(each, 1) - 1) if waves == 1 else 1 + 0.25 / waves
         waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
-        return LAUNCH_COST + LATENCY + _blended((busy, memory, waiting))
+        return LAUNCH_COST + LATENCY + blended(SOFTNESS, busy, memory, waiting)
 
     def chunkings(self, gpu: Gpu, blocks: int, whole: int, lag: float, overlap: float) -> list[tuple[float, int]]:
         """The time and the steps of each way to cut up `whole` steps. Every chunk takes `lag` more, and reads
@@ -68,8 +70,3 @@ class Work(NamedTuple):
         counts = [*(cdiv(whole, steps) for steps in LENGTHS), 1, 2, 3, 4, 6]
         cuts = [(cdiv(whole, steps), steps) for steps in distinct(cdiv(whole, count) for count in counts)]
         return sorted((self.time(gpu, blocks * n, steps + lag, overlap * (n - 1) / n), steps) for n, steps in cuts)
-
-
-def _blended(times: Sequence[float]) -> float:
-    """Activities that hide each other, though never perfectly."""
-    return total([time**4 for time in times]) ** 0.25

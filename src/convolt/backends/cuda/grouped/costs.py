@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
-from ....problem import cdiv, round_up, total
+from ....problem import cdiv, round_up
 from ..depthwise.timing import CLOCK
 from ..device import Gpu
+from ..overlap import blended
 from .layers import Band, Layer, Patched
 from .tables import Crew
 
+SOFTNESS = 4.5  # the power by which overlapping activities add up
 START = 3.7  # microseconds
 LATENCY = 0.85  # microseconds for a tile to arrive
 RUN, SPLIT_RUN = 9.5, 24.5  # bytes wasted on each run of memory, and on one whose ends share sectors with others
@@ -80,11 +82,6 @@ class Traffic(NamedTuple):
         return cls(copies, nbytes, cost)
 
 
-def _blended(*times: float) -> float:
-    """Activities that hide each other, though never perfectly."""
-    return total(time**4.5 for time in times) ** (1 / 4.5)
-
-
 class Grid(NamedTuple):
     """`blocks` blocks, `resident` at a time on a multiprocessor. In each of their `steps` a warp takes `turns`."""
 
@@ -103,12 +100,13 @@ def time(layer: Layer, task: Task, crew: Crew, traffic: Traffic, grid: Grid, sta
     shared = 0.81 * round_up(warps, 4) * products + 1.18 * issue
     alone = 840 + 4.24 * products + 1.67 * turns * task.instructions
     copying = 450 + 28 * traffic.copies / (crew.movers or crew.warps)
-    alone = _blended(alone, copying) if crew.movers else alone + copying
-    step = _blended(shared, issue, warps * turns * task.banks, alone) / CLOCK
+    alone = blended(SOFTNESS, alone, copying) if crew.movers else alone + copying
+    step = blended(SOFTNESS, shared, issue, warps * turns * task.banks, alone) / CLOCK
 
     filters = blocks * crew.units * crew.parts * task.held * 128 * (1.66 if layer.weight else 0.5)
     memory = (blocks * steps * traffic.cost * (1.12 if layer.weight else 1.08) + filters) / gpu.bandwidth
     memory += layer.weight * min(EVICTION, 0.3 * memory)
     ends = (6.1 * task.held * warps + 1.16 * task.instructions) / CLOCK + 0.76 * step
     ends += 0.27 * min(blocks, gpu.multiprocessors * resident) * traffic.nbytes / gpu.bandwidth
-    return START + waves * ends + _blended(memory, waves * steps * step, waves * steps * LATENCY / (stages - 1))
+    waiting = waves * steps * LATENCY / (stages - 1)
+    return START + waves * ends + blended(SOFTNESS, memory, waves * steps * step, waiting)

@@ -53,6 +53,11 @@ class Design(NamedTuple):
     def items(self) -> int:
         return self.batch * round_up(self.row_tiles, self.cluster) * self.column_tiles
 
+    @property
+    def free_registers(self) -> int:
+        """What a consumer has left for a larger epilogue."""
+        return rings.ROLES[self.consumers].consumer - self.columns * self.tiles // 2 - SPARE_REGISTERS
+
 
 class Choice(NamedTuple):
     cost: float
@@ -149,7 +154,9 @@ class Client(ABC):
         partial = self._partials(1).select(6, 0)
         drains: dict[tuple[int, bool], Drain] = {}
         self.allows = planner.allows
-        for design in filter(self._has_registers, self.designs()):
+        for design in self.designs():
+            if self.epilogue.residual and design.free_registers < RESIDUAL_REGISTERS:
+                continue
             for splits in self._splits(design, gpu, room):
                 if (key := (design.columns, splits > 1)) not in drains:
                     drains[key] = self.drain(
@@ -160,10 +167,6 @@ class Client(ABC):
                     choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
         for choice in planner.shortlist(choices, lambda c: gpu.burden(c.cost, 1 + (c.splits > 1), c.splits > 1)):
             yield self._schedule(choice, planner)
-
-    def _has_registers(self, d: Design) -> bool:
-        needed = d.columns * d.tiles // 2 + SPARE_REGISTERS + RESIDUAL_REGISTERS
-        return self.epilogue.residual is None or needed <= rings.ROLES[d.consumers].consumer
 
     def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
         """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
@@ -184,14 +187,13 @@ class Client(ABC):
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
         if not (drain and gpu.multiprocessors and (fitted := self._fit(d, drain, 1, gpu))):
             return None
-        registers = d.columns * d.tiles // 2 + SPARE_REGISTERS + ledgers.registers(drain, d.columns)
-        if registers > rings.ROLES[d.consumers].consumer:
+        if d.free_registers < ledgers.registers(drain, d.columns):
             return None
         tiles = d.items // team // sets
         workers = min(sets * tiles, gpu.multiprocessors * fitted[2] // team)
-        pieces = ledgers.pieces(drain, channels, sets, min(tiles, workers) * d.cluster * d.consumers)
-        ledger, parts = ledgers.ledger(pieces), min(tiles, workers)
-        turns = Turns(ledger, divisor(d.column_tiles), divisor(tiles), divisor(workers), parts)
+        parts = min(tiles, workers)
+        pieces = ledgers.pieces(drain, channels, sets, parts * d.cluster * d.consumers)
+        turns = Turns(ledgers.ledger(pieces), divisor(d.column_tiles), divisor(tiles), divisor(workers), parts)
         counts = self._counts(d, drain, 1, fitted[0], fitted[2], gpu)
         return Choice(counts.time(gpu) + ledgers.cost(pieces), counts, d, drain, 1, *fitted, turns)
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ....problem import total
 from ..device import Gpu
+from ..overlap import blended
 
 
 class Rates(NamedTuple):
@@ -54,18 +55,13 @@ class Copies(NamedTuple):
         return self.rows * max(r.row, self.width / r.cache) * r.straddling**self.straddling
 
 
-def _softly(r: Rates, *times: float) -> float:
-    """Activities that overlap: the longest, and a little more where others come close."""
-    return total([time**r.softness for time in times]) ** (1 / r.softness)
-
-
 def _multiplying(r: Rates, count: float, columns: int, nbytes: float) -> float:
     """wgmmas take the tensor cores' time or, with the stage's own bytes, that of shared memory."""
-    return _softly(r._replace(softness=16), count * columns / 2, r.shared * (count * (16 + columns / 4) + nbytes / 128))
+    return blended(16, count * columns / 2, r.shared * (count * (16 + columns / 4) + nbytes / 128))
 
 
 def _total(r: Rates, clocks: float, nbytes: float, gpu: Gpu) -> float:
-    return r.start + _softly(r._replace(softness=r.blend), clocks / r.clock, nbytes / gpu.bandwidth / r.memory)
+    return r.start + blended(r.blend, clocks / r.clock, nbytes / gpu.bandwidth / r.memory)
 
 
 class Piping(NamedTuple):
@@ -94,14 +90,14 @@ class Piping(NamedTuple):
             multiplying += r.stage + self.promotes * (100 + self.columns)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.stages - 1) / (1 + self.overlapping)
         copying = total([copies.clocks(r) for copies in self.copies])
-        step = _softly(r, multiplying, copying, waiting) + r.traffic * copying
+        step = blended(r.softness, multiplying, copying, waiting) + r.traffic * copying
         if self.idle > NOTICED_IDLE:
             step -= min(2 * (self.idle - NOTICED_IDLE), r.relief) * (step - self.products * self.columns / 2)
         running, storing = (
             self.steps * step * r.cluster ** ((self.cluster - 1) * self.gathers),
             r.tile + r.storing * self.storing,
         )
-        tile = r.sharing * _softly(r, running, storing) + r.tile / 2 if self.overlapping else running + storing
+        tile = r.sharing * blended(r.softness, running, storing) + r.tile / 2 if self.overlapping else running + storing
         megabytes = self.partial_bytes / 1e6
         adding = r.summing + r.partials * megabytes * (1 + megabytes / r.spilling) if megabytes else 0
         return _total(r, self.waves * tile, self.nbytes, gpu) + adding + r.pairing * (self.cluster - 1)
@@ -128,6 +124,6 @@ class Marching(NamedTuple):
         storing = r.storing * self.storing
         alone = multiplying + r.plane + r.moving * self.sums + storing
         together = (self.consumers * clocks for clocks in (multiplying, self.copies.clocks(r), storing))
-        plane = _softly(r, *together, alone, r.refetch / (self.stages - 1))
+        plane = blended(r.softness, *together, alone, r.refetch / (self.stages - 1))
         moved = self.nbytes + r.narrow * self.sliced_rows + r.overlap * self.reloaded_bytes
         return _total(r, self.planes * plane + self.filter_bytes / r.filter, moved, gpu)
