@@ -82,7 +82,7 @@ def test_packed_filters_and_split_weight_gradients(algorithm, c, k, dtype, layou
     with convolt.options(algorithm=algorithm):
         _, gradients = passes(check_every_schedule, x, w, ("forward", "weight"), padding=1)
     assert min(schedule.workspace for schedule in gradients) == 0
-    assert algorithm == "direct" or any(schedule.tiles["splits"] > 1 for schedule in gradients)
+    assert algorithm == "direct" or min(gradients, key=lambda schedule: schedule.cost).tiles["splits"] > 1
 
 
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "flat", "direct"])
