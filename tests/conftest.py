@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import SITES
 
-os.environ["CONVOLT_FIRST_USE_CHECK"] = "0"  # a wrong kernel must fail its test, not be replaced
+os.environ.setdefault("CONVOLT_FIRST_USE_CHECK", "0")  # a wrong kernel must fail its test, not be replaced
 settings.register_profile(
     "convolt", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

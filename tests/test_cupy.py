@@ -61,6 +61,21 @@ def test_calls_follow_the_current_stream():
         assert_right(memory["out"], convolt.conv2d, x, w)
 
 
+def test_the_check_before_first_use_leaves_a_blocking_stream_in_capture(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
+    monkeypatch.setenv("CONVOLT_CACHE", str(tmp_path))
+    x, w = random((2, 16, 13, 11)), random((32, 16, 3, 3))
+    with cupy.cuda.Stream() as stream:
+        arrays = cupy.asarray(x), cupy.asarray(w)
+        plan = convolt.plan(convolt.conv2d, *arrays)
+        out, workspace = cupy.zeros(plan.output_shape, "float32"), cupy.empty(plan.workspace_bytes + 16, "uint8")
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        plan(*arrays, out=out, workspace=workspace)
+        stream.end_capture().launch(stream)
+        assert_right(out, convolt.conv2d, x, w)
+    assert [path.read_text() for path in tmp_path.rglob("*.verdict")] == ["\n"]
+
+
 def test_mixed_libraries_are_refused():
     with pytest.raises(convolt.ArgumentTypeError, match="same kind of array"):
         convolt.conv1d(cupy.ones((1, 1, 4), "float32"), np.ones((1, 1, 2), "float32"))

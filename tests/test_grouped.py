@@ -48,8 +48,11 @@ def check(function, *args, site="hopper", movers=True, finite=True, **arguments)
     """Finite data runs without the repair of NaNs, which would hide a read of poisoned memory."""
 
     def choose(program):
-        found = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
-        found = found[:: len(found) // 3 + 1] if GPU else [min(found, key=lambda s: bool(s.tiles["movers"]) != movers)]
+        found = []
+        for count in (program.device.multiprocessors, 1)[: 1 + GPU]:  # on one, a block takes many steps
+            program.device = program.device._replace(multiprocessors=count)
+            own = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
+            found += own[:: len(own) // 3 + 1] if GPU else [min(own, key=lambda s: bool(s.tiles["movers"]) != movers)]
         assert found
         return [replace(s, steps=s.steps[:-1]) if finite and s.steps[-1].kernel is recompute else s for s in found]
 
@@ -60,7 +63,8 @@ def check(function, *args, site="hopper", movers=True, finite=True, **arguments)
 def check_pass(name, layer, finite=True):
     rank, geometry = len(layer.input) - 2, (*layer.geometry, layer.groups)
     forward = getattr(convolt, f"conv{rank}d")
-    x, w = random(layer.input, layer.dtype, layer.layouts[0]), random(layer.weight, layer.dtype, layer.layouts[0], 1)
+    x = random((layer.input[0] * (8 if GPU else 1), *layer.input[1:]), layer.dtype, layer.layouts[0])
+    w = random(layer.weight, layer.dtype, layer.layouts[0], 1)
     shape = convolt.plan(forward, Spec(x.shape), Spec(w.shape), None, *geometry, target="sm_90").output_shape
     y = random(shape, layer.dtype, layer.layouts[1], seed=2)
     if not finite:

@@ -78,12 +78,13 @@ def competing_work():
         yield lambda turn: burden(256 << turn % 4) if GPU else pool.submit(burden, 32 << turn % 3)
 
 
-@pytest.mark.parametrize(("channels", "groups", "stride"), [(32, 1, 1), (128, 1, 2), (64, 64, 1)])
-def test_repeats_under_load_give_the_same_bits(channels, groups, stride):
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format][: 1 + GPU], ids=str)
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(32, 1, 1), (128, 1, 2), (64, 64, 1), (192, 8, 1)])
+def test_repeats_under_load_give_the_same_bits(channels, groups, stride, layout):
     torch.manual_seed(0)
-    shapes = (8, channels, 56, 56) if GPU else (2, channels, 16, 16), (channels, channels // groups, 3, 3), (channels,)
+    shapes = (32, channels, 56, 56) if GPU else (2, channels, 16, 16), (channels, channels // groups, 3, 3), (channels,)
     x, w, bias = (torch.randn(shape, device=PLACE, dtype=torch.bfloat16 if GPU else torch.float32) for shape in shapes)
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=layout)
     leaves = [tensor.requires_grad_() for tensor in (x, w, bias)]
 
     def results():

@@ -3,23 +3,19 @@
 import contextlib
 import os
 import time
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import simulator
 from support.sites import GPU
 
 import convolt
 from convolt import Spec, reference
 from convolt.bench.cases import Case, Layer
 from convolt.plans import request
-from convolt.problem import Activation
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import coverage, elements, first_use, guarded, sampling, spot_check, tasks
+from convolt.verification import coverage, elements, guarded, normalisation, sampling, shrinking, tasks
 from convolt.verification.compiling import Compiler
 from convolt.verification.isolation import Crashed, Failed, Isolated
 
@@ -36,8 +32,8 @@ def task_of(function, *args, **arguments):
 def test_single_elements_equal_the_reference():
     kinds = set()
     for task in tasks.seeded(45, ["float32", "float16"]):
-        task = tasks.smaller(task, 0)
-        if tasks.effort(task) > 1e8:
+        task = shrinking.smaller(task, 0)
+        if shrinking.effort(task) > 1e8 or isinstance(task.call, normalisation.CALLS):
             continue
         arrays, (expected,), (allowed,) = guarded.oracle(task)
         dense = [spec and Spec(spec.shape, spec.dtype) for spec in task.specs]
@@ -65,18 +61,6 @@ def test_sampling_finds_one_wrong_element(layer, direction, monkeypatch):
     assert "at (1, 2, 1, 1" in sampling.fault(case.call, operands, wrong, other=right)
     wrong[1, 2, 1, 1] = torch.nan
     assert "not finite" in sampling.fault(case.call, operands, wrong)
-
-
-def test_a_spot_check_catches_a_wrong_gradient(monkeypatch):
-    case = Case(GROUPED._replace(input=(3, 6, 60, 50)), "float32", "wgrad")
-    program = Program(case.call._replace(wanted=("input", "weight", "bias")), case.specs(), Options())
-    spot_check.verify(program)
-    run = guarded.run
-    for spoilt in range(3):
-        scaled = lambda *args, j=spoilt: [r * (1.05 if i == j else 1) for i, r in enumerate(run(*args))]  # noqa: E731
-        monkeypatch.setattr(guarded, "run", scaled)
-        with pytest.raises(guarded.WrongResult, match="sampled elements are wrong"):
-            spot_check.verify(program)
 
 
 def test_a_write_past_the_result_is_caught():
@@ -117,37 +101,6 @@ def test_a_crash_or_a_hang_costs_one_call():
         assert worker.call(abs, -3) == 3
     finally:
         worker.close()
-
-
-def test_a_kernel_that_fails_its_first_use_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setenv("CONVOLT_CACHE", str(tmp_path))
-    monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
-    monkeypatch.setattr(first_use, "EFFORTS", ())
-    task = task_of(convolt.gemm, Spec((32, 48), "float16", device="cpu"), Spec((48, 32), "float16"))
-
-    def planned():
-        program = Program(task.call, task.specs, Options(backend="cuda"), None if GPU else "sm_80")
-        if not GPU:
-            program.backend = SimpleNamespace(
-                ALGORITHMS=program.backend.ALGORITHMS, load=simulator.load, unverified=lambda gpu: True
-            )
-        return program
-
-    def run(program, blocks, starts):
-        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
-
-    program = planned()
-    problem = program.problem
-    program.problem = problem._replace(epilogue=problem.epilogue._replace(activation=Activation("relu")))
-    miscompiled, program.problem = replace(program.candidates()[0], algorithm="faulty"), problem
-    program.adopt(miscompiled)
-    arrays, expected, tolerances = guarded.oracle(task)
-    with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
-        guarded.compare(guarded.run(program, arrays, run), expected, tolerances)
-
-    monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
-    monkeypatch.setattr(spot_check, "verify", None)
-    assert "wrong" in first_use.fault(program, miscompiled) and first_use.fault(program, program.schedule) == ""
 
 
 class Aborts:

@@ -52,15 +52,6 @@ def _extent(spec: Spec, address: int) -> tuple[int, int]:
     return (address + low * view.itemsize, address + (high + 1) * view.itemsize) if view.size else (0, 0)
 
 
-def _overlaps_itself(spec: Spec) -> bool:
-    reach = 0
-    for stride, size in sorted((abs(s), n) for s, n in zip(spec.strides, spec.shape) if n > 1):
-        if stride <= reach:
-            return 0 not in spec.shape
-        reach += stride * (size - 1)
-    return False
-
-
 class Plan:
     """One planned call. `print(plan)` says what runs and why; `plan(*arrays)` runs it, without autograd."""
 
@@ -180,7 +171,7 @@ class Plan:
                 raise ArgumentError(
                     f"{op}: {name} must be the same kind of array as the operands, on {specs[0].device}"
                 )
-            if not library.writable(array) or _overlaps_itself(spec):
+            if not library.writable(array) or View.of(name, spec).overlaps_itself:
                 raise ArgumentError(f"{op}: {name} must be writable, need no gradient and not repeat elements")
             start = library.inspect(array)[1]
             if name == "workspace":
@@ -224,6 +215,7 @@ class Plan:
         if options.tune and out is None:
             program.tune(library, like, addresses)
 
+        program.vet()
         constants = [buffer for buffer in program.buffers if buffer.name in self._bound]
         once, each_call = hoist(program.schedule.steps, constants) if constants else ([], list(program.schedule.steps))
         kept, nbytes = lay_out([*once, *once])  # listed twice, so that none is dead before the last is written

@@ -125,6 +125,10 @@ def spread(operands: str, result: str, terms: int, precision: str = "full") -> f
     return product + (8 + math.sqrt(terms)) * float(np.finfo(accumulator(operands)).eps) / 2
 
 
+def tiniest(dtype: Any) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_subnormal)
+
+
 @np.errstate(all="ignore")
 def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "full") -> list[Array]:
     """For each element of each result, how far its sum may stray: this grows with Σ|x·w| over its own window."""
@@ -135,8 +139,8 @@ def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "
     activation = getattr(call, "activation", None)
     steepest, floor = (max(1.2, abs(activation.slope)), 8 * unit) if activation else (1, 0)
     sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
-    tiniest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    return [steepest * spread(operands, dtype, terms, precision) * size + floor + tiniest for size, terms in sums]
+    floor += tiniest(dtype)
+    return [steepest * spread(operands, dtype, terms, precision) * size + floor for size, terms in sums]
 
 
 @np.errstate(all="ignore")

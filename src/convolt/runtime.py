@@ -114,12 +114,16 @@ class Program:
         allocate = partial(cast(Remote, self.backend).allocate, self.device)
         return staged(runner, allocate, steps, arrays, count - len(self.results), kept)
 
-    @cached_property
-    def runner(self) -> Runner:
+    def vet(self) -> None:
+        """On a device that has not been verified, check the schedule's kernels, and replace it if they fail."""
         if hasattr(self.backend, "unverified") and self.backend.unverified(self.device):
             from .verification import first_use
 
-            return first_use.runner(self)
+            first_use.vet(self)
+
+    @cached_property
+    def runner(self) -> Runner:
+        self.vet()
         return self.load(self.schedule.steps)
 
     def run(self, library: Library, like: Any, addresses: list[int]) -> Any:

@@ -75,7 +75,7 @@ def _take(size: int) -> int:
 class Block:
     """Device memory that lasts while this object lives. The one queue runs in order, so reuse is safe at once."""
 
-    address = 0
+    address = stream = 0
 
     def __init__(self, nbytes: int) -> None:
         size, most = round_up(max(nbytes, 1), ALIGNMENT), opened().limits["max-buffer-size"]

@@ -17,6 +17,7 @@ class Block(Protocol):
     """Device memory that lasts while the object lives."""
 
     address: int
+    stream: int  # on which to launch the kernels that use it
 
     def write(self, offset: int, data: np.ndarray) -> None: ...
 
@@ -82,7 +83,7 @@ def staged(
             moved[slot] = blocks[slot].address + copy.first
             if copy.given:
                 blocks[slot].write(copy.start, copy.host(addresses[slot]))
-        runner(moved, 0)
+        runner(moved, workspace.stream)
         for slot, copy in copies.items():
             if copy.written:
                 fetched = blocks[slot].read(copy.start, copy.nbytes)

@@ -130,6 +130,16 @@ class View(NamedTuple):
         ends = [(n - 1) * s for n, s in zip(self.shape, self.strides)]
         return sum(e for e in ends if e < 0), sum(e for e in ends if e > 0)
 
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share an address."""
+        reach = 0
+        for stride, size in sorted((abs(s), n) for s, n in zip(self.strides, self.shape) if n > 1):
+            if stride <= reach:
+                return self.size > 0
+            reach += stride * (size - 1)
+        return False
+
     def vector(self, axis: int) -> int:
         """The most elements along `axis` that every aligned access can take at once; 0 unless it is contiguous."""
         if self.strides[axis] != 1 and self.shape[axis] != 1:

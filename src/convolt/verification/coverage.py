@@ -11,11 +11,13 @@ from ..planning import Schedule
 from ..problem import ITEMSIZE
 from ..runtime import Program
 from ..settings import Options
-from . import guarded, spot_check
-from .tasks import Task, effort, smaller
+from . import guarded, normalisation, spot_check
+from .shrinking import effort, smaller
+from .tasks import Task
 
 EFFORTS = (3e8, 2e9)  # the sizes tried, in the reference's operations
 MOST_EFFORT = 3e9  # beyond this, samples are checked instead of every element
+MOST_BYTES = 2**30  # of a problem: several are on the device at a time
 FEW_MULTIPROCESSORS = 4
 
 
@@ -56,7 +58,9 @@ def planned(setting: Setting) -> tuple[Any, list[Schedule]]:
 def verify(check: Check) -> None:
     program, schedules = planned(check.setting)
     program.adopt(schedules[check.rank])
-    if effort(check.setting.task) <= MOST_EFFORT:
+    if isinstance(program.call, normalisation.CALLS):
+        normalisation.verify(program)
+    elif effort(check.setting.task) <= MOST_EFFORT:
         guarded.verify(check.setting.task, program)
     else:
         spot_check.verify(program)
@@ -100,14 +104,20 @@ class Coverage:
         split, problem = tiles.pop("splits", 1) != 1, planned(setting)[0].problem
         role = getattr(problem, "role", task.call.name)
         traits.add((algorithm, task.dtype))
+        if isinstance(task.call, normalisation.CALLS):
+            return traits | {(kernel_names(schedule), arithmetic, repr(tiles))}
+        if (mode := getattr(task.call, "padding_mode", "zeros")) != "zeros":
+            return traits | {(algorithm, role, mode)}
         if setting.forced:  # its tiles are those of the products and copies that it is made of
             return traits | {(algorithm, role)}
         traits.add((algorithm, arithmetic, role, getattr(task.call, "channels_last", None), split))
         return traits | {(algorithm, arithmetic, role == "weight" and algorithm != "gemm", repr(tiles))}
 
     def _settings(self, task: Task) -> Iterator[Setting]:
-        yield Setting(task, self.backend, self.device, None, self.tiles == "every")
-        yield from (Setting(task, self.backend, self.device, forced, False) for forced in self.on_request)
+        """A fused block's tiles are those of plain convolutions, so only its picks are checked again."""
+        fused = isinstance(task.call, normalisation.CALLS)
+        yield Setting(task, self.backend, self.device, None, self.tiles == "every" and not fused)
+        yield from (Setting(task, self.backend, self.device, name, False) for name in self.on_request if not fused)
 
     def _offers(self, setting: Setting) -> Iterator[tuple[Check, set[Hashable]]]:
         for index, schedule in enumerate(planned(setting)[1]):
@@ -128,7 +138,7 @@ class Coverage:
             wanted = {trait for _, traits in self._offers(setting) for trait in traits} - self.covered
             self.missed |= wanted
             for small in chain(reduced(setting), [setting]) if wanted else ():
-                if not (program := planned(small)[0]) or not spot_check.serves(program):
+                if not (program := planned(small)[0]) or program.problem.bytes > MOST_BYTES:
                     continue
                 for check, traits in self._offers(small):
                     if traits & self.missed:

@@ -1,14 +1,14 @@
 """Single elements of a problem's result in float64, by gathering their terms. `xp` is NumPy or torch."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .. import reference
-from ..problem import Conv, Gather, Gemm, View
+from ..problem import Axis, Conv, Gather, Gemm, View, accumulator
 
 Array = Any
 Part = Conv | Gemm | Gather
@@ -47,6 +47,13 @@ def _divided(xp: Any, index: Array, divisor: int) -> Array:
     return xp.where(index % divisor == 0, index // divisor, -1)
 
 
+def _folded(xp: Any, index: Array, size: int, mode: str) -> Array:
+    """The input position that a padded one shows."""
+    if mode == "reflect":
+        return size - 1 - abs(size - 1 - abs(index))
+    return xp.clip(index, 0, size - 1) if mode == "replicate" else index % size if mode == "circular" else index
+
+
 def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tuple[View, list[Array]]]:
     """Where the factors of each term of each element lie. A coordinate out of range stands for zero."""
     if isinstance(part, Gemm):
@@ -65,39 +72,66 @@ def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tu
         group, c = channel // part.c, channel % part.c
         outs = [_divided(xp, i + a.before - t * a.dilation, a.stride) for a, i, t in zip(part.axes, ins, taps)]
     ins = [o * a.stride + t * a.dilation - a.before for a, o, t in zip(part.axes, outs, taps)]
+    ins = [_folded(xp, i, a.size, part.padding_mode) for a, i in zip(part.axes, ins)]
     places = {"x": [n, group * part.c + c, *ins], "w": [group, k, c, *taps], "y": [n, group * part.k + k, *outs]}
     return [(getattr(part, name), place) for name, place in places.items() if name != part.written]
 
 
+def offsets(view: View, place: Sequence[Array]) -> Array:
+    return view.offset + sum(index * stride for index, stride in zip(place, view.strides))
+
+
 def read(xp: Any, fetch: Fetch, view: View, place: Sequence[Array]) -> Array:
-    offset: Any = view.offset
     inside: Any = True
-    for index, size, stride in zip(place, view.shape, view.strides):
-        offset, inside = offset + index * stride, (index >= 0) & (index < size) & inside
-    return xp.where(inside, fetch(view, offset * inside), 0)
+    for index, size in zip(place, view.shape):
+        inside = (index >= 0) & (index < size) & inside
+    return xp.where(inside, fetch(view, offsets(view, place) * inside), 0)
+
+
+def _showing(axis: Axis, mode: str, index: int) -> list[int]:
+    """The positions that show an input's, counted from the start of the padding."""
+    padding = np.r_[-axis.before : 0, axis.size : axis.size + axis.after]
+    return [int(at) + axis.before for at in (index, *padding[_folded(np, padding, axis.size, mode) == index])]
+
+
+def _through_padding(xp: Any, fetch: Fetch, part: Conv, flat: Array, precision: str) -> tuple[np.ndarray, np.ndarray]:
+    """A data gradient as sums of the padded input's gradient."""
+    shape = (*part.x.shape[:2], *(a.before + a.size + max(a.after, 0) for a in part.axes))
+    owners, places = [], []
+    for owner, (n, channel, *ins) in enumerate(zip(*unravel(np.array(flat.tolist()), part.x.shape))):
+        for place in itertools.product(*(_showing(a, part.padding_mode, i) for a, i in zip(part.axes, ins))):
+            owners.append(owner)
+            places.append(np.ravel_multi_index((n, channel, *place), shape))
+    padded = part._replace(x=part.x._replace(shape=shape), before=(0, 0, 0), padding_mode="zeros")
+    values, tolerances = exact(xp, fetch, padded, xp.asarray(places, device=flat.device), precision)
+    return np.bincount(owners, values), np.bincount(owners, tolerances)
 
 
 def exact(
     xp: Any, fetch: Fetch, part: Part, flat: Array, precision: str, terms: Array | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values of these elements of a zero-padded problem, and how far each may stray before it is rounded.
+    """The values of these elements of a problem, and how far each may stray before it is rounded.
 
     `terms` lists the only terms that are not zero. The operands must be random with mean zero, because a long sum
     is also held to a small share of its typical size.
     """
+    if isinstance(part, Conv) and part.role == "data" and part.padding_mode != "zeros":
+        return _through_padding(xp, fetch, part, flat, precision)
     at, axes, count = unravel(flat[:, None], part.result.shape), summed(part), math.prod(summed(part))
     terms = xp.arange(count, device=flat.device) if terms is None else terms
     totals = xp.zeros((3, len(flat)), dtype=xp.float64, device=flat.device)
-    for start in range(0, len(terms), step := CHUNK // len(flat)):
+    for start in range(0, len(terms), step := max(CHUNK // len(flat), 1)):
         factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
         products: Array = math.prod(read(xp, fetch, view, place) for view, place in factors)
         totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
     share = max(TYPICAL_SHARE, len(terms) * 2.0**-31)  # tensor cores truncate, so the error of a vast sum adds up
-    tolerance = np.minimum(
-        reference.spread(dtype, part.result.dtype, len(terms), precision) * size, share * np.sqrt(squares)
-    )
+    bound, typical = reference.spread(dtype, part.result.dtype, len(terms), precision) * size, np.sqrt(squares)
+    if any(isinstance(view, View) and view.overlaps_itself for view in part):  # equal terms round the same way
+        bound += len(terms) * float(np.finfo(accumulator(dtype)).eps) / 4 * abs(total)
+        typical += abs(total)
+    tolerance = np.minimum(bound, share * typical)
 
     bias, residual, activation, alpha, beta = part.epilogue
     scale, *added = (
@@ -113,7 +147,7 @@ def exact(
 
 def fault(got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, flat: Array, shape: Sequence[int]) -> str:
     """What is wrong with these sampled elements of a result; nothing if they are right."""
-    misfit = reference.misfit(got, expected, tolerance + float(ml_dtypes.finfo(got.dtype).smallest_subnormal))
+    misfit = reference.misfit(got, expected, tolerance + reference.tiniest(got.dtype))
     if misfit[worst := misfit.argmax()] <= 1:
         return ""
     return (

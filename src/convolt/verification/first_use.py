@@ -1,7 +1,8 @@
 """Checks kernels before their first use on a GPU or Triton version that convolt has not been verified on.
 
 Compilers have miscompiled kernels in silence. So the very kernels of a schedule are run once on random data,
-against float64, and the verdict is kept beside them in the cache.
+against float64, and the verdict is kept beside them in the cache. The check has memory and a stream of its own, so a
+CUDA graph that is being captured gets only kernels that have passed.
 """
 
 import contextlib
@@ -9,25 +10,24 @@ import copy
 import hashlib
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import driver as cu
-
-from ..backends import Runner
 from ..backends.cuda import compiler
 from ..errors import DeviceError
 from ..planning import Schedule
 from ..runtime import Program
 from ..settings import cache_folder
-from . import coverage, spot_check
+from . import coverage, normalisation, spot_check
 from .coverage import Setting
 from .isolation import in_a_line
+from .patterned import Patterned
 from .tasks import Task
 
 MOST_TRIES = 8
-EFFORTS = (3e9, 3e10, 3e11)
+EFFORTS = (3e8, 3e9, 3e10, 3e11)
 _verdicts: dict[Path, str] = {}
 _vetting = threading.Lock()
 
@@ -52,16 +52,21 @@ def _stand_in(program: Program, schedule: Schedule) -> Program:
 
 
 def _judged(program: Program, schedule: Schedule) -> str | None:
-    """None if there is no verdict: the problem is too large, or there is no room to check it."""
+    """None if there is no room for the check. A device that an earlier fault has spoilt is not held against it."""
+    sound = False
     try:
+        Patterned.scratch(program, 0).inspect(written=False)
+        sound = True
         for step in schedule.steps:
             compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
-        stand_in = _stand_in(program, schedule)
-        if not spot_check.serves(stand_in):
-            return None
-        spot_check.verify(stand_in)
+        checker = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check
+        checker.verify(_stand_in(program, schedule))
     except Exception as error:
-        return None if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error) else in_a_line(error)
+        if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
+            return None
+        if not sound:
+            raise
+        return in_a_line(error)
     return ""
 
 
@@ -79,6 +84,12 @@ def fault(program: Program, schedule: Schedule) -> str:
             verdict = path.read_text()
         if not verdict.endswith("\n"):  # absent or cut short
             if (judged := _judged(program, schedule)) is None:
+                warnings.warn(
+                    f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
+                    f"{program.device.target}, so it runs unchecked in this process.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
                 return _verdicts.setdefault(path, "")
             verdict = judged + "\n"
             with contextlib.suppress(OSError):
@@ -99,10 +110,9 @@ def _alternatives(program: Program) -> Iterator[Schedule]:
 def vet(program: Program) -> None:
     """Leave the program with a schedule that passes its check."""
     first, target = program.schedule, program.device.target
-    for _, schedule in zip(range(MOST_TRIES), _alternatives(program)):
-        if not fault(program, schedule):
-            break
-    else:
+    with _vetting:
+        schedule = next((s for s in islice(_alternatives(program), MOST_TRIES) if not fault(program, s)), None)
+    if schedule is None:
         raise DeviceError(f"{program.call.name}: no kernel passed its check on {target}: {fault(program, first)}")
     if schedule is not first:
         warnings.warn(
@@ -112,24 +122,3 @@ def vet(program: Program) -> None:
             stacklevel=2,
         )
         program.schedule = schedule
-
-
-def _capturing(stream: int) -> bool:
-    """The default stream cannot be captured."""
-    return stream != 0 and cu.cuStreamIsCapturing(stream)[1] == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
-
-
-def runner(program: Program) -> Runner:
-    """Vets the program at its first run. A graph that is being captured must not be disturbed, so that waits."""
-    vetted: list[Runner] = []
-
-    def run(addresses: Sequence[int], stream: int) -> None:
-        if not vetted:
-            if _capturing(stream):
-                return program.load(program.schedule.steps)(addresses, stream)
-            with _vetting:
-                vet(program)
-            vetted.append(program.load(program.schedule.steps))
-        vetted[0](addresses, stream)
-
-    return run

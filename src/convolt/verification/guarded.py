@@ -1,6 +1,6 @@
 """Runs a program in poisoned, guarded memory and compares every element with the float64 reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -50,13 +50,15 @@ def execute(program: Program, blocks: Sequence[np.ndarray], starts: Sequence[int
     copies = [backend.allocate(program.device, pad + block.size) for pad, block in zip(pads, blocks)]
     for copy, pad, block in zip(copies, pads, blocks):
         copy.write(pad, block)
-    runner([copy.address + pad + start for copy, pad, start in zip(copies, pads, starts)], 0)
+    runner([copy.address + pad + start for copy, pad, start in zip(copies, pads, starts)], copies[0].stream)
     for copy, pad, block in zip(copies, pads, blocks):
         np.copyto(block, copy.read(pad, block.size))
 
 
-def run(program: Program, arrays: Sequence[Any], how: Execute = execute) -> list[np.ndarray]:
-    """The program's results. Nothing but they and the stated workspace may change."""
+def run(
+    program: Program, arrays: Sequence[Any], how: Execute = execute, updated: Collection[str] = ()
+) -> list[np.ndarray]:
+    """The program's results, and then the `updated` operands. Nothing but they and the stated workspace may change."""
     given = [array for array in arrays if array is not None]
     workspace = Spec((program.workspace_bytes // 2,), "float16")
     blocks, starts, inside = zip(*map(_guarded, [*filter(None, program.specs), *program.results, workspace]))
@@ -64,9 +66,12 @@ def run(program: Program, arrays: Sequence[Any], how: Execute = execute) -> list
         place[...] = array
     before = [block.copy() for block in blocks]
     how(program, blocks, starts)
-    results = [place.copy() for place in inside[len(given) : -1]]
+    changed = [i for i, buffer in enumerate(program.buffers[: len(given)]) if buffer.name in updated]
+    results = [place.copy() for place in (*inside[len(given) : -1], *(inside[i] for i in changed))]
     for place in inside[len(given) :]:
         place.view(f"i{place.itemsize}")[...] = -1
+    for i in changed:
+        inside[i][...] = given[i]
     for name, block, old in zip([b.name for b in program.buffers] + ["workspace"], blocks, before):
         if not np.array_equal(block, old):
             raise WrongResult(f"wrote to or beside {name}")

@@ -1,79 +1,94 @@
 """Checks a program at its own size, however large for the reference: in guarded memory, by sampled elements."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ..problem import Conv, Gather, Gemm, Spec, Together, View
+from ..problem import Buffer, Conv, Gather, Spec, Together, View
+from ..problem.sliding import resized
+from ..problem.stream_call import StreamCall
 from ..runtime import Program
-from . import elements, guarded
+from . import elements
+from .guarded import WrongResult
+from .patterned import Patterned
 
-MOST_BYTES = 2**30  # of a problem; the host holds it a few times over
-PRODUCTS, MOST_SAMPLES = 2**22, 4096
-PERIOD = 65521  # of the random values; a prime, so that no stride repeats them
+PRODUCTS, FEWEST_SAMPLES, MOST_SAMPLES = 2**22, 2, 4096
 LIVE_POSITIONS = 2048
+BORDER_ROUNDINGS = 8  # a tight workspace has a padding's borders added to the result in place
+JOINED = Buffer("joined")  # a stream's history followed by its chunk, which is nowhere in memory
 
 
-def _parts(program: Program) -> list[Any]:
-    return list(program.problem.parts) if isinstance(program.problem, Together) else [program.problem]
+def _joined(call: StreamCall, chunk: View) -> View:
+    spec = Spec(resized(chunk.shape, call.rank, call.slide.held + call.slide.length))
+    return View(JOINED, chunk.dtype, spec.shape, spec.strides)
 
 
-def _served(part: Any) -> bool:
-    known = isinstance(part, Conv | Gemm | Gather) and getattr(part, "padding_mode", "zeros") == "zeros"
-    return known and part.result.size > 0
+def _streamed(call: StreamCall, named: Mapping[str, View], precision: str) -> list[Conv | Gather]:
+    """A step as if its inputs were joined first: what it must leave in the history, and its outputs."""
+    joined, (_, start, _, count, drop) = _joined(call, named["input"]), call.slide
+    axis, total = len(joined.shape) - call.rank, joined.shape[-call.rank]
+    kept = Gather.copy(joined.narrow(axis, drop, total - drop), named["history"].narrow(axis, 0, total - drop))
+    if call.whole is None:
+        return [kept]
+    begin, stop = call.track.inputs(start, count, total)
+    views = {**named, "input": joined.narrow(axis, begin, stop - begin)}
+    axes, groups, _ = call.whole.geometry(views["input"].shape, views["weight"].shape)
+    return [kept, call.whole.part("output", named["output"], views, axes, groups, precision)]
 
 
-def serves(program: Program) -> bool:
-    return program.problem.bytes <= MOST_BYTES and any(map(_served, _parts(program)))
+def _thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
+    """A weight gradient's sums are short if y is zero at all but a few positions. Returns those, and their offsets."""
+    positions = elements.summed(part)
+    if getattr(part, "role", "") != "weight" or math.prod(positions) <= LIVE_POSITIONS or part.y.overlaps_itself:
+        return None, {}
+    terms = np.unique(elements.picks(positions, LIVE_POSITIONS))
+    n, *outs = elements.unravel(terms[:, None], positions)
+    return terms, {part.y.buffer: elements.offsets(part.y, [n, np.arange(part.y.shape[1]), *outs])}
 
 
-def _strided(memory: np.ndarray, view: View, low: int) -> np.ndarray:
-    strides = [stride * view.itemsize for stride in view.strides]
-    return np.ndarray(view.shape, view.dtype, memory, (view.offset - low) * view.itemsize, strides)
-
-
-def _thinned(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Zero all but a few positions, so that a weight gradient's sums are short. Returns their flat indices."""
-    positions = y.shape[0], *y.shape[2:]
-    live = np.unique(elements.picks(positions, LIVE_POSITIONS))
-    y[...] = 0
-    np.moveaxis(y, 1, -1)[np.unravel_index(live, positions)] = rng.standard_normal((len(live), y.shape[1]))
-    return live
-
-
-def _check(program: Program, index: int, part: Any) -> None:
-    rng = np.random.default_rng(0)
-    given: list[Spec] = list(filter(None, program.specs))
-    wholes = {buffer: View.of("", spec) for buffer, spec in zip(program.buffers, given)}
-    lows = {buffer: view.reach[0] for buffer, view in wholes.items()}
-    memories = {
-        buffer: np.resize(rng.standard_normal(PERIOD).astype(view.dtype), view.reach[1] - lows[buffer] + 1)
-        for buffer, view in wholes.items()
+def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]) -> None:
+    (terms, live), operands = _thinned(part), len(wholes) - len(program.results)
+    arrays = {
+        view.buffer: Patterned(program, view, seed if seed < operands else None, live.get(view.buffer))
+        for seed, view in enumerate(wholes)
     }
-    terms, length = None, math.prod(elements.summed(part))
-    repeats = isinstance(part, Conv) and any(n > 1 and not s for n, s in zip(part.y.shape, part.y.strides))
-    if getattr(part, "role", "") == "weight" and length > LIVE_POSITIONS and not repeats:
-        terms = _thinned(_strided(memories[part.y.buffer], part.y, lows[part.y.buffer]), rng)
-        length = len(terms)
-    count = min(PRODUCTS // max(length, 1), MOST_SAMPLES)
-    if count < 2:
-        return
+    workspace, named = Patterned.scratch(program, program.workspace_bytes), {view.buffer.name: view for view in wholes}
+    addresses = [array.address for array in (*arrays.values(), workspace)]
+    program.load(program.schedule.steps)(addresses, workspace.block.stream)
 
     def fetch(view: View, offsets: np.ndarray) -> np.ndarray:
-        return memories[view.buffer][offsets - lows[view.buffer]].astype(np.float64)
+        if view.buffer is not JOINED:
+            return arrays[view.buffer].given(offsets)
+        call: Any = program.call
+        at = elements.unravel(offsets, _joined(call, named["input"]).shape)
+        axis, later = len(at) - call.rank, at.copy()
+        later[axis] = at[axis] - call.slide.held
+        history = named["history"].narrow(axis, 0, call.slide.held)
+        return elements.read(np, fetch, history, at) + elements.read(np, fetch, named["input"], later)
 
-    got = guarded.run(program, [_strided(memories[b], view, lows[b]) for b, view in wholes.items()])[index]
-    if np.isnan(got).any():
-        raise guarded.WrongResult(f"{np.count_nonzero(np.isnan(got))} of {got.size} elements are NaN or unwritten")
-    flat = elements.picks(got.shape, count)
+    length, result = math.prod(elements.summed(part)) if terms is None else len(terms), part.result
+    flat = elements.picks(result.shape, min(max(PRODUCTS // max(length, 1), FEWEST_SAMPLES), MOST_SAMPLES))
+    got = arrays[result.buffer].samples(elements.offsets(result, elements.unravel(flat, result.shape)))
+    for buffer in arrays.keys() - {result.buffer}:
+        arrays[buffer].inspect(buffer in written)
+    workspace.inspect(written=True)
     expected, tolerance = elements.exact(np, fetch, part, flat, program.options.precision or "full", terms)
-    if fault := elements.fault(got.reshape(-1)[flat], expected, tolerance, flat, got.shape):
-        raise guarded.WrongResult(fault)
+    if program.options.workspace_limit is not None and getattr(part, "padding_mode", "zeros") != "zeros":
+        tolerance += BORDER_ROUNDINGS * float(ml_dtypes.finfo(got.dtype).eps) * abs(expected).max()
+    if fault := elements.fault(got, expected, tolerance, flat, result.shape):
+        raise WrongResult(fault)
 
 
 def verify(program: Program) -> None:
     """Raises `WrongResult` unless the samples of each result of the program's schedule are right."""
-    for index, part in enumerate(_parts(program)):
-        if _served(part):
-            _check(program, index, part)
+    specs = filter(None, (*program.specs, *program.results))
+    wholes = [View(buffer, spec.dtype, spec.shape, spec.strides) for buffer, spec in zip(program.buffers, specs)]
+    parts: list[Any] = list(program.problem.parts) if isinstance(program.problem, Together) else [program.problem]
+    if isinstance(program.call, StreamCall):
+        parts = _streamed(program.call, {v.buffer.name: v for v in wholes}, program.options.precision or "full")
+    for part in parts:
+        if part.result.size:
+            _check(program, wholes, part, {other.result.buffer for other in parts})

@@ -1,21 +1,25 @@
-"""Calls to check: seeded ones of the sizes that networks have, and smaller ones that keep their kernels."""
+"""Calls to check: seeded ones of the sizes that networks have."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple
 
 from ..columns import col2im, im2col
-from ..errors import ArgumentError
 from ..matmul import gemm
 from ..plans import request
-from ..problem import Call, ConvCall, GemmCall, Spec
-from ..problem.arguments import ACTIVATIONS
-from ..problem.views import FLOAT8S, Shape, dense_strides
+from ..problem import Activation, Call, ConvCall, Spec
+from ..problem.arguments import ACTIVATIONS, PADDING_MODES
+from ..problem.blocks import BlockCall
+from ..problem.normalisation import FoldingCall, NormalisationCall, NormalisationGradientCall, Sets
+from ..problem.views import FLOAT8S
 
 WIDTHS = (16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 SIDES = {1: (1000, 4096, 8191), 2: (7, 14, 28, 30, 56, 64, 128), 3: (8, 16, 20, 32, 64)}
-KEPT = 16  # a size is shrunk by multiples of this, so that whatever divides it still does
+KINDS = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
+FURTHER_KINDS = "block norm gradient padded folding norm gradient block"
+FURTHER_SHARE = 4  # one of those for this many of the others
 
 
 class Task(NamedTuple):
@@ -91,82 +95,50 @@ def _unfolding(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     return request(col2im, Spec((2, 45, 900), dtype), (30, 30), 3, padding=1)
 
 
+def _padded(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+    call: Any
+    while True:
+        call, specs = _convolution(rng.choice(("dense", "narrow", "depthwise")), rng, dtype)
+        if not call.transposed and call.padding[0][0] < call.input_shape[-1]:
+            return call._replace(padding_mode=rng.choice(PADDING_MODES[1:])), specs
+
+
+def _fused(kind: str, rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+    """One of the calls that `torch.fuse` makes."""
+    rank, last, size = rng.choice((2, 2, 3)), kind == "block" or rng.random() < 0.6, rng.choice((1, 3, 3))
+    c, k, side = rng.choice(WIDTHS[:10]), rng.choice((4, 12, *WIDTHS)), rng.choice(SIDES[rank])
+    batch = min(max(2 ** rng.randint(19, 24) // (side**rank * max(c, k)), 1), 128)
+    x, y = (Spec((batch, n, *[side] * rank), dtype, channels_last=last) for n in (c, k))
+    weight = Spec((k, c, *[size] * rank), rng.choice((dtype, "float32")), channels_last=rng.random() < 0.5)
+    sets, each = rng.choice((Sets(k, True), Sets(k, False), Sets(4, False))), Spec((k,))
+    bias, affine = rng.choice((each, None)), [rng.choice((each, each, None))] * 2
+    running = [each, each, Spec((), "int64")] if sets.pooled else [None] * 3
+    activation = rng.choice((None, Activation("relu"), Activation(rng.choice(ACTIVATIONS), 0.25)))
+    turned = last and rng.random() < 0.3
+    norm = NormalisationCall(sets, activation, 1e-5, rng.choice((0.1, None)), dtype, turned)
+    conv = ConvCall.parse(f"conv{rank}d", rank, False, padding=size // 2)._replace(channels_last=True)
+    moments, dy = Spec((sets.rows(batch), sets.groups, 2)), Spec(y.shape, dtype) if turned else y
+    calls: dict[str, tuple[Call, Sequence[Spec | None]]] = {
+        "block": (BlockCall(conv, norm), (x, weight, bias, *affine, *running)),
+        "norm": (norm, (y, bias, *affine, *running)),
+        "gradient": (NormalisationGradientCall(sets, activation), (y, bias, *affine, moments, dy)),
+        "folding": (FoldingCall(1e-5, dtype, last), (weight, bias, *affine, each, each)),
+    }
+    return calls[kind]
+
+
 def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
-    """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random."""
-    rng = Random(seed)
-    kinds = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
-    for kind in islice(cycle(kinds.split()), count):
-        served = [dtype for dtype in dtypes if kind == "gemm" or dtype not in FLOAT8S]
-        if not served:
+    """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random.
+
+    Some further ones follow those `count`: other padding modes, and the calls behind `torch.fuse`.
+    """
+    rng, fused = Random(seed), ("block", "norm", "gradient", "folding")
+    makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded}
+    makers |= {kind: partial(_fused, kind) for kind in fused}
+    for kind in *islice(cycle(KINDS.split()), count), *islice(cycle(FURTHER_KINDS.split()), count // FURTHER_SHARE):
+        unserved = () if kind == "gemm" else (*FLOAT8S, "float64") if kind in fused else FLOAT8S
+        if not (served := [dtype for dtype in dtypes if dtype not in unserved]):
             continue
         dtype = rng.choice(served + [dtype for dtype in served if dtype in ("bfloat16", "float32")])
-        makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding}
         call, specs = makers[kind](rng, dtype) if kind in makers else _convolution(kind, rng, dtype)
         yield Task(call, tuple(specs), rng.choice(("full", "fast")) if dtype == "float32" else "full")
-
-
-def _resized(spec: Spec | None, shape: Shape, whole: Shape | None = None) -> Spec | None:
-    """With the same order of axes. One that is broadcast to `whole` stays so."""
-    if spec is None:
-        return None
-    if whole is not None:
-        shape = tuple(new if n == old else n for n, old, new in zip(spec.shape[::-1], whole[::-1], shape[::-1]))[::-1]
-    order = sorted(range(len(shape)), key=lambda axis: (-spec.strides[axis], spec.shape[axis] == 1))
-    return Spec(shape, spec.dtype, dense_strides(shape, order), align=spec.align)
-
-
-def _halved(size: int) -> int:
-    return size - size // (2 * KEPT) * KEPT if size >= 2 * KEPT else size
-
-
-def _smaller_convolution(call: ConvCall, specs: Sequence[Any]) -> Iterator[tuple[Call, tuple[Spec | None, ...]]]:
-    x, w, dy, bias, residual = specs
-    input: Any = x.shape if x else call.input_shape
-    weight: Any = w.shape if w else call.weight_shape
-    output, spatial = call.geometry(input, weight)[2], range(len(input) - call.rank, len(input))
-    cuts = [(0, 2)] if len(input) > call.rank + 1 and input[0] > 2 else []
-    # The innermost axis decides the most about a kernel, so it is cut last.
-    cuts += [(a, -(-input[a] // 2)) for a in sorted(spatial[:-1], key=lambda a: -input[a]) if input[a] > 8]
-    for axis, size in [*cuts, (spatial[-1], _halved(input[-1]))]:
-        shape = (*input[:axis], size, *input[axis + 1 :])
-        try:
-            out = call.geometry(shape, weight)[2]
-        except ArgumentError:
-            continue
-        if shape != input:
-            arrays = _resized(x, shape), w, _resized(dy, out), bias, _resized(residual, out, output)
-            yield call._replace(input_shape=shape), arrays
-
-
-def _smaller_product(call: GemmCall, specs: Sequence[Any]) -> Iterator[tuple[Call, tuple[Spec | None, ...]]]:
-    a, b, c, alpha, bias = specs
-    whole = call.result_shape(a.shape, b.shape)
-    sides = [*whole[-2:], a.shape[-2 if call.trans_a else -1]]
-    longest = sides.index(max(sides))
-    if (size := _halved(sides[longest])) < sides[longest]:
-        sides[longest] = size
-        m, n, k = sides
-        left = _resized(a, (*a.shape[:-2], *((k, m) if call.trans_a else (m, k))))
-        right = _resized(b, (*b.shape[:-2], *((n, k) if call.trans_b else (k, n))))
-        out = (*whole[:-2], m, n)
-        yield call, (left, right, _resized(c, out, whole), alpha, _resized(bias, out, whole))
-
-
-def effort(task: Task) -> float:
-    """Roughly the reference's work, in operations: it reads each element once for every tap."""
-    problem = task.call.resolve(task.specs).problem
-    taps = max(getattr(part, "taps", 1) for part in getattr(problem, "parts", [problem]))
-    return problem.flops + 10 * problem.bytes * (taps + 4)
-
-
-def smaller(task: Task, most: float) -> Task:
-    """Fewer samples and positions, or shorter sides, until its `effort` is at most `most` or nothing can be cut."""
-    while effort(task) > most:
-        call, specs = task.call, task.specs
-        if not isinstance(call, ConvCall | GemmCall):
-            break
-        cuts = _smaller_convolution(call, specs) if isinstance(call, ConvCall) else _smaller_product(call, specs)
-        if (cut := next(cuts, None)) is None:
-            break
-        task = Task(*cut, task.precision)
-    return task

@@ -59,6 +59,24 @@ def current(ordinal: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
+@contextmanager
+def aside(ordinal: int) -> Iterator[None]:
+    """Like `current`, and this thread may allocate and wait while another stream is captured into a graph."""
+    with current(ordinal):
+        usual = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            yield
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(usual)
+
+
+@cache
+def side_stream(ordinal: int) -> int:
+    """For work that the caller's arrays have no part in. It waits for no other stream."""
+    with aside(ordinal):
+        return int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
 def load_function(binary: Binary, gpu: Gpu) -> Any:
     assert gpu.ordinal is not None
     with current(gpu.ordinal):
