@@ -13,9 +13,10 @@ import convolt
 from convolt import Spec, runtime
 from convolt.plans import request
 from convolt.problem import Activation
+from convolt.problem.normalisation import NormalisationCall, NormalisationGradientCall, Sets
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import coverage, first_use, guarded, normalisation, shrinking, spot_check, tasks
+from convolt.verification import first_use, guarded, normalisation, shrinking, spot_check, tasks
 
 pytestmark = pytest.mark.filterwarnings("error:convolt")
 
@@ -119,11 +120,13 @@ def test_norms_pass_and_no_wrong_result_of_theirs_does(task, monkeypatch):
 
 
 def test_a_large_norm_has_a_small_stand_in():
-    gpu = convolt.backends.backend("cuda").described("sm_80")
-    for task in fused_tasks():
-        if task.call.name.startswith("normalisation"):
-            program = coverage.planned(coverage.Setting(task, "cuda", gpu))[0]
-            assert shrinking.effort(tasks.Task(task.call, first_use._stand_in(program, program.schedule).specs)) <= 3e8
+    x, each = Spec((2, 64, 160, 160, 160), "bfloat16", channels_last=True), Spec((64,))
+    for call, specs in (
+        (NormalisationCall(Sets(8, False), None, 1e-5, None, "bfloat16"), (x, each, each, each, None, None, None)),
+        (NormalisationGradientCall(Sets(8, False), None), (x, each, each, each, Spec((2, 8, 2)), x)),
+    ):
+        program = Program(call, specs, Options(), "sm_80")
+        assert first_use._stand_in(program, program.schedule).problem.bytes <= normalisation.MOST_BYTES
 
 
 def operands(size):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.cuda import compiler
-from ..errors import DeviceError
+from ..errors import DeviceError, Error
 from ..planning import Schedule
 from ..runtime import Program
 from ..settings import cache_folder
@@ -27,7 +27,7 @@ from .patterned import Patterned
 from .tasks import Task
 
 MOST_TRIES = 8
-EFFORTS = (3e8, 3e9, 3e10, 3e11)
+EFFORTS = (3e8, 1.5e9, 6e9, 3e10, 3e11)
 _verdicts: dict[Path, str] = {}
 _vetting = threading.Lock()
 
@@ -51,23 +51,26 @@ def _stand_in(program: Program, schedule: Schedule) -> Program:
     return stand_in
 
 
-def _judged(program: Program, schedule: Schedule) -> str | None:
-    """None if there is no room for the check. A device that an earlier fault has spoilt is not held against it."""
-    sound = False
+def _judged(program: Program, schedule: Schedule) -> str:
+    """Raises if the check itself cannot run, as on a device that is full or that an earlier fault has spoilt."""
     try:
-        Patterned.scratch(program, 0).inspect(written=False)
-        sound = True
         for step in schedule.steps:
             compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
-        checker = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check
-        checker.verify(_stand_in(program, schedule))
     except Exception as error:
-        if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
-            return None
-        if not sound:
+        return in_a_line(error)
+    Patterned.scratch(program, 0).inspect(written=False)
+    checker = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check
+    try:
+        checker.verify(_stand_in(program, schedule))
+    except Error as error:
+        if _cramped(error):
             raise
         return in_a_line(error)
     return ""
+
+
+def _cramped(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
 
 
 def _record(schedule: Schedule, gpu: Any) -> Path:
@@ -83,7 +86,11 @@ def fault(program: Program, schedule: Schedule) -> str:
         with contextlib.suppress(OSError, ValueError):
             verdict = path.read_text()
         if not verdict.endswith("\n"):  # absent or cut short
-            if (judged := _judged(program, schedule)) is None:
+            try:
+                verdict = _judged(program, schedule) + "\n"
+            except (MemoryError, DeviceError) as error:
+                if not _cramped(error):
+                    raise
                 warnings.warn(
                     f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
                     f"{program.device.target}, so it runs unchecked in this process.",
@@ -91,7 +98,6 @@ def fault(program: Program, schedule: Schedule) -> str:
                     stacklevel=2,
                 )
                 return _verdicts.setdefault(path, "")
-            verdict = judged + "\n"
             with contextlib.suppress(OSError):
                 path.write_text(verdict)
         _verdicts[path] = verdict.strip()

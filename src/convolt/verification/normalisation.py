@@ -20,6 +20,7 @@ Bounded = tuple[Array, Array]  # a value and its tolerance
 Named = Mapping[str, Array]
 CALLS = NormalisationCall, NormalisationGradientCall, FoldingCall, BlockCall
 SLACK = 2.0**-16
+MOST_BYTES = 2**28  # of a problem; the host holds about 20 times as much
 RUNNING = ("running_mean", "running_variance", "batches")
 
 
@@ -47,15 +48,16 @@ def _forward(call: NormalisationCall, x: Array, named: Named) -> list[Bounded]:
     steepest = max(1.2, abs(call.activation.slope)) if call.activation else 1
     result = reference.activate(call.activation, z), steepest * slack * (abs(z) + abs(scale) + abs(shift))
     moments = np.stack([mean, inverse], -1), np.stack([slack / inverse, slack * inverse], -1)
-    momentum = 1 / (named["batches"] + 1) if call.momentum is None and "batches" in named else call.momentum or 0
-    size = x.size // mean.size
-    news = {"running_mean": mean.ravel() + named.get("bias", 0), "running_variance": variance * size / (size - 1)}
+    if "running_mean" not in named:
+        return [result, moments]
+    counted, size = [(named["batches"] + 1, np.zeros(()))] if "batches" in named else [], x.size // mean.size
+    momentum = 1 / counted[0][0] if counted and call.momentum is None else call.momentum or 0
+    news = mean.ravel() + named.get("bias", 0), variance.ravel() * size / (size - 1)
     running = [
-        ((1 - momentum) * named[name] + momentum * new.ravel(), slack.ravel() * (1 + abs(new.ravel())))
-        for name, new in news.items()
-        if name in named
+        ((1 - momentum) * named[name] + momentum * new, slack.ravel() * (1 + abs(new)))
+        for name, new in zip(RUNNING, news)
     ]
-    return [result, moments, *running, *([(named["batches"] + 1, np.zeros(()))] if "batches" in named else [])]
+    return [result, moments, *running, *counted]
 
 
 def _gradient(call: NormalisationGradientCall, named: Named) -> list[Bounded]:
@@ -100,6 +102,8 @@ def _block(call: BlockCall, given: Named, named: Named, y: Array, precision: str
 def verify(program: Program) -> None:
     """Raises `WrongResult` unless the program's schedule is right. Its call is one of `CALLS`."""
     call: Any = program.call
+    if program.problem.bytes > MOST_BYTES:
+        raise MemoryError(f"a normalisation of {program.problem.bytes} bytes is too large to check")
     rng = np.random.default_rng(0)
     given = {name: _drawn(name, spec, rng) for name, spec in zip(call.operands, program.specs) if spec}
     named = {name: array.astype(np.float64) for name, array in given.items()}

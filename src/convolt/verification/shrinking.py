@@ -68,9 +68,10 @@ def _smaller_block(call: BlockCall, specs: Sequence[Any]) -> Cuts:
 
 
 def _smaller_normalisation(call: NormalisationCall | NormalisationGradientCall, specs: Sequence[Any]) -> Cuts:
-    """Its kernels see the positions as one axis."""
+    """Its kernels see the positions as one axis, and choose their tile by whether there are only a few."""
     batch, channels, *sizes = specs[0].shape
-    shape = (2, channels, math.prod(sizes)) if batch > 2 else (batch, channels, _halved(math.prod(sizes)))
+    positions = math.prod(sizes)
+    shape = (-(-batch // 2), channels, positions) if positions < 512 else (batch, channels, _halved(positions))
     named = dict(zip(call.operands, specs))
     for name in named.keys() & {"input", "grad_output"}:
         old = named[name]
