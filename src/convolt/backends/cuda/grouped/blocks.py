@@ -96,6 +96,8 @@ def _exchange(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step:
 def supply(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.constexpr) -> None:
     """All that a mover does."""
     prefetch(x, y, shared, share, me, P)
+    if not P.weight:  # where the filter arrives: racecheck misreads all that follows a barrier which movers skip
+        t.sync(0, P.threads)
     for step in range(me.steps + 1):
         _exchange(x, y, shared, share, me, step, P)
 

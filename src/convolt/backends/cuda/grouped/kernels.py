@@ -154,7 +154,7 @@ def grouped_forward(
         for i in tl.static_range(2 * P.outputs):
             biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
     t.copies_wait(0 if P.movers else P.stages - 1)
-    t.sync(1, 32 * P.multipliers)
+    t.sync(0, P.threads)
     taps, witness = _filter(w, room, me, P), 0.0
 
     for step in range(me.steps + 1):
