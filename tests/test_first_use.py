@@ -76,6 +76,12 @@ def test_a_kernel_that_fails_is_replaced(product, monkeypatch):
     assert "wrong" in first_use.fault(product, faulty) and first_use.fault(product, product.schedule) == ""
 
 
+@pytest.mark.parametrize("alpha", [0.0, float("nan")])
+def test_the_callers_scale_decides_no_verdict(alpha):
+    program = convolt.plan(convolt.gemm, Spec((32, 48)), Spec((48, 32)), alpha=alpha, target="sm_80").program
+    assert 0 < first_use._stand_in(program, program.schedule).problem.epilogue.alpha < 1
+
+
 def raising(error):
     def fail(*arguments):
         raise error

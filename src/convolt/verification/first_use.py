@@ -8,6 +8,7 @@ CUDA graph that is being captured gets only kernels that have passed.
 import contextlib
 import copy
 import hashlib
+import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from typing import Any
 from ..backends.cuda import compiler
 from ..errors import DeviceError, Error
 from ..planning import Schedule
+from ..problem import Call, GemmCall
 from ..runtime import Program
 from ..settings import cache_folder
 from . import coverage, normalisation, spot_check
@@ -27,7 +29,7 @@ from .patterned import Patterned
 from .tasks import Task
 
 MOST_TRIES = 8
-EFFORTS = (3e8, 1.5e9, 6e9, 3e10, 3e11)
+EFFORTS = (3e8, 1.5e9, 6e9, 3e10, 3e11, math.inf)
 _verdicts: dict[Path, str] = {}
 _vetting = threading.Lock()
 
@@ -36,10 +38,17 @@ def _kernels(schedule: Schedule, gpu: Any) -> set[str]:
     return {compiler.variant(step, gpu.sm) for step in schedule.steps}  # type: ignore[arg-type]
 
 
+def _tame(call: Call) -> Call:
+    """A verdict must not rest on a caller's scale of zero or NaN, which is no part of a kernel."""
+    if not isinstance(call, GemmCall):
+        return call
+    return call._replace(alpha=1.0 if call.alpha == 1 else 0.75, beta=call.beta if call.beta in (0, 1) else -0.5)
+
+
 def _stand_in(program: Program, schedule: Schedule) -> Program:
     """A program with this schedule's kernels: of a smaller problem if one gets them all, or else of the same."""
     gpu, options, kernels = program.device, program.options, _kernels(schedule, program.device)
-    task = Task(program.call, program.specs, options.precision or "full")
+    task = Task(_tame(program.call), program.specs, options.precision or "full")
     for small in coverage.reduced(Setting(task, "cuda", gpu, options.algorithm, False), EFFORTS):
         other, offered = coverage.planned(small)
         if same := next((s for s in offered if _kernels(s, gpu) == kernels), None):
