@@ -35,7 +35,7 @@ _vetting = threading.Lock()
 
 
 def _kernels(schedule: Schedule, gpu: Any) -> set[str]:
-    return {compiler.variant(step, gpu.sm) for step in schedule.steps}  # type: ignore[arg-type]
+    return {compiler.identity(step, gpu.sm) for step in schedule.steps}  # type: ignore[arg-type]
 
 
 def _tame(call: Call) -> Call:
@@ -83,7 +83,7 @@ def _cramped(error: Exception) -> bool:
 
 
 def _record(schedule: Schedule, gpu: Any) -> Path:
-    text = repr((compiler.triton.__version__, sorted(_kernels(schedule, gpu)), gpu._replace(ordinal=0)))
+    text = repr((sorted(_kernels(schedule, gpu)), gpu._replace(ordinal=0)))
     return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
 
 

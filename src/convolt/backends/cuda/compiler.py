@@ -95,7 +95,7 @@ def _specialised(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[A
 
 
 def variant(launch: Launch, sm: int) -> str:
-    """Everything that the compiled kernel depends on; sizes passed at run time are not part of it."""
+    """Everything but source text that the compiled kernel depends on; sizes passed at run time are not part of it."""
     settings = launch.warps, launch.stages, launch.registers, sm
     key = launch.kernel, settings, *launch.flat.form
     if (found := _variants.get(key)) is None:
@@ -106,8 +106,12 @@ def variant(launch: Launch, sm: int) -> str:
 
 @cache
 def _toolchain() -> bytes:
-    """Triton's version, and the intrinsics, which its own hash of a kernel does not follow."""
-    return triton.__version__.encode() + (Path(__file__).parent / "threads.py").read_bytes()
+    """Triton's version and this back end's sources.
+
+    Triton's own hash of a kernel misses the intrinsics, and varies with the kernels that a process met before.
+    """
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"".join([triton.__version__.encode(), *sources])).digest()
 
 
 def _settled(value: Any) -> Any:
@@ -172,9 +176,14 @@ def _announce(launch: Launch) -> None:
         )
 
 
+def identity(launch: Launch, sm: int) -> str:
+    """A compiled kernel's name in every process that has the same sources."""
+    digest = hashlib.sha256(_toolchain() + (launch.kernel.src + variant(launch, sm)).encode()).hexdigest()[:32]
+    return f"{launch.kernel.__name__}-{digest}"
+
+
 def _path(launch: Launch, sm: int) -> Path:
-    digest = hashlib.sha256(_toolchain() + variant(launch, sm).encode()).hexdigest()[:32]
-    return cache_folder() / "cuda" / f"{launch.kernel.__name__}-{digest}.kernel"
+    return cache_folder() / "cuda" / f"{identity(launch, sm)}.kernel"
 
 
 def is_cold(launches: Iterable[Launch], sm: int) -> bool:

@@ -66,10 +66,10 @@ def view_of(argument: Any) -> View | None:
 
 
 def text_of(value: Any) -> str:
-    """A constant as text that is the same in every process, and for a function changes with its source."""
+    """A constant as text that is the same in every process."""
     if isinstance(value, tuple):
         return f"{getattr(value, '_fields', '')}({', '.join(map(text_of, value))})"
-    return value.cache_key if isinstance(value, JITFunction) else repr(value)
+    return f"{value.fn.__module__}.{value.fn.__qualname__}" if isinstance(value, JITFunction) else repr(value)
 
 
 class Flat(NamedTuple):
