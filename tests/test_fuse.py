@@ -118,6 +118,7 @@ def test_training_and_evaluation_match_as_the_device_runs_them():
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_blocks_run_as_one_call_and_hand_on_channels_last_but_give_pytorchs_strides(kernels, monkeypatch, mixed):
+    monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "0")
     monkeypatch.setattr(normalisation, "_verified", lambda ordinal: True)
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 2), nn.GroupNorm(2, 8)

@@ -153,7 +153,8 @@ def _store(made):
         if inside.any():
             values, unchanged = shared.borrow(at[inside], size, made)
             places = memory.indices(addresses[inside], size, True) // size
-            w.stores[lane].open += [unchanged, lambda: memory.bytes.view(values.dtype).put(places, values)]
+            # Not `put`: it copies the whole span of memory if the values happen to lie within it.
+            w.stores[lane].open += [unchanged, lambda: memory.bytes.view(values.dtype).__setitem__(places, values)]
 
     return issue
 
