@@ -9,7 +9,7 @@ import torch
 from support.sites import GPU
 
 from convolt import ArgumentError
-from convolt.bench import latency, lists, measuring, report, results, steps, suite, timing
+from convolt.bench import latency, lists, measuring, report, results, steps, suite
 from convolt.bench.cases import CPU_FLOPS, Case, Layer, Product, Setup, cases_of
 from convolt.bench.results import Row
 from convolt.verification.isolation import Crashed
@@ -114,8 +114,7 @@ def test_csv_files_keep_text_as_text_and_survive_a_cut(tmp_path):
         ),
     ],
 )
-def test_rows_are_checked_and_timed(kind, subject, monkeypatch):
-    monkeypatch.setattr(timing, "ROUNDS", 1)
+def test_rows_are_checked_and_timed(kind, subject):
     setup = SETUP._replace(suite=kind)
     for case in list(cases_of(subject, setup))[-3:]:
         case = measuring.settled(case, setup)
@@ -159,7 +158,7 @@ def test_a_model_gives_the_same_output_in_each_mode(name, mode, monkeypatch):
     }
     build, shape = builds[mode]
     monkeypatch.setitem(steps.WORKLOADS, name, steps.Workload(build, shape, shape, mode))
-    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(steps, "ROUNDS", 1)
     setup = SETUP._replace(dtype="float32")
     eager, ours = steps.measure([steps.Trial(name, m, "last") for m in ("eager", mode)], setup)
     torch.testing.assert_close(ours.outputs, eager.outputs, rtol=1e-3, atol=1e-3)

@@ -220,7 +220,7 @@ class Plan:
         once, each_call = hoist(program.schedule.steps, constants) if constants else ([], list(program.schedule.steps))
         kept, nbytes = lay_out([*once, *once])  # listed twice, so that none is dead before the last is written
         if lay_out(each_call, kept).nbytes > program.workspace_bytes or not once:
-            return program, program.runner, None, 0
+            return program, program.load(program.schedule.steps), None, 0
         packed, address = library.scratch(nbytes, like)
         program.load(once, kept)([*addresses, 0, 0, address], library.stream(like))
         return program, program.load(each_call, kept), packed, address

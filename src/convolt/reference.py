@@ -118,11 +118,21 @@ def evaluate(call: Call, arrays: Sequence[Any]) -> list[Array]:
     return [activate(getattr(call, "activation", None), total) for total, _ in _linear(call, _widened(arrays))]
 
 
+def unit(operands: str) -> float:
+    """The relative error of one rounding of a sum of this type's products."""
+    return float(np.finfo(accumulator(operands)).eps) / 2
+
+
+def steepest(activation: Activation | None) -> float:
+    """The most by which it can magnify an error."""
+    return max(1.2, abs(activation.slope)) if activation else 1
+
+
 def spread(operands: str, result: str, terms: int, precision: str = "full") -> float:
     """How far a sum of `terms` products of this type may stray, as a share of Σ|x·w|."""
     short = (operands, precision) == ("float32", "fast") or (ITEMSIZE[operands], ITEMSIZE[result]) == (1, 2)
     product = 2.0**-10 if short else 0
-    return product + (8 + math.sqrt(terms)) * float(np.finfo(accumulator(operands)).eps) / 2
+    return product + (8 + math.sqrt(terms)) * unit(operands)
 
 
 def tiniest(dtype: Any) -> float:
@@ -135,12 +145,10 @@ def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "
     if isinstance(call, GemmCall):
         call = call._replace(alpha=abs(call.alpha), beta=abs(call.beta))
     operands = next(a for a in arrays if a is not None).dtype.name
-    unit = float(np.finfo(accumulator(operands)).eps) / 2
     activation = getattr(call, "activation", None)
-    steepest, floor = (max(1.2, abs(activation.slope)), 8 * unit) if activation else (1, 0)
+    floor = (8 * unit(operands) if activation else 0) + tiniest(dtype)
     sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
-    floor += tiniest(dtype)
-    return [steepest * spread(operands, dtype, terms, precision) * size + floor for size, terms in sums]
+    return [steepest(activation) * spread(operands, dtype, terms, precision) * size + floor for size, terms in sums]
 
 
 @np.errstate(all="ignore")

@@ -41,13 +41,6 @@ def _scratch(name: str, spec: Spec) -> View:
     return View(Buffer(name, nbytes=spec.nbytes), spec.dtype, spec.shape, spec.strides)
 
 
-def _part(conv: ConvCall, want: str, result: View, precision: str, **views: View | None) -> Any:
-    """One pass over views that exist already."""
-    known = {name: view for name, view in views.items() if view} | {want: result}
-    axes, groups, _ = conv.geometry(known["input"].shape, known["weight"].shape)
-    return conv.part(want, result, known, axes, groups, precision)
-
-
 class BlockCall(NamedTuple):
     """Gives the result and, if it `keeps` them, what the gradients need: the moments, the convolution's output, and
     the weight in the input's type if it has another. Otherwise it normalises in place where it can."""
@@ -84,7 +77,7 @@ class BlockCall(NamedTuple):
         bias = None if self.norm.sets.cancel_bias(output.shape[1]) else norm.bias
         if bias and bias.dtype != x.dtype:
             casts.append(Gather.copy(bias, bias := temporary("cast bias", bias.shape, x.dtype)))
-        conv = _part(self.conv, "output", y, precision, input=x, weight=weight, bias=bias)
+        conv = self.conv.over("output", y, precision, input=x, weight=weight, bias=bias)
         problem = Block(tuple(casts), conv, norm._replace(x=y, moments=views["moments"]))
         return Resolved(problem, (*buffers, *(views[name].buffer for name in kept)), (result, *kept.values()))
 
@@ -113,7 +106,7 @@ class ConvGradientCall(NamedTuple):
         }
         results = [gradients[want] for want in self.conv.wanted]
         written = {want: View.of(f"grad_{want}", spec) for want, spec in zip(self.conv.wanted, results)}
-        parts = [_part(self.conv, *item, precision, input=x, weight=weight, grad_output=dy) for item in written.items()]
+        parts = [self.conv.over(*item, precision, input=x, weight=weight, grad_output=dy) for item in written.items()]
         buffers = tuple(view.buffer for view in (*views, *written.values()))
         return Resolved(Together(tuple(parts)) if parts[1:] else parts[0], buffers, tuple(results))
 
@@ -139,6 +132,6 @@ class FoldedCall(NamedTuple):
         folding: Any
         folding, buffers, results = self.folding.resolve(specs[1:])
         weight, bias = map(_scratch, ("folded weight", "folded bias"), results)
-        conv = _part(self.conv, "output", y, precision, input=x, weight=weight, bias=bias)
+        conv = self.conv.over("output", y, precision, input=x, weight=weight, bias=bias)
         problem = Block((folding._replace(new_weight=weight, new_bias=bias),), conv)
         return Resolved(problem, (x.buffer, *buffers[:-2], y.buffer), (output,))

@@ -127,6 +127,12 @@ class ConvCall(NamedTuple):
             return Spec(shape, dtype, Spec((1, *shape), dtype, channels_last=last).strides[1:])
         return Spec(shape, dtype, channels_last=last and len(shape) > 1)
 
+    def over(self, want: str, result: View, precision: str, **views: View | None) -> Any:
+        """One pass over views that exist already."""
+        known = {name: view for name, view in views.items() if view} | {want: result}
+        axes, groups, _ = self.geometry(known["input"].shape, known["weight"].shape)
+        return self.part(want, result, known, axes, groups, precision)
+
     def part(
         self, want: str, result: View, views: Mapping[str, View], axes: tuple[Axis, ...], groups: int, precision: str
     ) -> Conv | Gather:

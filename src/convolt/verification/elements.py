@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import reference
-from ..problem import Axis, Conv, Gather, Gemm, View, accumulator
+from ..problem import Axis, Conv, Gather, Gemm, View
 
 Array = Any
 Part = Conv | Gemm | Gather
@@ -129,7 +129,7 @@ def exact(
     share = max(TYPICAL_SHARE, len(terms) * 2.0**-31)  # tensor cores truncate, so the error of a vast sum adds up
     bound, typical = reference.spread(dtype, part.result.dtype, len(terms), precision) * size, np.sqrt(squares)
     if any(isinstance(view, View) and view.overlaps_itself for view in part):  # equal terms round the same way
-        bound += len(terms) * float(np.finfo(accumulator(dtype)).eps) / 4 * abs(total)
+        bound += len(terms) * reference.unit(dtype) / 2 * abs(total)
         typical += abs(total)
     tolerance = np.minimum(bound, share * typical)
 
@@ -140,9 +140,8 @@ def exact(
     )
     addends: Any = scale * total, added[0], beta * added[1]
     tolerance = abs(scale) * tolerance + reference.spread(dtype, dtype, 0) * (sum(map(abs, addends)) + bool(activation))
-    steepest = max(1.2, abs(activation.slope)) if activation else 1
     with np.errstate(over="ignore"):
-        return reference.activate(activation, np.asarray(sum(addends))), steepest * tolerance
+        return reference.activate(activation, np.asarray(sum(addends))), reference.steepest(activation) * tolerance
 
 
 def fault(got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, flat: Array, shape: Sequence[int]) -> str:

@@ -60,26 +60,25 @@ def _stand_in(program: Program, schedule: Schedule) -> Program:
     return stand_in
 
 
-def _judged(program: Program, schedule: Schedule) -> str:
-    """Raises if the check itself cannot run, as on a device that is full or that an earlier fault has spoilt."""
+def _judged(program: Program, schedule: Schedule) -> str | None:
+    """None if there is no room for the check. Raises on a device that an earlier fault has spoilt."""
     try:
         for step in schedule.steps:
             compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
     except Exception as error:
         return in_a_line(error)
-    Patterned.scratch(program, 0).inspect(written=False)
-    checker = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check
+    checker, sound = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check, False
     try:
+        Patterned.scratch(program, 0).inspect(written=False)
+        sound = True
         checker.verify(_stand_in(program, schedule))
-    except Error as error:
-        if _cramped(error):
+    except (MemoryError, Error) as error:
+        if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
+            return None
+        if not sound:
             raise
         return in_a_line(error)
     return ""
-
-
-def _cramped(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
 
 
 def _record(schedule: Schedule, gpu: Any) -> Path:
@@ -95,11 +94,7 @@ def fault(program: Program, schedule: Schedule) -> str:
         with contextlib.suppress(OSError, ValueError):
             verdict = path.read_text()
         if not verdict.endswith("\n"):  # absent or cut short
-            try:
-                verdict = _judged(program, schedule) + "\n"
-            except (MemoryError, DeviceError) as error:
-                if not _cramped(error):
-                    raise
+            if (judged := _judged(program, schedule)) is None:
                 warnings.warn(
                     f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
                     f"{program.device.target}, so it runs unchecked in this process.",
@@ -107,6 +102,7 @@ def fault(program: Program, schedule: Schedule) -> str:
                     stacklevel=2,
                 )
                 return _verdicts.setdefault(path, "")
+            verdict = judged + "\n"
             with contextlib.suppress(OSError):
                 path.write_text(verdict)
         _verdicts[path] = verdict.strip()

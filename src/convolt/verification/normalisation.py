@@ -44,8 +44,7 @@ def _forward(call: NormalisationCall, x: Array, named: Named) -> list[Bounded]:
     mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
     inverse = 1 / np.sqrt(variance + call.eps)
     slack = SLACK * (1 + abs(mean) * inverse)
-    z = (x - mean) * inverse * scale + shift
-    steepest = max(1.2, abs(call.activation.slope)) if call.activation else 1
+    z, steepest = (x - mean) * inverse * scale + shift, reference.steepest(call.activation)
     result = reference.activate(call.activation, z), steepest * slack * (abs(z) + abs(scale) + abs(shift))
     moments = np.stack([mean, inverse], -1), np.stack([slack / inverse, slack * inverse], -1)
     if "running_mean" not in named:

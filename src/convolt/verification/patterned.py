@@ -54,9 +54,11 @@ class Patterned:
 
     def _given(self, start: int) -> np.ndarray:
         piece, inside = np.full(min(PIECE, self.length - start), -1, self.bits), self._inside(start)
-        if self.values is not None and self.live is None:
+        if self.values is None:
+            return piece
+        if self.live is None:
             piece[inside] = np.resize(self.values.view(self.bits), inside.stop)[inside]
-        elif self.values is not None and self.live is not None:
+        else:
             kept = self.live[slice(*np.searchsorted(self.live, (start, start + PIECE)))] - start
             piece[inside] = 0
             piece[kept] = self.values.view(self.bits)[kept % PERIOD]

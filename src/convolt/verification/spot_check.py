@@ -35,8 +35,7 @@ def _streamed(call: StreamCall, named: Mapping[str, View], precision: str) -> li
         return [kept]
     begin, stop = call.track.inputs(start, count, total)
     views = {**named, "input": joined.narrow(axis, begin, stop - begin)}
-    axes, groups, _ = call.whole.geometry(views["input"].shape, views["weight"].shape)
-    return [kept, call.whole.part("output", named["output"], views, axes, groups, precision)]
+    return [kept, call.whole.over("output", named["output"], precision, **views)]
 
 
 def _thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
