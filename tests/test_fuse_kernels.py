@@ -11,10 +11,10 @@ from support.tensors import assert_near, needs_gpu, normal, widened, with_gradie
 
 from convolt import runtime
 from convolt.arrays import numpy as host
-from convolt.autodiff.torch import activate
 from convolt.problem import Spec, arguments
 from convolt.problem.normalisation import FoldingCall, NormalisationCall, NormalisationGradientCall, Sets
 from convolt.settings import Options
+from convolt.torch.autograd import activate
 
 ROUNDING = {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}
 

@@ -1,4 +1,4 @@
-"""JAX arrays. They can be described here, but only XLA may touch their memory: see `autodiff.jax_kernel`."""
+"""JAX arrays. They can be described here, but only XLA may touch their memory: see `convolt.jax.kernel`."""
 
 from typing import Any, NoReturn
 

@@ -10,7 +10,7 @@ from ..arrays import library_name
 from ..problem import Call, Spec
 
 Route = Callable[[Call, Sequence[Any]], Any]
-_FRAMEWORKS = ("torch", "jax")
+_FRAMEWORKS = {"torch": "convolt.torch.autograd", "jax": "convolt.jax.autodiff"}
 
 
 class Request(NamedTuple):
@@ -25,7 +25,7 @@ _routes: dict[type, Route] = {Spec: Request}
 
 def _route(kind: type) -> Route:
     name = library_name(kind)
-    _routes[kind] = importlib.import_module(f".{name}", __name__).apply if name in _FRAMEWORKS else runtime.run
+    _routes[kind] = importlib.import_module(_FRAMEWORKS[name]).apply if name in _FRAMEWORKS else runtime.run
     return _routes[kind]
 
 
@@ -37,9 +37,9 @@ def compiling() -> bool:
 def apply(call: Call, arrays: Sequence[Any]) -> Any:
     """Run `call` on arrays in the order of `call.operands`."""
     if compiling():
-        from . import torch_compile
+        from ..torch import dynamo
 
-        return torch_compile.in_graph(torch_compile.flattened(call), torch_compile.options, *arrays)
+        return dynamo.in_graph(dynamo.flattened(call), dynamo.options, *arrays)
     kind = type(arrays[0] if arrays[0] is not None else arrays[1] if len(arrays) > 1 else None)
     return (_routes.get(kind) or _route(kind))(call, arrays)
 

@@ -13,7 +13,7 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("convolt.jax", "jax") from error
 
-from ..autodiff.jax import apply
+from .autodiff import apply
 
 __all__ = [
     "conv1d",

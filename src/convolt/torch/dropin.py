@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from .. import ahead, runtime
+from .. import runtime
 from ..arrays import torch as tensors
 from ..problem import ConvCall
-from ..runtime import Program
+from ..runtime import Program, ahead
 from ..settings import Options
 from . import aten
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..autodiff import torch as differentiation
 from ..convolution import parse
 from ..problem import ConvCall, Spec
 from ..problem.blocks import BlockCall, FoldedCall
 from ..problem.normalisation import FoldingCall, NormalisationCall, Sets
 from ..problem.views import Shape
+from . import autograd as differentiation
 from . import normalisation
 from .blocks import Block
 from .normalisation import NAMES

@@ -14,9 +14,9 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
 
 from .. import settings
-from ..autodiff.torch import ordinary
 from ..errors import ArgumentTypeError
 from . import aten, dropin
+from .autograd import ordinary
 from .blocks import Block, grouped, undisturbed
 from .execution import execute
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import runtime, settings
-from ..autodiff.torch import activate, differentiable, ordinary
 from ..backends import backend
 from ..problem import ConvCall
 from ..problem.blocks import BlockCall, ConvGradientCall, FoldedCall
 from ..problem.normalisation import NormalisationGradientCall
+from .autograd import activate, differentiable, ordinary
 
 NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 _UNLIMITED = settings.Options(workspace_limit=2**62)

@@ -10,10 +10,10 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..autodiff.torch import differentiable
 from ..errors import ArgumentError, ArgumentTypeError
 from ..problem import Call, ConvCall, Spec
 from ..problem.shards import Window, chunk, windows
+from .autograd import differentiable
 
 
 class Halo(NamedTuple):

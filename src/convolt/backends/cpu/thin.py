@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...planning import Planner, Schedule
-from ...planning.explicit import COL2IM
+from ...planning.rewrites.explicit import COL2IM
 from ...problem import Conv
 from .host import Host
 

@@ -1,7 +1,7 @@
 """Every algorithm of the CUDA back end."""
 
-from ...planning.relayout import RELAYOUT, RELAYOUT_ONCE
 from ...planning.rewrites import REWRITES
+from ...planning.rewrites.relayout import RELAYOUT, RELAYOUT_ONCE
 from . import depthwise, grouped, hopper, normalisation, portable
 from .stream_k import STREAM_K
 from .thin import THIN

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...planning import Algorithm, Planner, Schedule, chain
-from ...planning.pieces import cut, extents
+from ...planning.rewrites.pieces import cut, extents
 from ...problem import Gemm, cdiv
 from .categories import category
 from .device import Gpu

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
-from ....planning.folding import fold, pair
+from ....planning.rewrites.space_to_depth import fold, pair
 from ....problem import Conv, Gemm
 from ..device import Gpu
 from . import gemm, halo, halo_weight, windows, windows_weight

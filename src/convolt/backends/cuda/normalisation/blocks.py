@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....planning import Algorithm, NoFit, Planner, Schedule, chain
-from ....planning.matrices import AS_GEMM
-from ....planning.relayout import RELAYOUT
+from ....planning.rewrites.matrices import AS_GEMM
+from ....planning.rewrites.relayout import RELAYOUT
 from ....problem import Conv, Gather
 from ....problem.blocks import Block
 from .. import hopper

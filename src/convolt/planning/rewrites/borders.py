@@ -1,0 +1,65 @@
+"""Reflect, replicate and circular padding from kernels that pad with zeros: only thin slabs at the borders differ.
+
+The forward and weight passes gather each slab of x with its padding. The data pass is in `border_gradient.py`.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from ...problem import Axis, Conv, Gather, Index, cdiv, temporary
+from ..planner import Algorithm, NoFit, Planner, Schedule, chain
+from .border_gradient import data_gradient
+from .pieces import Box, cut, extents, fitted, halvings, joined, layout, shell
+
+
+def _inner_outputs(a: Axis) -> range:
+    """Those whose windows hold no padding."""
+    return range(cdiv(a.before, a.stride), min((a.size + a.before - a.span) // a.stride + 1, a.out))
+
+
+def _gathered(slab: Conv, planner: Planner) -> Schedule:
+    sizes = [a.before + a.size + a.after for a in slab.axes]
+    padded = temporary("border", (*slab.x.shape[:2], *sizes), slab.dtype, layout(slab.x))
+    starts = (0, 0, *(-before for before in slab.before))
+    indices = tuple(Index(tuple(int(i == j) for j in range(5)), start) for i, start in enumerate(starts))
+    room = planner.beside(padded)
+    copy = room.unforced.best(Gather(slab.x, padded, indices, padding_mode=slab.padding_mode))
+    main = room.best(slab._replace(x=padded, before=(0, 0, 0), padding_mode="zeros"))
+    return chain(copy, main, main=main)
+
+
+def _solved(part: Conv, planner: Planner) -> Schedule:
+    if part.padding_mode == "zeros":
+        return planner.best(part)
+    return fitted(part, planner.without("chunks"), _gathered, halvings(part))
+
+
+def _bulks(problem: Conv, inner: Box) -> list[Conv]:
+    """Zero-padded problems that cover the inner outputs. The whole is more work, but keeps its views dense."""
+    zeros = problem._replace(padding_mode="zeros")
+    if not all(inner):
+        return []
+    return [cut(zeros, inner)] + [zeros] * (problem.role == "forward")
+
+
+def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+    if problem.padding_mode == "zeros":
+        return
+    if problem.role == "data":
+        yield data_gradient(problem, planner)
+        return
+    why = f"zero padding for the bulk, and {problem.padding_mode} borders gathered in slabs"
+    inner = [range(problem.batch), *map(_inner_outputs, problem.axes)]
+    slabs = [cut(problem, box) for box in shell(extents(problem), inner)]
+    bulks = _bulks(problem, inner)
+    if problem.role == "weight" or not bulks:
+        yield joined([*bulks, *slabs], planner, _solved, why)
+        return
+    redone = [_solved(slab, planner) for slab in slabs]
+    for bulk in bulks:
+        with contextlib.suppress(NoFit):
+            main = planner.best(bulk)
+            yield chain(main, *redone, main=main, why=why)
+
+
+BORDERS = Algorithm("borders", Conv, propose, wraps=True)

@@ -1,0 +1,14 @@
+"""Problems that are several others, one after another."""
+
+from collections.abc import Iterator
+
+from ...problem import InOrder
+from ..planner import Algorithm, Planner, Schedule, chain
+
+
+def propose(problem: InOrder, planner: Planner) -> Iterator[Schedule]:
+    parts = [planner.best(part) for part in problem.parts]
+    yield chain(*parts, main=max(parts, key=lambda part: part.cost, default=Schedule((), 0)))
+
+
+IN_ORDER = Algorithm("in_order", InOrder, propose, wraps=True)

@@ -1,0 +1,5 @@
+"""Plans a call for its arrays, remembers the `Program` and runs it."""
+
+from .program import MOST_PROGRAMS, Program, effective, library_for, planned, program_for, remember, run
+
+__all__ = ["MOST_PROGRAMS", "Program", "effective", "library_for", "planned", "program_for", "remember", "run"]

@@ -1,0 +1,245 @@
+"""Picks the back end, looks the program up and runs it."""
+
+import contextlib
+import operator
+import re
+import statistics
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any, cast
+
+from .. import settings
+from ..arrays import Library, find, library_of
+from ..backends import Runner, backend
+from ..backends.staging import Remote, staged
+from ..errors import ArgumentError, ArgumentTypeError, DeviceError, Error
+from ..planning import NoFit, Planner, Schedule, Step, lay_out, lengths
+from ..planning.planner import Route
+from ..planning.recordings import Recordings
+from ..problem import Buffer, Call, ConvCall, GemmCall, Operands, Spec
+from ..settings import Options
+
+SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
+MOST_PROGRAMS = 1024
+MOST_ROUTES = 4096
+TUNED_CANDIDATES = 12
+
+
+def _backend_name(op: str, place: str | None, target: str | None, asked: str | None) -> str:
+    home = place and place.partition(":")[0]
+    if target is not None:
+        if not re.fullmatch(r"sm_\d{2,3}|cpu|webgpu", target):
+            raise ArgumentError(f"{op}: target must be 'sm_80', 'sm_90', ..., 'cpu' or 'webgpu', got {target!r}")
+        return "cuda" if target.startswith("sm_") else target
+    if home not in (None, "cpu", "cuda", "webgpu"):
+        raise DeviceError(f"{op}: arrays on {place} are not served; expected cpu or cuda")
+    if home in ("cuda", "webgpu") and asked not in (None, home):
+        raise ArgumentError(f"{op}: backend={asked!r} needs arrays in host memory, got arrays on {place}")
+    return asked or home or "cpu"
+
+
+def _limit(options: Options, arrays: Operands) -> int:
+    if options.workspace_limit is None:
+        return SPARE_WORKSPACE + sum(spec.nbytes for spec in arrays if spec)
+    return options.workspace_limit
+
+
+@lru_cache(MOST_ROUTES)
+def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu: Any) -> Route | None:
+    """The choices of a full search, or None if the call fails, which the one that it stands for need not."""
+    try:
+        problem, _, results = call.resolve(specs, options.precision or "full", out)
+        return Planner(gpu, backend("cuda").ALGORITHMS, _limit(options, (*specs, *results))).best(problem).route
+    except (NoFit, Error):
+        return None
+
+
+@dataclass(init=False, repr=False, eq=False)  # which lets a recording look into it
+class Program:
+    """A call planned for certain operands and one device. Its kernels are loaded on first use."""
+
+    def __init__(
+        self, call: Call, specs: Operands, options: Options, target: str | None = None, out: Spec | None = None
+    ) -> None:
+        self.call, self.specs, self.options = call, tuple(specs), options
+        self.problem, self.buffers, self.results = call.resolve(specs, options.precision or "full", out)
+        place = next((spec.device for spec in specs if spec and spec.device), None)
+        self.backend = backend(_backend_name(call.name, place, target, options.backend))
+        self.device = self.backend.device(place, target, options.threads)
+        self.staged = place == "cpu" and target is None and self.device.target != "cpu"
+        self.adopt(self.candidates(guide=self.guide(out))[0])
+
+    def guide(self, out: Spec | None = None) -> Route | None:
+        """On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""
+        automatic = self.device.target.startswith("sm_") and not self.options.algorithm
+        similar = lengths.representative(self.call, self.specs, out) if automatic else None
+        return similar and _route(*similar, self.options, self.device)
+
+    def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
+        """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
+        forced, limit = self.options.algorithm, _limit(self.options, (*self.specs, *self.results))
+        names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps}) if forced else []
+        if forced and forced not in names and self.options.strict:
+            raise ArgumentError(
+                f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
+            )
+        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive, guide=guide)
+        try:
+            return planner.candidates(self.problem)
+        except ArgumentTypeError as error:  # a type that the device lacks
+            raise ArgumentTypeError(f"{self.call.name}: {error}") from None
+        except NoFit as failure:
+            if forced and not self.options.strict:
+                return planner.unforced.candidates(self.problem)
+            room = f" within workspace_limit={limit}" if failure.cramped else ""
+            who = f"algorithm {forced!r} does not serve" if forced else "no algorithm serves"
+            raise ArgumentError(f"{self.call.name}: {who} this problem on {self.device.target}{room}") from None
+
+    def adopt(self, schedule: Schedule) -> None:
+        self.schedule, self.workspace_bytes = schedule, schedule.workspace
+        self.__dict__.pop("runner", None)
+
+    def load(self, steps: Sequence[Step], kept: dict[Buffer, int] | None = None) -> Runner:
+        """A runner that takes the addresses of the operands, the results, the workspace and the `kept` temporaries."""
+        count, kept = len(self.buffers), kept or {}
+        layout = self.schedule.layout if steps is self.schedule.steps and not kept else lay_out(steps, kept)
+        slots = {buffer: (i, 0) for i, buffer in enumerate(self.buffers)}
+        slots |= {buffer: (count, offset) for buffer, offset in layout.offsets.items()}
+        slots |= {buffer: (count + 1, offset) for buffer, offset in kept.items()}
+        runner = self.backend.load(steps, slots, self.device)
+        if not self.staged:
+            return runner
+        arrays = dict(zip(self.buffers, filter(None, (*self.specs, *self.results))))
+        allocate = partial(cast(Remote, self.backend).allocate, self.device)
+        return staged(runner, allocate, steps, arrays, count - len(self.results), kept)
+
+    def vet(self) -> None:
+        """On a device that has not been verified, check the schedule's kernels, and replace it if they fail."""
+        if hasattr(self.backend, "unverified") and self.backend.unverified(self.device):
+            from ..verification import first_use
+
+            first_use.vet(self)
+
+    @cached_property
+    def runner(self) -> Runner:
+        self.vet()
+        return self.load(self.schedule.steps)
+
+    def run(self, library: Library, like: Any, addresses: list[int]) -> Any:
+        """Allocate the results and run; `addresses` holds those of the operands and is used up."""
+        results = []
+        for spec in self.results:
+            result, address = library.empty(spec, like)
+            results.append(result)
+            addresses.append(address)
+        _held, address = library.scratch(self.workspace_bytes, like) if self.workspace_bytes else (None, 0)
+        addresses.append(address)
+        self.runner(addresses, library.stream(like))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def tune(self, library: Library, like: Any, addresses: list[int]) -> None:
+        """Time the likeliest candidates on these operands and keep the fastest."""
+
+        def seconds(schedule: Schedule) -> float:
+            self.adopt(schedule)
+            run: Callable[[], Any] = lambda: self.run(library, like, addresses.copy())  # noqa: E731
+            run()
+            return statistics.median(self.backend.seconds(run, self.device, library.stream(like)) for _ in range(5))
+
+        self.adopt(min(self.candidates(exhaustive=True)[:TUNED_CANDIDATES], key=seconds))
+
+
+_programs: dict[Hashable, Program] = {}
+_recordings = Recordings()
+
+
+def program_for(call: Call, specs: Operands, options: Options, target: str | None = None) -> Program:
+    """`Program(call, specs, options, target)`, but quickly for a 1-D convolution that has met lengths like these."""
+    if type(call) is not ConvCall or call.rank != 1:
+        return Program(call, specs, options, target)
+    layer, numbers = lengths.taken_apart(call, specs)
+
+    def stretched(*numbers: int) -> Program:
+        program = Program(*lengths.put_together(layer, iter(numbers)), options, target)
+        for step in program.schedule.steps:
+            step.flat  # type: ignore[attr-defined]  # noqa: B018 (cached, and so recorded too)
+        return program
+
+    program, place = _recordings.replay((layer, options, target), numbers)
+    if program is None and (program := Program(call, specs, options, target)).guide():
+        _recordings.missed(place, numbers, stretched)
+    return program
+
+
+def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> Program:
+    """Keep a program, dropping the oldest so that memory stays flat over any number of shapes."""
+    if len(programs) >= MOST_PROGRAMS:
+        with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
+            del programs[next(iter(programs))]
+    programs[key] = program
+    return program
+
+
+def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
+    """The one library that all the arrays belong to, and the first of them."""
+    first, like, library = call.operands[0], None, None
+    for name, array in zip(call.operands, arrays):
+        if array is None or type(array) is type(like):
+            continue
+        if like is None:
+            first, like, library = name, array, library_of(call.name, name, array)
+        elif library_of(call.name, name, array) is not library:
+            raise ArgumentTypeError(
+                f"{call.name}: {name} is a {type(array).__module__}.{type(array).__name__}, expected the same kind "
+                f"of array as {first}, a {type(like).__module__}.{type(like).__name__}"
+            )
+    return library or library_of(call.name, first, None), like
+
+
+@lru_cache(64)
+def _at(precision: str, options: Options) -> Options:
+    return options._replace(precision=precision)
+
+
+def effective(call: Call, library: Library, like: Any) -> Options:
+    """The options in force, with the precision settled."""
+    options = settings.current()
+    return options if options.precision else _at(library.precision(like, type(call) is GemmCall), options)
+
+
+def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:
+    """A new program for these plain arrays, under the options in force."""
+    specs = [None if array is None else library.spec(array) for array in arrays]
+    program = program_for(call, specs, effective(call, library, like))
+    if program.options.tune:
+        program.tune(library, like, addresses)
+    return program
+
+
+def run(call: Call, arrays: Sequence[Any]) -> Any:
+    """The call's result, or a tuple of several, from arrays in the order of `call.operands`. No autograd."""
+    library: Any = None
+    key: list[Any] = [call, settings.current()]
+    like, addresses = None, []
+    for array in arrays:
+        if array is None:
+            key.append(None)
+            continue
+        if like is None:
+            library, like = find(type(array)) or library_for(call, arrays)[0], array
+        elif type(array) is not type(like) and find(type(array)) is not library:
+            library_for(call, arrays)  # refuses the mix
+        traits, address = library.inspect(array)
+        key.append(traits)
+        addresses.append(address)
+    if like is None:
+        library_for(call, arrays)
+    key.append(library.precision(like, type(call) is GemmCall))
+    program = _programs.get(found := tuple(key))
+    if program is None:
+        plain = [None if array is None else library.plain(array) for array in arrays]
+        if any(map(operator.is_not, plain, arrays)):
+            return run(call, plain)
+        program = remember(_programs, found, planned(call, library, like, arrays, addresses))
+    return program.run(library, like, addresses)

@@ -1,0 +1,150 @@
+"""A repeated call takes short cuts. None may keep anything from the call before that no longer holds."""
+
+import ctypes
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import convolt
+from convolt import Spec, runtime
+from convolt.backends.cuda import driver, runner
+from convolt.backends.cuda.launch import TensorMap, view_of
+from convolt.plans import request
+from convolt.settings import Options
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def integers(*shape):
+    """Their sums are exact at any precision."""
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, torch.float32)
+
+
+def assert_right(got, x, w):
+    assert torch.equal(got.cpu().double(), F.conv1d(x.detach().cpu().double(), w.cpu().double()))
+
+
+@pytest.fixture
+def warm():
+    x, w = integers(2, 4, 16), integers(3, 4, 2)
+    assert_right(convolt.conv1d(x, w), x, w)
+    return x, w
+
+
+def test_tensors_that_only_look_the_same(warm):
+    x, w = warm
+    for other in x._neg_view(), integers(129)[1:].view(x.shape), torch.nn.Parameter(x + 1, False):
+        assert_right(convolt.conv1d(other, w), other, w)
+        assert_right(runtime.run(*request(convolt.conv1d, x, w)[:1], (other, w, None, None, None)), other, w)
+    assert convolt.conv1d(x.to("meta"), w.to("meta")).is_meta
+    for wrong in x.to_sparse(), x.cpu().numpy():
+        with pytest.raises(convolt.ArgumentTypeError):
+            convolt.conv1d(wrong, w)
+
+
+def test_arrays_that_only_look_the_same():
+    x, w = integers(2, 4, 16).cpu(), integers(3, 4, 2).cpu()
+    shifted = np.zeros(4 * x.numel() + 1, np.uint8)[1:].view(np.float32).reshape(x.shape)
+    shifted[:] = x.numpy()
+    for array in x.numpy(), shifted, x.numpy().astype(">f4"), shifted:
+        assert_right(torch.from_numpy(convolt.conv1d(array, w.numpy())), x, w)
+
+
+def test_autograd_autocast_modes_and_options_still_see_a_repeated_call(warm):
+    x, w = warm
+    assert convolt.conv1d(x.clone().requires_grad_(), w).requires_grad
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert convolt.conv1d(x, w).dtype == torch.bfloat16
+    with forward_ad.dual_level():
+        assert_right(forward_ad.unpack_dual(convolt.conv1d(forward_ad.make_dual(x, x + 1), w)).tangent, x + 1, w)
+    with convolt.options(algorithm="no_such"), pytest.raises(convolt.ArgumentError):
+        convolt.conv1d(x, w)
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(str(operator))
+            return operator(*args, **kwargs or {})
+
+    seen = []
+    with Watching():
+        convolt.conv1d(x, w)
+    assert seen == ["convolt.call1.default"]
+
+
+def test_the_tf32_setting_is_read_on_each_call(warm, monkeypatch):
+    planned, plan = [], runtime.program_for
+    monkeypatch.setattr(
+        runtime.program, "program_for", lambda *given: planned.append(given[2].precision) or plan(*given)
+    )
+    x, w = integers(2, 4, 23), warm[1]
+    for precision in "full", "fast", "full", "fast":
+        monkeypatch.setattr("convolt.arrays.torch.precision", lambda *_, precision=precision: precision)
+        convolt.conv1d(x, w)
+    assert planned == ["full", "fast"]
+
+
+def test_threads_meet_new_lengths_together():
+    def convolve(length):
+        x, w = integers(1, 16, length), integers(16, 16, 3)
+        assert_right(convolt.conv1d(x, w), x, w)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(convolve, [*range(801, 961, 8)] * 2))
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_short_layer_takes_one_launch_where_that_costs_the_gpu_little(last):
+    shapes = ((1, 256, 14, 14), (256, 256, 3, 3)) if last else ((1, 32, 16, 16), (32, 32, 3, 3))
+    x, w = (Spec(shape, "bfloat16", channels_last=last) for shape in shapes)
+    program = convolt.plan(convolt.conv2d, x, w, None, 1, 1, target="sm_90").program
+    assert (len(program.schedule.steps), program.workspace_bytes) == (1, 0)
+    assert program.schedule.cost < min(schedule.cost for schedule in program.candidates(exhaustive=True)) + 2
+
+
+class Map:
+    """Stands in for an encoded tensor map: just its address."""
+
+    def __init__(self, tensor, address):
+        self.address = ctypes.c_int64(address)
+
+    def getPtr(self):
+        return ctypes.addressof(self.address)
+
+
+def test_each_launch_carries_its_own_addresses_and_stream(monkeypatch):
+    x, w = Spec((1, 128, 9001), "bfloat16"), Spec((128, 128, 7), "bfloat16")
+    call, specs = request(convolt.conv1d, x, w, padding=3, activation=("leaky_relu", 0.25))
+    program, launched = runtime.Program(call, specs, Options(), "sm_90"), []
+    steps, offsets = program.schedule.steps, program.schedule.layout.offsets
+    assert any(isinstance(value, TensorMap) for step in steps for value in step.parameters())
+
+    def launch(config, step, table, _):
+        cells = (ctypes.POINTER(ctypes.c_int64) * len(step.parameters())).from_address(table)
+        launched.append((int(config.hStream), config.gridDimX, [cell[0] for cell in cells]))
+        return (0,)
+
+    def expected(value, addresses):
+        if view := view_of(value):
+            starts = dict(zip(program.buffers, addresses)) | {b: addresses[-1] + at for b, at in offsets.items()}
+            return starts[view.buffer] + view.offset * view.itemsize
+        return struct.unpack("i", struct.pack("f", value))[0] if isinstance(value, float) else value
+
+    calls = {"cuLaunchKernelEx": launch, "cuCtxGetCurrent": lambda: (0, 1)}
+    calls["cuTensorMapReplaceAddress"] = lambda tensor, address: (setattr(tensor.address, "value", address),)
+    monkeypatch.setattr(runner, "cu", SimpleNamespace(**vars(runner.cu) | calls))
+    monkeypatch.setattr(runner, "_function", lambda step, gpu: (step, 0))
+    monkeypatch.setattr(driver, "context", lambda ordinal: 1)
+    monkeypatch.setattr(driver, "encode", Map)
+    program.device = program.device._replace(ordinal=0)
+    for base, stream in (1, 0), (5, 7), (5, 7), (1, 0):
+        addresses = [(base + i) << 32 for i in range(4)]
+        launched.clear()
+        program.runner(addresses, stream)
+        assert launched == [(stream, s.grid[0], [expected(v, addresses) for v in s.parameters()]) for s in steps]

@@ -1,0 +1,166 @@
+"""On a GPU that has not been verified, no kernel serves a call before it has passed a check."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import SITES, simulator
+from support.tensors import GPU, assert_near, needs_gpu, normal, widened
+
+import convolt
+from convolt import Spec, runtime
+from convolt.plans import request
+from convolt.problem import Activation
+from convolt.problem.normalisation import NormalisationCall, NormalisationGradientCall, Sets
+from convolt.runtime import Program
+from convolt.settings import Options
+from convolt.verification import first_use, guarded, normalisation, shrinking, spot_check, tasks
+
+pytestmark = pytest.mark.filterwarnings("error:convolt")
+
+
+@pytest.fixture(autouse=True)
+def unverified(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
+    monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path)
+    (tmp_path / "cuda").mkdir()
+    monkeypatch.setattr(runtime.program, "_programs", {})
+
+
+def miscompile(program):
+    """Give it kernels that apply an activation which nobody asked for."""
+    problem = program.problem
+    program.problem = problem._replace(epilogue=problem.epilogue._replace(activation=Activation("relu")))
+    program.adopt(replace(program.candidates()[0], algorithm="faulty"))
+    program.problem = problem
+    return program.schedule
+
+
+@pytest.fixture
+def miscompiling(monkeypatch):
+    plan = Program.__init__
+
+    def faulty(program, call, specs, options, target=None, out=None):
+        plan(program, call, specs, options, target, out)
+        if target is None:
+            miscompile(program)
+
+    monkeypatch.setattr(Program, "__init__", faulty)
+
+
+@pytest.fixture
+def product(monkeypatch):
+    monkeypatch.setattr(first_use, "EFFORTS", ())
+    call, specs = request(convolt.gemm, Spec((32, 48), "float16", device="cpu"), Spec((48, 32), "float16"))
+    program = Program(call, specs, Options(backend="cuda"), None if GPU else "sm_80")
+    if not GPU:
+        program.backend = SimpleNamespace(
+            ALGORITHMS=program.backend.ALGORITHMS, load=simulator.load, unverified=lambda gpu: True
+        )
+    return program
+
+
+def test_a_kernel_that_fails_is_replaced(product, monkeypatch):
+    def run(program, blocks, starts):
+        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
+
+    faulty = miscompile(product)
+    arrays, expected, tolerances = guarded.oracle(tasks.Task(product.call, product.specs))
+    with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
+        guarded.compare(guarded.run(product, arrays, run), expected, tolerances)
+
+    monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
+    monkeypatch.setattr(spot_check, "verify", None)
+    assert "wrong" in first_use.fault(product, faulty) and first_use.fault(product, product.schedule) == ""
+
+
+@pytest.mark.parametrize("alpha", [0.0, float("nan")])
+def test_the_callers_scale_decides_no_verdict(alpha):
+    program = convolt.plan(convolt.gemm, Spec((32, 48)), Spec((48, 32)), alpha=alpha, target="sm_80").program
+    assert 0 < first_use._stand_in(program, program.schedule).problem.epilogue.alpha < 1
+
+
+def raising(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+def test_a_lack_of_memory_is_announced_and_not_remembered(product, monkeypatch, tmp_path):
+    monkeypatch.setattr(spot_check, "verify", raising(MemoryError()))
+    with pytest.warns(RuntimeWarning, match="no memory to check .* runs unchecked"):
+        product.vet()
+    assert not list(tmp_path.rglob("*.verdict"))
+
+
+def test_an_earlier_fault_of_the_device_is_held_against_no_kernel(product, tmp_path):
+    product.backend = SimpleNamespace(**vars(product.backend))
+    product.backend.allocate = raising(convolt.DeviceError("CUDA_ERROR_ILLEGAL_ADDRESS"))
+    with pytest.raises(convolt.DeviceError, match="ILLEGAL_ADDRESS"):
+        product.vet()
+    assert not list(tmp_path.rglob("*.verdict"))
+
+
+def fused_tasks():
+    found = [task for task in tasks.seeded(64, ["bfloat16", "float32"]) if isinstance(task.call, normalisation.CALLS)]
+    return [task for task in found if GPU or task.call.name[:4] != "conv"][: None if GPU else 6]
+
+
+@pytest.mark.parametrize("task", fused_tasks(), ids=lambda task: type(task.call).__name__)
+def test_norms_pass_and_no_wrong_result_of_theirs_does(task, monkeypatch):
+    small = shrinking.smaller(task, 3e8 if GPU else 3e6)
+    program, run = SITES["hopper"].program(small.call, small.specs, Options(task.precision)), guarded.run
+    results = []
+    monkeypatch.setattr(guarded, "run", lambda *args, **more: results.extend(run(*args, **more)) or results)
+    normalisation.verify(program)
+    for spoilt in range(len(results)):
+        wrong = [
+            (r * 1.03 + (r == 0) + (r.ndim == 0)).astype(r.dtype) if i == spoilt else r for i, r in enumerate(results)
+        ]
+        monkeypatch.setattr(guarded, "run", lambda *args, wrong=wrong, **more: wrong)
+        with pytest.raises(guarded.WrongResult):
+            normalisation.verify(program)
+
+
+def test_a_large_norm_has_a_small_stand_in():
+    x, each = Spec((2, 64, 160, 160, 160), "bfloat16", channels_last=True), Spec((64,))
+    for call, specs in (
+        (NormalisationCall(Sets(8, False), None, 1e-5, None, "bfloat16"), (x, each, each, each, None, None, None)),
+        (NormalisationGradientCall(Sets(8, False), None), (x, each, each, each, Spec((2, 8, 2)), x)),
+    ):
+        program = Program(call, specs, Options(), "sm_80")
+        assert first_use._stand_in(program, program.schedule).problem.bytes <= normalisation.MOST_BYTES
+
+
+def operands(size):
+    shapes = (2, 16, size, 20), (32, 16, 3, 3)
+    x, w = (normal(*shape, device="cuda", dtype=torch.float16) for shape in shapes)
+    return x, w, F.conv2d(widened(x), widened(w))
+
+
+@needs_gpu
+def test_a_graph_captures_only_kernels_that_have_passed(miscompiling):
+    (x, w, expected), graph = operands(20), torch.cuda.CUDAGraph()
+    with pytest.warns(RuntimeWarning, match="faulty .* failed its check"), torch.cuda.graph(graph):
+        y = convolt.conv2d(x, w)
+    y.fill_(torch.nan)
+    graph.replay()
+    assert_near([y], [expected], 2**-10)
+
+
+@needs_gpu
+def test_a_bound_plan_is_checked(miscompiling):
+    x, w, expected = operands(21)
+    with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
+        assert_near([convolt.plan(convolt.conv2d, x, w).bind(w)(x)], [expected], 2**-10)
+
+
+@needs_gpu
+def test_a_stream_is_checked(tmp_path):
+    x, w, expected = operands(22)
+    stream = convolt.stream(convolt.conv2d, w)
+    assert_near([torch.cat([stream(chunk) for chunk in x.split(11, 2)], 2)], [expected], 2**-10)
+    assert {path.read_text() for path in tmp_path.rglob("*.verdict")} == {"\n"}
