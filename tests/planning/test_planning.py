@@ -7,9 +7,9 @@ from support.sites import Cuda
 
 import convolt
 from convolt import Spec, runtime
-from convolt.backends.cuda import compiler
-from convolt.backends.cuda.launch import Const, Launch, TensorMap, Wide
-from convolt.backends.cuda.portable.sums import gather
+from convolt.backends.cuda.common.gather_kernel import gather
+from convolt.backends.cuda.jit import compiler
+from convolt.backends.cuda.jit.launch import Const, Launch, TensorMap, Wide
 from convolt.planning import Planner
 from convolt.planning.lengths import representative
 from convolt.plans import request

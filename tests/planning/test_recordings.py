@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from convolt import ArgumentError, Spec, runtime
-from convolt.backends.cuda import compiler
+from convolt.backends.cuda.jit import compiler
 from convolt.planning import Planner, recordings
 from convolt.planning.recordings import Recordings
 from convolt.problem import ConvCall, cdiv, distinct, gcd, symbols, total

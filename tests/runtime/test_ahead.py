@@ -9,7 +9,7 @@ from support.tensors import normal
 
 import convolt
 from convolt import Spec
-from convolt.backends.cuda import compiler
+from convolt.backends.cuda.jit import compiler
 from convolt.problem import ConvCall
 from convolt.runtime import Program, ahead
 from convolt.settings import Options

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import convolt
 from convolt import Spec, runtime
-from convolt.backends.cuda import driver, runner
-from convolt.backends.cuda.launch import TensorMap, view_of
+from convolt.backends.cuda.jit import driver, runner
+from convolt.backends.cuda.jit.launch import TensorMap, view_of
 from convolt.plans import request
 from convolt.settings import Options
 

@@ -101,7 +101,7 @@ def test_repeats_under_load_give_the_same_bits(channels, groups, stride, layout)
 NAMES = """
 import sys
 import convolt
-from convolt.backends.cuda.compiler import identity
+from convolt.backends.cuda.jit.compiler import identity
 
 x, w = convolt.Spec((8, 64, 56, 56), "float16"), convolt.Spec((64, 1, 3, 3), "float16")
 calls = (convolt.conv2d, x, w), (convolt.grad.conv2d_weight, x, w.shape, x)

@@ -64,7 +64,7 @@ def _resident() -> int:
 
 
 def _kernel_counter(kernels: set[str]) -> Callable[[Any], None]:
-    from ..backends.cuda.compiler import variant
+    from ..backends.cuda.jit.compiler import variant
 
     return lambda program: kernels.update(variant(step, program.device.sm) for step in program.schedule.steps)
 

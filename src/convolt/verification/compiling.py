@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 from triton.experimental.gluon._runtime import GluonJITFunction
 
-from ..backends.cuda.compiler import compiled, variant
-from ..backends.cuda.launch import Launch
+from ..backends.cuda.jit.compiler import compiled, variant
+from ..backends.cuda.jit.launch import Launch
 from .isolation import in_a_line
 
 MOST_PROCESSES = 32

@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..backends.cuda import compiler
+from ..backends.cuda.jit import compiler
 from ..errors import DeviceError, Error
 from ..planning import Schedule
 from ..problem import Call, GemmCall

@@ -7,16 +7,17 @@ import pytest
 import triton
 import triton.language as tl
 from support import random
-from support.simulator import ptx
+from support.simulator import ptx as emulator
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from convolt.arrays import numpy as host
-from convolt.backends.cuda import compiler, threads
+from convolt.backends.cuda.common import ptx
 from convolt.backends.cuda.device import described
-from convolt.backends.cuda.launch import Launch, TensorMap, Windows, Written
+from convolt.backends.cuda.jit import compiler
+from convolt.backends.cuda.jit.launch import Launch, TensorMap, Windows, Written
 from convolt.problem import View
 
 
@@ -33,7 +34,7 @@ class Arrays:
 
     def run(self, launch, sm=90):
         slots = {buffer: (i, 0) for i, buffer in enumerate(self.arrays)}
-        ptx.run(launch, slots, [array.ctypes.data for array in self.arrays.values()], described(f"sm_{sm}"))
+        emulator.run(launch, slots, [array.ctypes.data for array in self.arrays.values()], described(f"sm_{sm}"))
 
 
 @pytest.fixture
@@ -96,7 +97,7 @@ def gluon_matmul(a, b, out, SWIZZLE: gl.constexpr, TRANSPOSE_A: gl.constexpr, MI
     if MISTAKE == "overwrite":
         tma.async_copy_global_to_shared(a, [0, 0], barrier, right)
     total = hopper.warpgroup_mma_wait(1 if MISTAKE == "early" else 0, (total,))
-    threads.effect("bar.sync 0;")
+    ptx.effect("bar.sync 0;")
     left.store(total.to(a.dtype))
     if MISTAKE != "fence":
         hopper.fence_async_shared()
@@ -134,22 +135,22 @@ def test_gluons_matmul(view, monkeypatch, swizzle, transposed):
     [("bytes", "deadlock"), ("overwrite", "overwritten"), ("early", "accumulator"), ("fence", "fence.proxy.async")],
 )
 def test_mistakes_in_a_pipeline_are_reported(view, monkeypatch, mistake, report):
-    with pytest.raises(ptx.Fault, match=report):
+    with pytest.raises(emulator.Fault, match=report):
         run_gluon_matmul(view, monkeypatch, 128, False, mistake)
 
 
 @gluon.jit
 def copy_windows(maps, out, at, offsets):
     """Block 0 copies 32 windows' pixels to both blocks of the cluster, and each writes them out."""
-    (tensor,) = threads.tensor_maps(maps)
-    base, lane = threads.shared_base(), threads.thread_id()
-    threads.barrier_init(base + 16, 1)
-    threads.barrier_expect(base + 16, 512, lane == 0)
-    threads.effect("barrier.cluster.arrive; barrier.cluster.wait;")
+    (tensor,) = ptx.tensor_maps(maps)
+    base, lane = ptx.shared_base(), ptx.thread_id()
+    ptx.barrier_init(base + 16, 1)
+    ptx.barrier_expect(base + 16, 512, lane == 0)
+    ptx.effect("barrier.cluster.arrive; barrier.cluster.wait;")
     if gl.program_id(0) == 0:
-        threads.tma_load(tensor, at, base + 128, base + 16, offsets, 2)
-    threads.barrier_wait(base + 16, 0)
-    threads.store(out + gl.program_id(0) * 128 + lane * 4, threads.load_shared(base + 128 + lane * 16, 16), lane >= 0)
+        ptx.tma_load(tensor, at, base + 128, base + 16, offsets, 2)
+    ptx.barrier_wait(base + 16, 0)
+    ptx.store(out + gl.program_id(0) * 128 + lane * 4, ptx.load_shared(base + 128 + lane * 16, 16), lane >= 0)
 
 
 def run_copy_windows(view, x, out, lower=(-1, -2), shared=1024):
@@ -167,9 +168,9 @@ def test_im2col_mode_and_multicast(view):
 
 def test_limits_are_enforced(view):
     x, out = random((2, 4, 7, 8)), np.empty((2, 32, 4), "float32")
-    with pytest.raises(ptx.Fault, match="store of 16 bytes outside"):
+    with pytest.raises(emulator.Fault, match="store of 16 bytes outside"):
         run_copy_windows(view, x, out[:1])
-    with pytest.raises(ptx.Fault, match=r"outside the .* allocated"):
+    with pytest.raises(emulator.Fault, match=r"outside the .* allocated"):
         run_copy_windows(view, x, out, shared=512)
-    with pytest.raises(ptx.Fault, match="corners from -128 to 127"):
+    with pytest.raises(emulator.Fault, match="corners from -128 to 127"):
         run_copy_windows(view, x, out, lower=(-129, 0))

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import triton
 
-from convolt.backends.cuda.compiler import type_of
-from convolt.backends.cuda.launch import Const, view_of
+from convolt.backends.cuda.jit.compiler import type_of
+from convolt.backends.cuda.jit.launch import Const, view_of
 
 _talking = threading.Lock()
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import triton
 
-from . import driver
 from .algorithms import ALGORITHMS
-from .compiler import compiled, is_cold, variant
 from .device import Gpu, described
-from .driver import seconds
-from .hosted import Block as allocate
-from .launch import Launch
-from .runner import load
+from .jit import driver
+from .jit.compiler import compiled, is_cold, variant
+from .jit.device_buffer import DeviceBuffer as allocate
+from .jit.driver import seconds
+from .jit.launch import Launch
+from .jit.runner import load
 
 __all__ = ["ALGORITHMS", "allocate", "device", "is_cold", "load", "seconds", "source", "unverified"]
 VERIFIED = {(90, "3.6")}  # the architectures and Triton versions on which the tests have run

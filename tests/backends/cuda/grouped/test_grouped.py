@@ -12,7 +12,7 @@ from support.sites import GPU
 
 import convolt
 from convolt import Spec
-from convolt.backends.cuda.portable.repair import recompute
+from convolt.backends.cuda.common.repair_kernel import recompute
 
 PASSES = ("forward", "input", "weight")
 

@@ -10,7 +10,8 @@ from support.simulator import interpreter, ptx
 
 import convolt
 from convolt.backends.cuda import described
-from convolt.backends.cuda.portable import contractions, tiling
+from convolt.backends.cuda.common import integers, tile_plan
+from convolt.backends.cuda.portable import product_plan
 
 PORTABLE = SITES["portable"]
 TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -54,11 +55,11 @@ def test_any_layer(algorithm, data):
         assert passes(check, x, w, [one("forward", "data", "weight")], **geometry)[0].algorithm == algorithm
 
 
-@pytest.mark.parametrize("shape", contractions.SHAPES, ids=str)
+@pytest.mark.parametrize("shape", product_plan.SHAPES, ids=str)
 def test_every_tile_shape(shape, monkeypatch):
     """Triton has miscompiled single shapes, so each is filled once by pipelined loads and once by gathered ones."""
     rows, columns, _ = shape
-    monkeypatch.setattr(contractions.Contraction, "shapes", lambda self: [shape])
+    monkeypatch.setattr(product_plan.Contraction, "shapes", lambda self: [shape])
     for algorithm, c, taps, layout in ("implicit_gemm", 64, 3, "last"), ("flat", 3, 13, "first"):
         x, w = (
             random((1, c, max(rows, columns) + 8), "bfloat16", layout),
@@ -121,7 +122,8 @@ def test_skinny_deep_and_unaligned_gemm(m, n, k, dtype):
 
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "flat", "direct"])
 def test_64_bit_indices(algorithm, monkeypatch):
-    monkeypatch.setattr(tiling, "NARROW", 2)
+    for module in integers, tile_plan:
+        monkeypatch.setattr(module, "NARROW", 2)
     with convolt.options(algorithm=algorithm):
         passes(check, random((2, 8, 5, 6), "float16", "last"), random((8, 8, 2, 3), "float16"), padding=1)
 
@@ -141,7 +143,7 @@ def test_gemm_batches_broadcast():
 
 
 def test_bands_of_tiles_cover_a_large_result(monkeypatch):
-    monkeypatch.setattr(contractions.Contraction, "shapes", lambda self: [(16, 16, 1)])
+    monkeypatch.setattr(product_plan.Contraction, "shapes", lambda self: [(16, 16, 1)])
     with convolt.options(algorithm="gemm"):
         schedule = check(PORTABLE, convolt.gemm, random((150, 8), "float16"), random((8, 140), "float16"))
     assert schedule.steps[0].arguments["order"].band > 0

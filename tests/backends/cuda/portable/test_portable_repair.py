@@ -9,7 +9,7 @@ from support.checking import compare, operands
 
 import convolt
 from convolt import reference, settings
-from convolt.backends.cuda.portable.repair import repair
+from convolt.backends.cuda.common.repair_plan import repair
 from convolt.planning import Planner, chain
 from convolt.problem import Gather, Spec, View
 

@@ -6,8 +6,8 @@ import convolt
 from convolt import Spec
 from convolt.backends.cuda import described, portable
 from convolt.backends.cuda.categories import category
-from convolt.backends.cuda.compiler import compiled, variant
-from convolt.backends.cuda.portable.repair import repair
+from convolt.backends.cuda.common.repair_plan import repair
+from convolt.backends.cuda.jit.compiler import compiled, variant
 from convolt.planning import Planner
 from convolt.plans import request
 from convolt.problem import Gather, View
@@ -37,7 +37,7 @@ def built(launches, sm):
     binaries = [compiled(launch, sm) for launch in launches]
     assert all(binary.shared <= described(f"sm_{sm}").shared_bytes for binary in binaries)
     assert not any("atom." in binary.ptx or " red." in binary.ptx for binary in binaries)
-    assert all(("griddepcontrol.wait" in b.ptx) == launch.waits for b, launch in zip(binaries, launches))
+    assert all(("griddepcontrol.wait" in b.ptx) == launch.pdl for b, launch in zip(binaries, launches))
     return "\n".join(binary.ptx for binary in binaries)
 
 

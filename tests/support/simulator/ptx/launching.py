@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from convolt.backends.cuda.compiler import compiled, type_of
-from convolt.backends.cuda.launch import TensorMap, Written, view_of
+from convolt.backends.cuda.jit.compiler import compiled, type_of
+from convolt.backends.cuda.jit.launch import TensorMap, Written, view_of
 
 from .machine import LANES, Cluster, decode
 from .memory import SHARED_START, Fault, Global, require

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, View, cdiv, round_up, temporary
+from ..common.epilogue import epilogue_params, strided
+from ..common.integers import divisor
 from ..device import Gpu
-from ..epilogue import finishing, strided
-from ..launch import LAUNCH_COST, Launch, Written
-from ..portable.tiling import divisor
+from ..jit.launch import LAUNCH_COST, Launch, Written
 from .dealing import Deal, Dealing, Tensor, sharing, tensors
 from .finals import partial_sums, repaired, summed
 from .patches import BLOCK, Band, Shape, patch
@@ -167,13 +167,11 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         zeros=dealing.zeros,
     )
     grid = blocks * chunks
-    arguments: dict[str, Any] = {"source": source, "split": split, "STAGES": stages, "WAITS": gpu.sm >= 90}
+    arguments: dict[str, Any] = {"source": source, "split": split, "STAGES": stages, "PDL": gpu.sm >= 90}
     arguments["P"] = patch(rules, shape, dealing.formats, dealing.weight)
 
     def launched(kernel: Any, **more: Any) -> Schedule:
-        launch = Launch(
-            kernel, (grid,), arguments | more, WARPS, 1, work.registers, work.room(taken), waits=gpu.sm >= 90
-        )
+        launch = Launch(kernel, (grid,), arguments | more, WARPS, 1, work.registers, work.room(taken), pdl=gpu.sm >= 90)
         how = "a banded matrix on tensor cores" if shape.banded else "multiply-adds"
         described = {"rows": shape.rows, "columns": shape.columns, "banded": shape.banded, "steps": steps}
         return Schedule(
@@ -195,7 +193,7 @@ def schedule(problem: Conv, rules: tuple[Rule, ...], w: View, tile: Tile, planne
         residual=residual,
         w=strided(w),
         multiplier=sharing(w.shape[1]),
-        how=finishing(problem.epilogue._replace(residual=None), problem.dtype),
+        epilogue=epilogue_params(problem.epilogue._replace(residual=None), problem.dtype),
         flags=flags and Written(flags),
     )
     return repaired(problem, main, flags, gpu) if flags else main

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, cdiv, round_up
+from ..common.epilogue import epilogue_params, strided
+from ..common.integers import divisor
 from ..device import Gpu
-from ..epilogue import finishing, strided
-from ..launch import Launch, Wide, Written
-from ..portable.tiling import divisor
+from ..jit.launch import Launch, Wide, Written
 from .finals import partial_sums, summed
 from .pixels import Image, Spread, depthwise_pixels, depthwise_pixels_weight
 from .stencil import Stencil, reach, whole_periods
@@ -147,7 +147,7 @@ class Sliding:
         return Image(pointer, Wide(batch), tuple(strides), view.shape[2:], tuple(leads))
 
     def schedule(self, tile: Tile, planner: Planner[Gpu]) -> Schedule:
-        problem, (stack, work, cost, images, steps), waits = self.problem, tile, self.gpu.sm >= 90
+        problem, (stack, work, cost, images, steps), pdl = self.problem, tile, self.gpu.sm >= 90
         total, down, along, lanes, slabs, blocks = self.counts(stack, images)
         counts = map(divisor, (slabs, lanes, blocks, down, along))
         spread = Spread(problem.groups // stack.groups, problem.batch, images, steps, total, *counts)
@@ -156,12 +156,12 @@ class Sliding:
             work.ahead + 1,
             tuple(view.dtype for view in self.views),
         )
-        arguments: dict[str, Any] = {"source": self.image(0, stack), "spread": spread, "WAITS": waits}
+        arguments: dict[str, Any] = {"source": self.image(0, stack), "spread": spread, "PDL": pdl}
         arguments["P"] = slide(self.rules, stack, problem.role, problem.k, dtypes, stages)
 
         def launched(kernel: Any, **more: Any) -> Schedule:
             grid = (parts * slabs,)
-            launch = Launch(kernel, grid, arguments | more, WARPS, 1, work.registers, work.shared[0], waits=waits)
+            launch = Launch(kernel, grid, arguments | more, WARPS, 1, work.registers, work.shared[0], pdl=pdl)
             described = stack._asdict() | {"images": images, "steps": steps, "stages": stages}
             return Schedule(
                 (launch,), cost, "threads slide over vectors of channels, the filter in registers", described
@@ -176,7 +176,7 @@ class Sliding:
             result=self.image(1, stack),
             residual=self.image(2, stack) if len(self.views) > 2 else None,
             w=strided(self.w),
-            how=finishing(problem.epilogue._replace(residual=None), problem.dtype),
+            epilogue=epilogue_params(problem.epilogue._replace(residual=None), problem.dtype),
         )
 
 

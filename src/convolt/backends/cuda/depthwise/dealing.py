@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ....problem import Conv, View, cdiv, gcd, round_up
-from ..launch import Const, Wide, Written
-from ..portable.tiling import Divisor, divisor, power_of_two
+from ..common.integers import Divisor, divisor, power_of_two
+from ..jit.launch import Const, Wide, Written
 from .patches import Format, Shape, Window, windows
 from .runs import ZEROS, Side
 from .stencil import Reach, Rule, Stencil

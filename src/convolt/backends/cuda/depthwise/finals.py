@@ -2,8 +2,8 @@
 
 from ....planning import Planner, Schedule, chain
 from ....problem import Conv, Epilogue, Gather, View, temporary
+from ..common.repair_plan import repair
 from ..device import Gpu
-from ..portable.repair import repair
 
 
 def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Schedule:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Finish, Strided, address
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor
+from ..common import ptx
+from ..common.epilogue import EpilogueParams, Strided, address
+from ..common.integers import Divisor, divide
 from .runs import following
 from .sums import PITCH, THREADS, combined, tabled, team_sum
 
@@ -67,7 +66,7 @@ def slider(spread: Spread, P: tl.constexpr) -> Slider:
     rest, slab = divide(tl.program_id(0), spread.slabs)
     chunk, block = divide(rest, spread.blocks)
     chunk, phase = chunk // P.spacing, chunk % P.spacing
-    rest, lane = divide(block * THREADS + t.thread_id(), spread.lanes)
+    rest, lane = divide(block * THREADS + ptx.thread_id(), spread.lanes)
     rest, column = divide(rest, spread.along)
     group, row = divide(rest, spread.down)
     vector, image, start = slab * spread.lanes.size + lane, group * spread.images, chunk * spread.steps
@@ -91,7 +90,7 @@ def _inside(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 @gluon.jit
 def _moved(pointer: tl.tensor, count: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """Opaque to the compiler, which would keep a pair of registers for each count."""
-    return t.instruction("mad.wide.s32 {0}, {1}, {2}, {3};", tl.int64, stride, count, pointer)
+    return ptx.instruction("mad.wide.s32 {0}, {1}, {2}, {3};", tl.int64, stride, count, pointer)
 
 
 @gluon.jit
@@ -113,13 +112,15 @@ def _pixel(side: Image, corner: tl.tuple, wanted: tl.tensor, N: tl.constexpr, W:
             pointer = _moved(pointer, W.pixels[N][axis], side.strides[axis])
         if axis != W.longest:
             wanted &= _inside(corner[1 + axis] + W.pixels[N][axis], side.sizes[axis])
-    size = t.instruction("selp.b32 {0}, {1}, 0, {2};", tl.int32, side.sizes[W.longest], wanted)  # one for a whole line
+    size = ptx.instruction(
+        "selp.b32 {0}, {1}, 0, {2};", tl.int32, side.sizes[W.longest], wanted
+    )  # one for a whole line
     return pointer, _inside(corner[1 + W.longest] + W.pixels[N][W.longest], size)
 
 
 @gluon.jit
 def _slot(shared: tl.tensor, stage: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return shared + (16 + W.base) + t.thread_id() * W.bytes + stage * (len(W.pixels) * THREADS * W.bytes)
+    return shared + (16 + W.base) + ptx.thread_id() * W.bytes + stage * (len(W.pixels) * THREADS * W.bytes)
 
 
 @gluon.jit
@@ -129,12 +130,12 @@ def _fetch(
     corner = _corner(side, me, image, step, W)
     for i in tl.static_range(len(W.pixels)):
         pointer, exists = _pixel(side, corner, wanted & (image < me.images), i, W)
-        t.copy_in(slot + i * THREADS * W.bytes, pointer, W.bytes, True, tl.where(exists, W.bytes, 0))
+        ptx.copy_in(slot + i * THREADS * W.bytes, pointer, W.bytes, True, tl.where(exists, W.bytes, 0))
 
 
 @gluon.jit
 def _values(slot: tl.tensor, PIXEL: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    return t.widened(t.load_shared(slot + PIXEL * THREADS * W.bytes, W.bytes), W.kind)
+    return ptx.widened(ptx.load_shared(slot + PIXEL * THREADS * W.bytes, W.bytes), W.kind)
 
 
 @gluon.jit
@@ -153,17 +154,15 @@ def _prefetch(
     if other is not None:
         wanted = (step - P.late >= me.start) & (step - P.late < me.stop)
         _fetch(other, me, _slot(shared, stage, P.other), image, step - P.late, wanted, P.other)
-    t.effect("cp.async.commit_group;")
+    ptx.effect("cp.async.commit_group;")
     return _after(me, image, step, P)
 
 
 @gluon.jit
-def _prime(
-    source: Image, other: Image, me: Slider, shared: tl.tensor, P: tl.constexpr, WAITS: tl.constexpr
-) -> tl.tuple:
+def _prime(source: Image, other: Image, me: Slider, shared: tl.tensor, P: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
     """Queue all the stages but one; return the step after them."""
-    if WAITS:
-        t.grid_wait()
+    if PDL:
+        ptx.pdl_wait()
     ahead = (0, me.start)
     for early in range(P.stages - 1):
         ahead = _prefetch(source, other, me, shared, ahead, early, P)
@@ -178,9 +177,9 @@ def _multiply(
     plane = step * P.advance + source.leads[0] + me.phase
     if (plane > -P.advance) & (plane < source.sizes[0]):
         for i in tl.static_range(len(P.terms)):
-            sums = t.products(sums, _values(slot, i, P.source), held, P.terms[i])
+            sums = ptx.products(sums, _values(slot, i, P.source), held, P.terms[i])
     elif not P.weight:  # new registers here spare the other branch most of its copies
-        sums = t.added(sums, t.filled(len(sums), 0.0))
+        sums = ptx.added(sums, ptx.filled(len(sums), 0.0))
     return sums
 
 
@@ -190,70 +189,72 @@ def depthwise_pixels(
     result: Image,
     residual: Image,
     w: Strided,
-    how: Finish,
+    epilogue: EpilogueParams,
     spread: Spread,
     P: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    shared, me = t.shared_base(), slider(spread, P)
+    shared, me = ptx.shared_base(), slider(spread, P)
     source = _cut(source, me, P)
-    ahead = _prime(source, residual, me, shared, P, WAITS)
-    vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), t.filled(0, 0), None
+    ahead = _prime(source, residual, me, shared, P, PDL)
+    vector, taps, biases = tl.minimum(me.vector, spread.vectors - 1), ptx.filled(0, 0), None
     for tap in tl.static_range(P.taps):
         for i in tl.static_range(P.groups * P.k):
             at = (vector * P.groups + i // P.k, i % P.k, tap // (P.high * P.wide), tap // P.wide % P.high, tap % P.wide)
             taps += (tl.load(address(w, at)).to(tl.float32),)
-    if how.bias is not None:
-        biases = t.filled(0, 0)
+    if epilogue.bias is not None:
+        biases = ptx.filled(0, 0)
         for i in tl.static_range(P.vector):
-            biases += (tl.load(address(how.bias, (0, vector * P.vector + i, 0, 0, 0))).to(tl.float32),)
+            biases += (tl.load(address(epilogue.bias, (0, vector * P.vector + i, 0, 0, 0))).to(tl.float32),)
 
-    carried, image, step, stage, spare = t.filled(P.lag * P.outputs, 0.0), 0, me.start, 0, P.stages - 1
+    carried, image, step, stage, spare = ptx.filled(P.lag * P.outputs, 0.0), 0, me.start, 0, P.stages - 1
     for _ in range(spread.images * (me.stop + P.lag - me.start)):
         ahead = _prefetch(source, residual, me, shared, ahead, spare, P)
-        t.copies_wait(P.stages - 1)
-        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, me, _slot(shared, stage, P.source), step, P)
-        carried = t.part(sums, 0, P.lag * P.outputs)
+        ptx.copies_wait(P.stages - 1)
+        sums = _multiply(
+            ptx.filled(P.outputs, 0.0) + carried, taps, source, me, _slot(shared, stage, P.source), step, P
+        )
+        carried = ptx.part(sums, 0, P.lag * P.outputs)
         corner = _corner(result, me, image, step - P.lag, P.dense)
         wanted = (step - P.lag >= me.start) & (image < me.images)
         for i in tl.static_range(P.outputs // P.vector):
             added = None if residual is None else _values(_slot(shared, stage, P.other), i, P.other)
-            values = combined(t.part(sums, P.lag * P.outputs + i * P.vector, P.vector), how, biases, added)
+            values = combined(ptx.part(sums, P.lag * P.outputs + i * P.vector, P.vector), epilogue, biases, added)
             pointer, exists = _pixel(result, corner, wanted, i, P.dense)
-            t.store(pointer, t.packed(values, P.kind) if P.narrow else values, exists)
+            ptx.store(pointer, ptx.packed(values, P.kind) if P.narrow else values, exists)
         image, step = _after(me, image, step, P)
         stage, spare = following(stage, P.stages), stage
-    t.copies_wait(0)
+    ptx.copies_wait(0)
 
 
 @gluon.jit
 def depthwise_pixels_weight(
-    source: Image, dense: Image, partials: Strided, spread: Spread, P: tl.constexpr, WAITS: tl.constexpr
+    source: Image, dense: Image, partials: Strided, spread: Spread, P: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """Each block writes one partial sum of its slab's filter."""
-    shared, me = t.shared_base(), slider(spread, P)
+    shared, me = ptx.shared_base(), slider(spread, P)
     source = _cut(source, me, P)
-    ahead = _prime(source, dense, me, shared, P, WAITS)
+    ahead = _prime(source, dense, me, shared, P, PDL)
 
-    sums, earlier = t.filled(P.taps * P.vector, 0.0), t.filled(P.lag * P.outputs, 0.0)
+    sums, earlier = ptx.filled(P.taps * P.vector, 0.0), ptx.filled(P.lag * P.outputs, 0.0)
     step, stage, spare = me.start, 0, P.stages - 1
     for _ in range(spread.images * (me.stop + P.lag - me.start)):
         ahead = _prefetch(source, dense, me, shared, ahead, spare, P)
-        t.copies_wait(P.stages - 1)
-        latest = t.filled(0, 0)
+        ptx.copies_wait(P.stages - 1)
+        latest = ptx.filled(0, 0)
         for i in tl.static_range(P.outputs // P.vector):
             latest += _values(_slot(shared, stage, P.other), i, P.other)
         sums = _multiply(sums, latest + earlier, source, me, _slot(shared, stage, P.source), step, P)
-        earlier = t.part(latest + earlier, 0, P.lag * P.outputs)
+        earlier = ptx.part(latest + earlier, 0, P.lag * P.outputs)
         step, stage, spare = _after(me, 0, step, P)[1], following(stage, P.stages), stage
-    t.copies_wait(0)
+    ptx.copies_wait(0)
 
     part, _ = divide(tl.program_id(0), spread.slabs)
-    member, lane = divide(t.thread_id(), spread.lanes)
+    member, lane = divide(ptx.thread_id(), spread.lanes)
     table, team = tabled(shared, sums) + lane * 4, THREADS // spread.lanes.size
     for first in range(0, P.taps * P.vector, team):
         register = tl.minimum(first + member, P.taps * P.vector - 1)
         total = team_sum(table + register * PITCH, THREADS - lane, spread.lanes.size)
         at = (part, me.vector * P.vector + register % P.vector, register // P.vector)
         inside = (member < team) & (first + member == register) & (me.vector < spread.vectors)
-        t.store(address(partials, at), (total.to(partials.pointer.dtype.element_ty),), inside)
+        ptx.store(address(partials, at), (total.to(partials.pointer.dtype.element_ty),), inside)

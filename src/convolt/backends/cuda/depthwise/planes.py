@@ -14,10 +14,9 @@ from typing import Any
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Finish, Strided, address
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor
+from ..common import ptx
+from ..common.epilogue import EpilogueParams, Strided, address
+from ..common.integers import Divisor, divide
 from .runs import Run, Side, Split, Worker, clear, fetch, flush, following, opened, origin, read, worker, write
 from .sums import PITCH, THREADS, combined, entry, tabled, team_sum
 
@@ -25,7 +24,7 @@ from .sums import PITCH, THREADS, combined, entry, tabled, team_sum
 @gluon.jit
 def _band_tap(block: tl.tensor, element: tl.tensor, P: tl.constexpr) -> Any:
     """The tap in one half of this thread's register of a block of the band, and whether there is one."""
-    lane = t.thread_id() & 31
+    lane = ptx.thread_id() & 31
     source, out = (lane & 3) * 2 + (P.first + 8 * block + element), lane >> 2
     shift = (out - source * P.stride if P.transposed else source - out * P.stride) + P.before
     return shift // P.dilation, (shift % P.dilation == 0) & (shift >= 0) & (shift < P.taps * P.dilation)
@@ -34,7 +33,7 @@ def _band_tap(block: tl.tensor, element: tl.tensor, P: tl.constexpr) -> Any:
 @gluon.jit
 def _filter(w: Strided, channel: tl.tensor, multiplier: Divisor, P: tl.constexpr) -> Any:
     group, member = divide(channel, multiplier)
-    held, taps = t.filled(0, 0), t.filled(0, 0)
+    held, taps = ptx.filled(0, 0), ptx.filled(0, 0)
     for i in tl.static_range(2 * P.per_row * P.banded):
         taps += (_band_tap(i // 2, i % 2, P),)
     for row in tl.static_range(P.filter_rows):
@@ -43,7 +42,7 @@ def _filter(w: Strided, channel: tl.tensor, multiplier: Divisor, P: tl.constexpr
             if P.banded:
                 low = tl.load(start + taps[2 * i][0] * w.strides[4], taps[2 * i][1], 0)
                 high = tl.load(start + taps[2 * i + 1][0] * w.strides[4], taps[2 * i + 1][1], 0)
-                held += (t.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, low, high),)
+                held += (ptx.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, low, high),)
             else:
                 held += (tl.load(start + i * w.strides[4]).to(tl.float32),)
     return held
@@ -65,12 +64,12 @@ def _multiply(
         plane = origin(side, run, step, stage, True, P.rows[i].plane, P.source)
         values = read(side, run, shared, plane, P.rows[i].row, P.source)
         if not P.banded:
-            values = t.widened(values, P.source.kind, P.source.halves)
+            values = ptx.widened(values, P.source.kind, P.source.halves)
         elif P.weight:  # the sum then runs over the patches
-            values = t.transposed(values)
+            values = ptx.transposed(values)
         for j in tl.static_range(len(P.copies)):  # times a 1 that the assembler cannot see, or it would undo them
             values += (values[P.copies[j]] * tl.minimum(side.width, 1),)
-        sums = t.products(sums, values, other, P.rows[i].terms, P.operand)
+        sums = ptx.products(sums, values, other, P.rows[i].terms, P.operand)
     return sums
 
 
@@ -83,7 +82,7 @@ def _prefetch(
     if other is not None:
         step -= P.late
         fetch(other, second, me, step, stage, (step >= me.start) & (step < me.stop), P.other)
-    t.effect("cp.async.commit_group;")
+    ptx.effect("cp.async.commit_group;")
 
 
 @gluon.jit
@@ -95,11 +94,11 @@ def _prime(
     me: Worker,
     P: tl.constexpr,
     STAGES: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Queue all the stages but one."""
-    if WAITS:
-        t.grid_wait()
+    if PDL:
+        ptx.pdl_wait()
     for early in tl.static_range(STAGES - 1):
         _prefetch(source, run, other, second, me, me.start + early, early, P)
 
@@ -111,35 +110,35 @@ def depthwise_planes(
     residual: Side,
     w: Strided,
     multiplier: Divisor,
-    how: Finish,
+    epilogue: EpilogueParams,
     flags: tl.tensor,
     split: Split,
     P: tl.constexpr,
     STAGES: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    shared, me = t.shared_base(), worker(split, P)
+    shared, me = ptx.shared_base(), worker(split, P)
     clear(shared, split)
     run, out = opened(source, me, shared, P.source), opened(result, me, shared, P.dense)
     added = None if residual is None else opened(residual, me, shared, P.other)
-    _prime(source, run, residual, added, me, P, STAGES, WAITS)
+    _prime(source, run, residual, added, me, P, STAGES, PDL)
     taps = _filter(w, me.own.channel, multiplier, P)
     biases = None
-    if how.bias is not None:
-        biases = t.filled(P.across, tl.load(address(how.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32))
+    if epilogue.bias is not None:
+        biases = ptx.filled(P.across, tl.load(address(epilogue.bias, (0, me.own.channel, 0, 0, 0))).to(tl.float32))
 
-    carried, witness, stage, spare = t.filled(P.lag * P.outputs, 0.0), 0.0, 0, STAGES - 1
+    carried, nan_probe, stage, spare = ptx.filled(P.lag * P.outputs, 0.0), 0.0, 0, STAGES - 1
     for step in range(me.start, me.stop + P.lag):
-        t.copies_wait(STAGES - 2)
-        t.sync(0, THREADS)
+        ptx.copies_wait(STAGES - 2)
+        ptx.sync(0, THREADS)
         _prefetch(source, run, residual, added, me, step + (STAGES - 1), spare, P)
         done = step - P.lag
         if done > me.start:
             flush(result, out, me, done - 1, (done - 1 - me.start) & 1, P.dense)
-        sums = _multiply(t.filled(P.outputs, 0.0) + carried, taps, source, run, shared, step, stage, P)
-        carried, finished = t.part(sums, 0, P.lag * P.outputs), t.part(sums, P.lag * P.outputs, P.outputs)
+        sums = _multiply(ptx.filled(P.outputs, 0.0) + carried, taps, source, run, shared, step, stage, P)
+        carried, finished = ptx.part(sums, 0, P.lag * P.outputs), ptx.part(sums, P.lag * P.outputs, P.outputs)
         for i in tl.static_range(0, P.outputs * P.banded, 2):  # what spoils one sum of a pair leaves neither finite
-            witness += finished[i] * 0.0
+            nan_probe += finished[i] * 0.0
         for i in tl.static_range(P.dense.planes):
             plane = origin(result, out, done, (done - me.start) & 1, done >= me.start, i, P.dense)
             for row in tl.static_range(P.dense.rows):
@@ -147,15 +146,19 @@ def depthwise_planes(
                 if residual is not None:
                     at = origin(residual, added, done, stage, done >= me.start, i, P.other)
                     words = read(residual, added, shared, at, row, P.other)
-                    words = t.widened(words, P.other.kind, 2 if P.banded else P.other.halves)
-                values = combined(t.part(finished, (i * P.dense.rows + row) * P.across, P.across), how, biases, words)
+                    words = ptx.widened(words, P.other.kind, 2 if P.banded else P.other.halves)
+                values = combined(
+                    ptx.part(finished, (i * P.dense.rows + row) * P.across, P.across), epilogue, biases, words
+                )
                 write(result, out, plane, values, row, P.dense)
         stage, spare = following(stage, STAGES), stage
-    t.sync(0, THREADS)
+    ptx.sync(0, THREADS)
     flush(result, out, me, me.stop - 1, (me.stop - 1 - me.start) & 1, P.dense)
     if P.banded:
-        seen = t.any_lane(witness != witness).to(tl.int32)
-        t.store(flags + tl.program_id(0) * (THREADS // 32) + (t.thread_id() >> 5), (seen,), t.thread_id() & 31 == 0)
+        seen = ptx.any_lane(nan_probe != nan_probe).to(tl.int32)
+        ptx.store(
+            flags + tl.program_id(0) * (THREADS // 32) + (ptx.thread_id() >> 5), (seen,), ptx.thread_id() & 31 == 0
+        )
 
 
 @gluon.jit
@@ -185,34 +188,36 @@ def depthwise_planes_weight(
     split: Split,
     P: tl.constexpr,
     STAGES: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each `team` of threads, which share a channel in one run or in several `together`, writes a partial sum."""
-    shared, me = t.shared_base(), worker(split, P)
+    shared, me = ptx.shared_base(), worker(split, P)
     clear(shared, split)
     run, own = opened(source, me, shared, P.source), opened(dense, me, shared, P.dense)
-    _prime(source, run, dense, own, me, P, STAGES, WAITS)
+    _prime(source, run, dense, own, me, P, STAGES, PDL)
 
-    sums, stage, spare = t.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
-    earlier = t.filled(P.lag * P.outputs // 2, 0) if P.banded else t.filled(P.lag * P.outputs, 0.0)
+    sums, stage, spare = ptx.filled(P.filter_rows * P.per_row, 0.0), 0, STAGES - 1
+    earlier = ptx.filled(P.lag * P.outputs // 2, 0) if P.banded else ptx.filled(P.lag * P.outputs, 0.0)
     for step in range(me.start, me.stop + P.lag):
-        t.copies_wait(STAGES - 2)
-        t.sync(0, THREADS)
+        ptx.copies_wait(STAGES - 2)
+        ptx.sync(0, THREADS)
         _prefetch(source, run, dense, own, me, step + (STAGES - 1), spare, P)
-        plane, latest = origin(dense, own, step, stage, step < me.stop, 0, P.dense), t.filled(0, 0)
+        plane, latest = origin(dense, own, step, stage, step < me.stop, 0, P.dense), ptx.filled(0, 0)
         for row in tl.static_range(P.dense.rows):
             words = read(dense, own, shared, plane, row, P.dense)
-            latest += t.transposed(words) if P.banded else t.widened(words, P.dense.kind, P.dense.halves)
+            latest += ptx.transposed(words) if P.banded else ptx.widened(words, P.dense.kind, P.dense.halves)
         sums = _multiply(sums, latest + earlier, source, run, shared, step, stage, P)
-        earlier = t.part(latest + earlier, 0, len(earlier))
+        earlier = ptx.part(latest + earlier, 0, len(earlier))
         stage, spare = following(stage, STAGES), stage
 
     table = tabled(shared, sums)
-    _, member = divide(t.thread_id(), team)
-    table += (t.thread_id() - member) * 4
+    _, member = divide(ptx.thread_id(), team)
+    table += (ptx.thread_id() - member) * 4
     part, _ = divide(me.chunk * split.parts.size + me.part, together)
     for first in range(0, P.filter_rows * P.taps, team.size):
         tap = first + member
         total = _tap_sum(table, team.size, tl.minimum(tap, P.filter_rows * P.taps - 1), P)
         inside = tl.where(split.pack > 1, me.live, me.exists) & (tap < P.filter_rows * P.taps)
-        t.store(address(partials, (part, me.own.channel, tap)), (total.to(partials.pointer.dtype.element_ty),), inside)
+        ptx.store(
+            address(partials, (part, me.own.channel, tap)), (total.to(partials.pointer.dtype.element_ty),), inside
+        )

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor
+from ..common import ptx
+from ..common.integers import Divisor, divide
 
 ZEROS = tl.constexpr(16)  # where the row of zeros lies in shared memory
 
@@ -117,7 +116,7 @@ def _place(split: Split, channel: tl.tensor, patch: tl.tensor) -> Place:
 @gluon.jit
 def worker(split: Split, P: tl.constexpr) -> Worker:
     chunk, block = divide(tl.program_id(0), split.blocks)
-    run, lane = divide(t.thread_id(), split.lanes)
+    run, lane = divide(ptx.thread_id(), split.lanes)
     line, part = divide(block * split.runs + run, split.parts)
     outer, piece = divide(part, split.pieces)
     channel = tl.minimum(line * split.pack, split.channels - 1)
@@ -148,8 +147,8 @@ def worker(split: Split, P: tl.constexpr) -> Worker:
 @gluon.jit
 def clear(shared: tl.tensor, split: Split) -> None:
     for at in range(0, split.zeros, 512):
-        byte = at + t.thread_id() * 4
-        t.store_shared(shared + ZEROS + byte, t.filled(1, 0), byte < split.zeros)
+        byte = at + ptx.thread_id() * 4
+        ptx.store_shared(shared + ZEROS + byte, ptx.filled(1, 0), byte < split.zeros)
 
 
 @gluon.jit
@@ -167,11 +166,11 @@ def opened(side: Side, me: Worker, shared: tl.tensor, W: tl.constexpr) -> Run:
     start, stop = start & -W.edge, (stop + (W.edge - 1)) & -W.edge
     row, column = me.own.row * W.rows + side.top, me.own.column * W.columns
     if W.banded:
-        column += (t.thread_id() & 3) * 2
-    masks = t.filled(0, 0)
+        column += (ptx.thread_id() & 3) * 2
+    masks = ptx.filled(0, 0)
     for i in tl.static_range(len(W.loads)):
         inside = (column + W.loads[i][0]).to(tl.uint32) < tl.cast(side.width, tl.uint32)
-        masks += (t.instruction("selp.b32 {0}, -1, 0, {1};", tl.int32, inside),)
+        masks += (ptx.instruction("selp.b32 {0}, -1, 0, {1};", tl.int32, inside),)
     channel, _ = divide(me.first.channel, side.share)
     return Run(
         side.pointer.to(tl.int64) + me.outer * side.outer_stride + channel * side.channel_stride + start,
@@ -209,7 +208,7 @@ def fetch(
             address, copy, left = address + skip, copy + skip, tl.where(me.copies, run.length - skip, 0)
             for _ in range(0, side.slot, me.lanes * 32):
                 for _ in tl.static_range(2):
-                    t.copy_in(copy, address, 16, left > 0, tl.minimum(left, 16) if W.ragged else None)
+                    ptx.copy_in(copy, address, 16, left > 0, tl.minimum(left, 16) if W.ragged else None)
                     address, copy, left = address + me.lanes * 16, copy + me.lanes * 16, left - me.lanes * 16
 
 
@@ -227,18 +226,18 @@ def read(side: Side, run: Run, shared: tl.tensor, plane: tl.tuple, ROW: tl.const
     """The registers of one row of the window, with zeros for padding. `plane` comes from `origin`."""
     zeros = shared + (ZEROS + (15 - W.low * W.size) // 16 * 16)
     address = tl.where((run.row + ROW).to(tl.uint32) < plane[1], plane[0] + ROW * side.pitch, zeros)
-    words = t.filled(0, 0)
+    words = ptx.filled(0, 0)
     for i in tl.static_range(len(W.loads)):
-        loaded = t.load_shared(address + W.loads[i][0] * W.size, W.loads[i][1] * W.size)
+        loaded = ptx.load_shared(address + W.loads[i][0] * W.size, W.loads[i][1] * W.size)
         for j in tl.static_range(len(loaded)):
             if W.loads[i][1] * W.size == 2:
                 words += (loaded[j].to(tl.uint16).to(tl.int32) & run.masks[i],)
             else:
                 words += (loaded[j] & run.masks[i],)
     if W.banded and W.size == 2 and W.halves == 1:
-        pairs = t.filled(0, 0)
+        pairs = ptx.filled(0, 0)
         for i in tl.static_range(0, len(words), 2):
-            pairs += (t.instruction("prmt.b32 {0}, {1}, {2}, 0x5410;", tl.int32, words[i], words[i + 1]),)
+            pairs += (ptx.instruction("prmt.b32 {0}, {1}, {2}, 0x5410;", tl.int32, words[i], words[i + 1]),)
         words = pairs
     return words
 
@@ -248,12 +247,12 @@ def write(side: Side, run: Run, plane: tl.tuple, values: tl.tuple, ROW: tl.const
     """Round one row of a patch, and put it where `flush` will find it."""
     inside = (run.row + ROW).to(tl.uint32) < plane[1]
     for i in tl.static_range(len(W.loads)):
-        words = t.part(values, i * W.loads[0][1], W.loads[0][1])
+        words = ptx.part(values, i * W.loads[0][1], W.loads[0][1])
         if W.halves == 2:
-            words = t.packed(words, W.kind)
+            words = ptx.packed(words, W.kind)
         elif W.size == 2:
             words = (words[0].to(W.kind).to(tl.int16, bitcast=True),)
-        t.store_shared(plane[0] + ROW * side.pitch + W.loads[i][0] * W.size, words, inside & (run.masks[i] != 0))
+        ptx.store_shared(plane[0] + ROW * side.pitch + W.loads[i][0] * W.size, words, inside & (run.masks[i] != 0))
 
 
 @gluon.jit
@@ -266,7 +265,7 @@ def flush(side: Side, run: Run, me: Worker, step: tl.tensor, stage: tl.tensor, W
         skip = head + me.lane * 16
         to, piece, last = address + skip, copy + skip, (copy + length - 16) & -16
         for _ in tl.static_range(W.chunks):
-            t.copy_out(to, tl.minimum(piece, last), 16, piece <= last)
+            ptx.copy_out(to, tl.minimum(piece, last), 16, piece <= last)
             to, piece = to + me.lanes * 16, piece + me.lanes * 16
         if W.ragged:
             head = tl.minimum(head, length)
@@ -275,4 +274,4 @@ def flush(side: Side, run: Run, me: Worker, step: tl.tensor, stage: tl.tensor, W
                 at = (first + me.lane) * W.edge
                 stop = tl.where(at < 16, head, length)
                 at = tl.where(at < 16, at, at - 16 + tail)
-                t.copy_out(address + at, copy + tl.minimum(at, length), W.edge, at < stop)
+                ptx.copy_out(address + at, copy + tl.minimum(at, length), W.edge, at < stop)

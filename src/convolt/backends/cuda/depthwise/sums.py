@@ -3,8 +3,8 @@
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Finish, combine
+from ..common import ptx
+from ..common.epilogue import EpilogueParams, combine
 from . import timing
 
 THREADS = tl.constexpr(timing.THREADS)
@@ -16,27 +16,27 @@ def table_bytes(registers: int) -> int:
 
 
 @gluon.jit
-def combined(sums: tl.tuple, how: Finish, biases: tl.tuple, residuals: tl.tuple) -> tl.tuple:
-    values = t.filled(0, 0)
+def combined(sums: tl.tuple, epilogue: EpilogueParams, biases: tl.tuple, residuals: tl.tuple) -> tl.tuple:
+    values = ptx.filled(0, 0)
     for i in tl.static_range(len(sums)):
         bias, residual = None if biases is None else biases[i], None if residuals is None else residuals[i]
-        values += (combine(sums[i], how, bias, residual),)
+        values += (combine(sums[i], epilogue, bias, residual),)
     return values
 
 
 @gluon.jit
 def tabled(shared: tl.tensor, sums: tl.tuple) -> tl.tensor:
     """The address of a table with a row for each register and a column for each thread. It overwrites all else."""
-    t.sync(0, THREADS)
+    ptx.sync(0, THREADS)
     for i in tl.static_range(len(sums)):
-        t.store_shared(shared + 16 + i * PITCH + t.thread_id() * 4, (sums[i],), True)
-    t.sync(0, THREADS)
+        ptx.store_shared(shared + 16 + i * PITCH + ptx.thread_id() * 4, (sums[i],), True)
+    ptx.sync(0, THREADS)
     return shared + 16
 
 
 @gluon.jit
 def entry(address: tl.tensor) -> tl.tensor:
-    return t.load_shared(address, 4)[0].to(tl.float32, bitcast=True)
+    return ptx.load_shared(address, 4)[0].to(tl.float32, bitcast=True)
 
 
 @gluon.jit

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....problem import cdiv, distinct
+from ..costs.overlap import blended
 from ..device import Gpu
-from ..launch import LAUNCH_COST
-from ..overlap import blended
+from ..jit.launch import LAUNCH_COST
 
 THREADS = 128
 WARPS = THREADS // 32

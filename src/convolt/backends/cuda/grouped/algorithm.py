@@ -7,11 +7,11 @@ from typing import Any
 
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Conv, Gather, cdiv, temporary
+from ..common.epilogue import epilogue_params
+from ..common.integers import divisor
 from ..depthwise.finals import repaired
 from ..device import Gpu
-from ..epilogue import finishing
-from ..launch import LAUNCH_COST, Const, Launch, Wide, Written
-from ..portable.tiling import divisor
+from ..jit.launch import LAUNCH_COST, Const, Launch, Wide, Written
 from .blocks import Share
 from .costs import Task
 from .kernels import Filter, grouped_forward, grouped_weight
@@ -57,12 +57,12 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
     y, dense = _side(layer, tiling, 1, nbytes[0] * (1 if layer.weight else stages))
     dealt = tiling.workers, problem.batch * bands, divisor(bands), tiling.down, divisor(across), rows
     share = Share(layer.units, divisor(slabs), *dealt, sum(nbytes[: 1 + layer.weight]), nbytes[1])
-    arguments: dict[str, Any] = {"x": x, "y": y, "share": share, "WAITS": gpu.sm >= 90}
+    arguments: dict[str, Any] = {"x": x, "y": y, "share": share, "PDL": gpu.sm >= 90}
     arguments["P"] = plan(layer.weight, problem.dtype, layer.source.rules, unit, crew, (source, dense), stages)
 
     def launched(kernel: Any, **more: Any) -> Schedule:
         registers = min(512 // cdiv(warps * tiling.resident, 4) // 8 * 8, 255)
-        launch = Launch(kernel, (blocks,), arguments | more, warps, 1, registers, tiling.shared, waits=gpu.sm >= 90)
+        launch = Launch(kernel, (blocks,), arguments | more, warps, 1, registers, tiling.shared, pdl=gpu.sm >= 90)
         why = "bands of rows move in their own layout, and the filter stays in registers"
         why += f"; {unit.merged} groups to a block-diagonal tile" * (unit.merged > 1)
         tiles = {"patch": f"{patch[0]}x{patch[1]}", "rows": tiling.down * patch[0], **crew._asdict()}
@@ -79,9 +79,9 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         return repaired(problem, main, None, gpu) if _overhangs(layer, tiling.task) else main
     flags = temporary("flags", (blocks * crew.multipliers,), "int32") if unit.merged > 1 else None
     w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
-    how = finishing(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
+    epilogue = epilogue_params(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
     spread = Filter(w, tuple(s + s // layer.run * layer.gap for s in w.strides), divisor(layer.run), layer.gap)
-    main = launched(grouped_forward, w=spread, how=how, flags=flags and Written(flags))
+    main = launched(grouped_forward, w=spread, epilogue=epilogue, flags=flags and Written(flags))
     return repaired(problem, main, flags, gpu) if flags else main
 
 

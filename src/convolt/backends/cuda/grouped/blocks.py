@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor
+from ..common import ptx
+from ..common.integers import Divisor, divide
 from .staging import Item, Side, move
 
 RESERVED = tl.constexpr(128)  # bytes at the start of shared memory
@@ -53,9 +52,9 @@ class Warp(NamedTuple):
 @gluon.jit
 def assigned(share: Share, P: tl.constexpr) -> Warp:
     worker, slab = divide(tl.program_id(0), share.slabs)
-    warp = t.warp_id()
+    warp = ptx.warp_id()
     steps, unit = tl.cdiv(share.items - worker, share.workers), warp // P.parts % P.units
-    idle, mover = slab * P.units + unit >= share.units, t.thread_id() - (32 * P.multipliers if P.movers else 0)
+    idle, mover = slab * P.units + unit >= share.units, ptx.thread_id() - (32 * P.multipliers if P.movers else 0)
     return Warp(worker, steps, slab, warp // (P.parts * P.units), unit, warp % P.parts, idle, mover)
 
 
@@ -71,7 +70,7 @@ def _fetch(x: Side, y: Side, stage: tl.tensor, share: Share, me: Warp, index: tl
         move(x, stage, item_of(share, me, index), me.mover, True, P.source)
         if P.weight:
             move(y, stage + y.offset, item_of(share, me, index), me.mover, True, P.dense)
-    t.effect("cp.async.commit_group;")
+    ptx.effect("cp.async.commit_group;")
 
 
 @gluon.jit
@@ -83,8 +82,8 @@ def prefetch(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.
 @gluon.jit
 def _exchange(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
     """The block meets once a step's tiles are in. The step before has then freed its stage, and finished its result."""
-    t.copies_wait(P.stages - 2)
-    t.sync(0, P.threads)
+    ptx.copies_wait(P.stages - 2)
+    ptx.sync(0, P.threads)
     ahead = step + (P.stages - 1)
     _fetch(x, y, shared + ahead % P.stages * share.stage, share, me, me.worker + ahead * share.workers, P)
     if not P.weight and step > 0:
@@ -97,7 +96,7 @@ def supply(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.co
     """All that a mover does."""
     prefetch(x, y, shared, share, me, P)
     if not P.weight:  # where the filter arrives: racecheck misreads all that follows a barrier which movers skip
-        t.sync(0, P.threads)
+        ptx.sync(0, P.threads)
     for step in range(me.steps + 1):
         _exchange(x, y, shared, share, me, step, P)
 
@@ -105,7 +104,7 @@ def supply(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, P: tl.co
 @gluon.jit
 def meet(x: Side, y: Side, shared: tl.tensor, share: Share, me: Warp, step: tl.tensor, P: tl.constexpr) -> None:
     if P.movers:
-        t.sync(0, P.threads)
+        ptx.sync(0, P.threads)
     else:
         _exchange(x, y, shared, share, me, step, P)
 

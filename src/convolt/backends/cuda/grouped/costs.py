@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from ....problem import cdiv, round_up
+from ..costs.overlap import blended
 from ..depthwise.timing import CLOCK
 from ..device import Gpu
-from ..overlap import blended
 from .layers import Band, Layer, Patched
 from .tables import Crew
 

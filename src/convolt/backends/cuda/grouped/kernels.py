@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Finish, address, combine
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor
+from ..common import ptx
+from ..common.epilogue import EpilogueParams, address, combine
+from ..common.integers import Divisor, divide
 from .blocks import RESERVED, Share, Warp, assigned, item_of, meet, patch_count, prefetch, supply
 from .staging import Side, Window, corners, inside, located, read, window
 
@@ -30,19 +29,19 @@ class Filter(NamedTuple):
 @gluon.jit
 def _filter(w: Filter, room: tl.tensor, me: Warp, P: tl.constexpr) -> tl.tuple:
     """This thread's fragments of the slab's filter, which lies in `room`. Merged groups make it block-diagonal."""
-    lane, held = t.thread_id() & 31, t.filled(0, 0)
+    lane, held = ptx.thread_id() & 31, ptx.filled(0, 0)
     for n in tl.static_range(P.outputs):
         out = (me.part * P.outputs + n) * 8 + (lane >> 2)
         group = out // P.k if P.merged > 1 else 0
         start = (me.unit * P.merged + group) * w.strides[0] + (out - group * P.k) * w.strides[1]
         for i in tl.static_range(len(P.chunks)):
-            tap, halves = start + P.chunks[i][0] * w.strides[3] + P.chunks[i][1] * w.strides[4], t.filled(0, 0)
+            tap, halves = start + P.chunks[i][0] * w.strides[3] + P.chunks[i][1] * w.strides[4], ptx.filled(0, 0)
             for half in tl.static_range(2):
                 channel = P.chunks[i][2] * 8 + (lane & 3) * 2 + half - group * P.c
                 own = inside(channel, P.c) if P.merged > 1 else True
-                value = t.load_shared(room + 2 * (tap + tl.where(own, channel, 0) * w.strides[2]), 2)[0]
+                value = ptx.load_shared(room + 2 * (tap + tl.where(own, channel, 0) * w.strides[2]), 2)[0]
                 halves += (tl.where(own, value, 0).to(tl.int16),)
-            held += (t.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, halves[0], halves[1]),)
+            held += (ptx.instruction("mov.b32 {0}, <<{1}, {2}>>;", tl.int32, halves[0], halves[1]),)
     return held
 
 
@@ -52,18 +51,20 @@ def _write(y: Side, to: Window, values: tl.tuple, PAIR: tl.constexpr, OCTET: tl.
     for i in tl.static_range(2):
         if P.dense.planar and P.dense.words:
             at = located(y, to, P.pairs[PAIR][0][0], P.pairs[PAIR][0][1], 8 * OCTET + i, P.dense)
-            t.store_shared(at, t.packed((values[i], values[2 + i]), P.kind), to.column + P.pairs[PAIR][0][1] < y.width)
+            ptx.store_shared(
+                at, ptx.packed((values[i], values[2 + i]), P.kind), to.column + P.pairs[PAIR][0][1] < y.width
+            )
         else:
-            word, exists = t.packed(t.part(values, 2 * i, 2), P.kind)[0], to.column + P.pairs[PAIR][i][1] < y.width
+            word, exists = ptx.packed(ptx.part(values, 2 * i, 2), P.kind)[0], to.column + P.pairs[PAIR][i][1] < y.width
             for half in tl.static_range(1 if P.dense.words else 2):
                 at = located(y, to, P.pairs[PAIR][i][0], P.pairs[PAIR][i][1], 8 * OCTET + half, P.dense)
-                t.store_shared(at, (word if P.dense.words else (word >> 16 * half).to(tl.int16),), exists)
+                ptx.store_shared(at, (word if P.dense.words else (word >> 16 * half).to(tl.int16),), exists)
 
 
 @gluon.jit
 def _finished(
     sums: tl.tuple,
-    how: Finish,
+    epilogue: EpilogueParams,
     biases: tl.tuple,
     y: Side,
     to: Window,
@@ -72,14 +73,14 @@ def _finished(
     P: tl.constexpr,
 ) -> tl.tuple:
     """The epilogue of what `_write` takes. `at` is the image and the first channel."""
-    values = t.filled(0, 0)
+    values = ptx.filled(0, 0)
     for i in tl.static_range(4):
         residual = None
-        if how.residual is not None:
+        if epilogue.residual is not None:
             row, column = to.row + P.pairs[PAIR][i // 2][0], to.column + P.pairs[PAIR][i // 2][1]
             exists = (column < y.width) & (row * y.width < y.size)
-            residual = tl.load(address(how.residual, (at[0], at[1] + i % 2, row, column)), exists, 0)
-        values += (combine(sums[i], how, None if how.bias is None else biases[i % 2], residual),)
+            residual = tl.load(address(epilogue.residual, (at[0], at[1] + i % 2, row, column)), exists, 0)
+        values += (combine(sums[i], epilogue, None if epilogue.bias is None else biases[i % 2], residual),)
     return values
 
 
@@ -90,32 +91,34 @@ def _convolve(
     y: Side,
     to: Window,
     taps: tl.tuple,
-    how: Finish,
+    epilogue: EpilogueParams,
     biases: tl.tuple,
     at: tl.tuple,
     P: tl.constexpr,
 ) -> tl.tensor:
     """One patch. Returns NaN if a sum is not finite: what spoils one channel of a unit spoils them all."""
-    held, sums, witness = (t.filled(0, 0),) * 3, t.filled(4 * P.outputs * len(P.pairs), 0.0), 0.0
+    held, sums, nan_probe = (ptx.filled(0, 0),) * 3, ptx.filled(4 * P.outputs * len(P.pairs), 0.0), 0.0
     for s in tl.static_range(len(P.terms)):
         held = read(x, seen, held, s, P.source)
-        sums = t.products(sums, held[2], taps, P.terms[s], P.kind)
+        sums = ptx.products(sums, held[2], taps, P.terms[s], P.kind)
         for i in tl.static_range(len(P.ends[s])):
             for n in tl.static_range(P.outputs):
-                four = t.part(sums, 4 * (P.ends[s][i] * P.outputs + n), 4)
+                four = ptx.part(sums, 4 * (P.ends[s][i] * P.outputs + n), 4)
                 if n == 0:
-                    witness += (four[0] + four[2]) * 0.0
-                four = _finished(four, how, t.part(biases, 2 * n, 2), y, to, (at[0], at[1] + 8 * n), P.ends[s][i], P)
+                    nan_probe += (four[0] + four[2]) * 0.0
+                four = _finished(
+                    four, epilogue, ptx.part(biases, 2 * n, 2), y, to, (at[0], at[1] + 8 * n), P.ends[s][i], P
+                )
                 _write(y, to, four, P.ends[s][i], n, P)
-    return witness
+    return nan_probe
 
 
 @gluon.jit
 def _correlate(sums: tl.tuple, x: Side, seen: Window, y: Side, given: Window, P: tl.constexpr) -> tl.tuple:
-    left, right = (t.filled(0, 0),) * 3, (t.filled(0, 0),) * 3
+    left, right = (ptx.filled(0, 0),) * 3, (ptx.filled(0, 0),) * 3
     for s in tl.static_range(len(P.terms)):
         left, right = read(x, seen, left, s, P.source), read(y, given, right, s, P.dense)
-        sums = t.products(sums, left[2], right[2], P.terms[s], P.kind)
+        sums = ptx.products(sums, left[2], right[2], P.terms[s], P.kind)
     return sums
 
 
@@ -124,16 +127,16 @@ def grouped_forward(
     x: Side,
     y: Side,
     w: Filter,
-    how: Finish,
+    epilogue: EpilogueParams,
     flags: tl.tensor,
     share: Share,
     P: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Reads x and writes y; for a data gradient they change places. The filter passes through y's tiles."""
-    shared, me, lane = t.shared_base() + RESERVED, assigned(share, P), t.thread_id() & 31
-    if WAITS:
-        t.grid_wait()
+    shared, me, lane = ptx.shared_base() + RESERVED, assigned(share, P), ptx.thread_id() & 31
+    if PDL:
+        ptx.pdl_wait()
     if me.member >= P.team:
         if P.movers:
             supply(x, y, shared, share, me, P)
@@ -141,21 +144,21 @@ def grouped_forward(
     SIZE: tl.constexpr = P.merged * P.k * P.c * P.high * P.wide
     room, first = shared + y.offset, me.slab * P.units
     for start in tl.static_range(0, P.units * SIZE, 256 * P.multipliers):
-        at = start + 8 * t.thread_id()
+        at = start + 8 * ptx.thread_id()
         wanted = at < tl.minimum(share.units - first, P.units) * SIZE
-        t.copy_in(room + 2 * (at + divide(at, w.run)[0] * w.gap), w.pointer + (first * SIZE + at), 16, wanted)
-    t.effect("cp.async.commit_group;")
+        ptx.copy_in(room + 2 * (at + divide(at, w.run)[0] * w.gap), w.pointer + (first * SIZE + at), 16, wanted)
+    ptx.effect("cp.async.commit_group;")
     if not P.movers:
         prefetch(x, y, shared, share, me, P)
     own = (me.unit * P.parts + me.part) * P.outputs * 8 + (lane & 3) * 2
-    channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), t.filled(2 * P.outputs, 0.0)
-    if how.bias is not None:
-        biases = t.filled(0, 0)
+    channel, biases = tl.where(me.idle, 0, me.slab * P.dense.channels + own), ptx.filled(2 * P.outputs, 0.0)
+    if epilogue.bias is not None:
+        biases = ptx.filled(0, 0)
         for i in tl.static_range(2 * P.outputs):
-            biases += (tl.load(address(how.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
-    t.copies_wait(0 if P.movers else P.stages - 1)
-    t.sync(0, P.threads)
-    taps, witness = _filter(w, room, me, P), 0.0
+            biases += (tl.load(address(epilogue.bias, (0, channel + i // 2 * 8 + i % 2, 0, 0))).to(tl.float32),)
+    ptx.copies_wait(0 if P.movers else P.stages - 1)
+    ptx.sync(0, P.threads)
+    taps, nan_probe = _filter(w, room, me, P), 0.0
 
     for step in range(me.steps + 1):
         item, tile = item_of(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
@@ -166,16 +169,16 @@ def grouped_forward(
         for turn in range(8 * me.member, patches, 8 * P.team):
             patch = divide(tl.minimum(turn + (lane >> 2), patches - 1), share.across)
             seen, to = window(x, source, top, patch, True, P.source), window(y, result, top, patch, True, P.dense)
-            witness += _convolve(x, seen, y, to, taps, how, biases, (item.image, channel), P)
+            nan_probe += _convolve(x, seen, y, to, taps, epilogue, biases, (item.image, channel), P)
     if flags is not None:
-        spoilt = t.any_lane(witness != witness).to(tl.int32)
-        t.store(flags + tl.program_id(0) * P.multipliers + (t.thread_id() >> 5), (spoilt,), lane == 0)
+        spoilt = ptx.any_lane(nan_probe != nan_probe).to(tl.int32)
+        ptx.store(flags + tl.program_id(0) * P.multipliers + (ptx.thread_id() >> 5), (spoilt,), lane == 0)
 
 
 @gluon.jit
 def _tabulate(table: tl.tensor, sums: tl.tuple, me: Warp, steps: tl.tuple, P: tl.constexpr) -> None:
     """A row for each member of the team and channel of y, without the sums that cross from one group to another."""
-    lane = t.thread_id() & 31
+    lane = ptx.thread_id() & 31
     for n in tl.static_range(2 * P.outputs):
         out = n // 2 * 8 + (lane & 3) * 2 + n % 2
         channel = me.part * P.inputs * 8 + (lane >> 2) - (out // P.k * P.c if P.merged > 1 else 0)
@@ -183,24 +186,24 @@ def _tabulate(table: tl.tensor, sums: tl.tuple, me: Warp, steps: tl.tuple, P: tl
         for i in tl.static_range(len(P.chunks)):
             at = row + 4 * (8 * P.chunks[i][2] * steps[0] + (P.chunks[i][0] * P.wide + P.chunks[i][1]) * steps[1])
             own = inside(channel + 8 * P.chunks[i][2], P.c) if P.merged > 1 else True
-            t.store_shared(at, (sums[4 * (i // 2 * P.outputs + n // 2) + i % 2 * 2 + n % 2],), own)
+            ptx.store_shared(at, (sums[4 * (i // 2 * P.outputs + n // 2) + i % 2 * 2 + n % 2],), own)
 
 
 @gluon.jit
 def grouped_weight(
-    x: Side, y: Side, partials: tl.tensor, steps: tl.tuple, share: Share, P: tl.constexpr, WAITS: tl.constexpr
+    x: Side, y: Side, partials: tl.tensor, steps: tl.tuple, share: Share, P: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """Each block writes one partial sum of its slab's filter. `steps` are the strides of x's channels and of taps."""
-    shared, me, lane = t.shared_base() + RESERVED, assigned(share, P), t.thread_id() & 31
-    if WAITS:
-        t.effect("griddepcontrol.wait;")
+    shared, me, lane = ptx.shared_base() + RESERVED, assigned(share, P), ptx.thread_id() & 31
+    if PDL:
+        ptx.effect("griddepcontrol.wait;")
     if me.member >= P.team:
         if P.movers:
             supply(x, y, shared, share, me, P)
     else:
         if not P.movers:
             prefetch(x, y, shared, share, me, P)
-        sums = t.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0)
+        sums = ptx.filled(4 * P.outputs * ((len(P.chunks) + 1) // 2), 0.0)
         for step in range(me.steps + 1):
             item, tile = item_of(share, me, me.worker + step * share.workers), shared + step % P.stages * share.stage
             source = corners(x, tile, item, (me.unit * P.parts + me.part) * P.inputs * 8 + (lane >> 2), P.source)
@@ -213,18 +216,18 @@ def grouped_weight(
                 seen, given = window(x, source, top, patch, live, P.source), window(y, dense, top, patch, live, P.dense)
                 sums = _correlate(sums, x, seen, y, given, P)
         _tabulate(shared, sums, me, steps, P)
-    if WAITS:  # any earlier, and the blocks that total the partial sums would crowd onto a few idle multiprocessors
-        t.effect("griddepcontrol.launch_dependents;")
-    t.sync(0, P.threads)
+    if PDL:  # any earlier, and the blocks that total the partial sums would crowd onto a few idle multiprocessors
+        ptx.effect("griddepcontrol.launch_dependents;")
+    ptx.sync(0, P.threads)
     ROW: tl.constexpr = P.c * P.high * P.wide
     ROWS: tl.constexpr = P.merged * P.k
     first = me.slab * P.units
     count = tl.minimum(share.units - first, P.units) * (ROWS * ROW)
     for start in range(0, count, P.vector * P.threads):
-        at, total = start + P.vector * t.thread_id(), t.filled(P.vector, 0.0)
+        at, total = start + P.vector * ptx.thread_id(), ptx.filled(P.vector, 0.0)
         entry = tl.minimum(at, count - P.vector)
         entry += entry // ROW * (P.pitch - ROW)
         for member in tl.static_range(P.team):
-            words = t.load_shared(shared + 4 * (member * P.units * ROWS * P.pitch + entry), 4 * P.vector)
-            total = t.added(total, t.widened(words, tl.float32))
-        t.store(partials + ((me.worker * share.units + first) * (ROWS * ROW) + at), total, at < count)
+            words = ptx.load_shared(shared + 4 * (member * P.units * ROWS * P.pitch + entry), 4 * P.vector)
+            total = ptx.added(total, ptx.widened(words, tl.float32))
+        ptx.store(partials + ((me.worker * share.units + first) * (ROWS * ROW) + at), total, at < count)

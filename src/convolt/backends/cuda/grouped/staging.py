@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
+from ..common import ptx
 from . import tables
 
 WHOLE = tl.constexpr(tables.WHOLE)
@@ -91,9 +91,9 @@ def move(side: Side, tile: tl.tensor, item: Item, thread: tl.tensor, IN: tl.cons
         for i in tl.static_range(0, L.repeats * L.lanes, L.lanes):
             far, mask = pointer + _offset(side, 0, i, L), wanted & (channel + i < side.channels)
             if IN:
-                t.copy_in(near + spot(side, 0, i, L), far, 2 * L.vector, mask, kept)
+                ptx.copy_in(near + spot(side, 0, i, L), far, 2 * L.vector, mask, kept)
             else:
-                t.copy_out(far, near + spot(side, 0, i, L), 2 * L.vector, mask)
+                ptx.copy_out(far, near + spot(side, 0, i, L), 2 * L.vector, mask)
         pointer += _offset(side, tl.cast(L.along * RUN, tl.int64), 0, L)
 
 
@@ -117,7 +117,7 @@ def window(side: Side, start: tl.tuple, top: tl.tensor, patch: tl.tuple, live: t
     """Of a patch in a band that has `top` rows of patches above it. Unless it is `live`, it lies beside the image."""
     row, column = patch[0] * L.steps[0], patch[1] * L.steps[1]
     shift = spot(side, row * side.width + column, 0, L)
-    return Window(t.added(start, shift), top * L.steps[0] + row, tl.where(live, column, -(2**30)))
+    return Window(ptx.added(start, shift), top * L.steps[0] + row, tl.where(live, column, -(2**30)))
 
 
 @gluon.jit
@@ -126,7 +126,7 @@ def located(
 ) -> tl.tensor:
     """An element's address. The row's is opaque to the compiler, which would keep a register for each row of each
     plane."""
-    row = t.instruction(
+    row = ptx.instruction(
         "mad.lo.s32 {0}, {1}, {2}, {3};",
         tl.int32,
         side.width,
@@ -156,7 +156,9 @@ def _load(side: Side, seen: Window, AT: tl.constexpr, L: tl.constexpr) -> tl.tup
     exists = inside(seen.column + AT.column, side.width) if AT.beside else True
     if AT.above:
         exists &= seen.row + AT.row >= 0
-    return t.load_shared(address, 4)[0] if L.words else t.load_shared(address, 2)[0].to(tl.uint16).to(tl.int32), exists
+    return ptx.load_shared(address, 4)[0] if L.words else ptx.load_shared(address, 2)[0].to(tl.uint16).to(
+        tl.int32
+    ), exists
 
 
 @gluon.jit
@@ -172,14 +174,14 @@ def _join(
     PRMT: tl.constexpr = "prmt.b32 {0}, {1}, {2}, {3};"
     if not L.words:  # the upper bytes are zero, so masking costs nothing
         selector = tl.where(has_low, 0x10, 0x22) + tl.where(has_high, SELECTOR - 0x10, 0x2200)
-        return t.instruction(PRMT, tl.int32, low, high, selector)
+        return ptx.instruction(PRMT, tl.int32, low, high, selector)
     elif SELECTOR == WHOLE:
         return tl.where(has_low, low, 0)
     elif SELECTOR % 0x10000 == WHOLE:  # a copy, by a condition that the assembler cannot see through
-        return t.instruction(
+        return ptx.instruction(
             PRMT, tl.int32, low, 0, tl.where(has_low & (tl.program_id(0) < tl.num_programs(0)), SELECTOR, 0x4444)
         )
     elif ALIKE:
-        return tl.where(has_low, t.instruction(PRMT, tl.int32, low, high, SELECTOR), 0)
+        return tl.where(has_low, ptx.instruction(PRMT, tl.int32, low, high, SELECTOR), 0)
     else:
-        return t.instruction(PRMT, tl.int32, tl.where(has_low, low, 0), tl.where(has_high, high, 0), SELECTOR)
+        return ptx.instruction(PRMT, tl.int32, tl.where(has_low, low, 0), tl.where(has_high, high, 0), SELECTOR)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
 from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, temporary
+from ..common.integers import divisor, integer
+from ..common.repair_plan import repair
 from ..device import Gpu
-from ..launch import Launch, TensorMap
-from ..portable.repair import repair
-from ..portable.tiling import divisor, integer
+from ..jit.launch import Launch, TensorMap
 from . import ledgers
 from . import ring as rings
 from .costs import Copies, Piping
@@ -116,7 +116,7 @@ def matrix_map(view: View, operand: Operand, extent: int, blocks: int = 1) -> Te
 class Client(ABC):
     """`result` and `epilogue` are over the coordinates that PLACE gives. `before` prepares the operands.
 
-    A `suspect` product multiplies by zeros that are not in the problem, so its NaNs are checked afterwards.
+    A product that `flags_nans` multiplies by zeros that are not in the problem, so its NaNs are checked afterwards.
     """
 
     functions: tuple[Any, Any, Any]
@@ -129,7 +129,7 @@ class Client(ABC):
     after: tuple[Schedule, ...] = ()
     pieces: int = 1
     promotes: bool = False
-    suspect: bool = False
+    flags_nans: bool = False
     allows: Callable[[Hashable], bool]
 
     @abstractmethod
@@ -181,7 +181,7 @@ class Client(ABC):
         """Blocks keep their columns from tile to tile if they come in whole teams, one for each tile of columns."""
         channels, team = self.result.shape[5], d.column_tiles * d.cluster
         ragged = self.result.size // channels // sets % (64 * d.consumers * d.tiles * d.cluster)
-        if self.suspect or (sets > 1 and (ragged or d.batch > 1)) or d.column_tiles * d.columns > BAND:
+        if self.flags_nans or (sets > 1 and (ragged or d.batch > 1)) or d.column_tiles * d.columns > BAND:
             return None
         drain = ledgers.tallying(self.drain(d, self.result, self.epilogue))
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
@@ -278,12 +278,12 @@ class Client(ABC):
             pieces=self.pieces,
             promotes=self.promotes,
             producers=design.producers,
-            hastens=splits == 1,
+            pdl_early=splits == 1,
         )
         blocks = min(items * splits, gpu.multiprocessors * resident // design.cluster) * design.cluster
         if turns:
             blocks = turns.workers.size * design.column_tiles * design.cluster
-        flags = temporary("flags", (blocks * design.consumers * 4,), "int32") if self.suspect else None
+        flags = temporary("flags", (blocks * design.consumers * 4,), "int32") if self.flags_nans else None
         if flags:
             after.append(repair(self.problem, flags, gpu))
         maps, work = self.arguments(design, pipe)
@@ -299,7 +299,7 @@ class Client(ABC):
             # Blocks that start early would otherwise pair up on the first multiprocessors to fall idle.
             shared=max(pipe.shared, gpu.shared_bytes // 2 + 1024) if resident == 1 else pipe.shared,
             cluster=design.cluster,
-            waits=True,
+            pdl=True,
         )
         tiles = {"rows": pipe.rows, "columns": pipe.columns, "depth": pipe.elements}
         tiles |= {"consumers": pipe.consumers, "stages": stages, "cluster": pipe.cluster, "splits": splits}

@@ -7,9 +7,8 @@ from triton.experimental import gluon
 
 from ....planning.correlation import Correlation
 from ....problem import View
-from ..launch import Const
-from ..portable.tiles import divide
-from ..portable.tiling import Divisor, divisor
+from ..common.integers import Divisor, divide, divisor
+from ..jit.launch import Const
 
 
 class Spots(NamedTuple):

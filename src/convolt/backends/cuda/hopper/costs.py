@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ....problem import total
+from ..costs.overlap import blended
 from ..device import Gpu
-from ..overlap import blended
 
 
 class Rates(NamedTuple):

@@ -13,9 +13,9 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ....problem import Epilogue, View, gcd
-from .. import threads as t
-from ..epilogue import Finish, Strided, address, combine, finishing, strided
-from ..launch import TensorMap, Written
+from ..common import ptx
+from ..common.epilogue import EpilogueParams, Strided, address, combine, epilogue_params, strided
+from ..jit.launch import TensorMap, Written
 from . import staging
 from .operands import mappable
 from .tally import Tally, admit, counted
@@ -61,7 +61,7 @@ class Target(NamedTuple):
     """A kernel argument: the result, its epilogue, and where to flag sums that came out NaN."""
 
     result: Strided
-    how: Finish
+    epilogue: EpilogueParams
     flags: Written | None
 
 
@@ -85,7 +85,7 @@ class Where(NamedTuple):
 def target(result: View, epilogue: Epilogue, flags: View | None, whole: View | None = None) -> Target:
     """`whole` is all that the kernel writes, where the result is only the first of several partial sums."""
     written = Strided(Written(whole or result), strided(result).strides)
-    return Target(written, finishing(epilogue, "float32"), flags and Written(flags))
+    return Target(written, epilogue_params(epilogue, "float32"), flags and Written(flags))
 
 
 def _fetching(drain: Drain, residual: View | None) -> Drain:
@@ -148,7 +148,7 @@ def _finished(
 ) -> tl.tuple:
     """A thread holds, of each 8 columns, two in one row and the same two 8 rows down."""
     if K.drain.fetches:
-        residuals = staging.fetched(out.how.residual, where, crew, START, 2 * len(sums), TURN, K, PLACE)
+        residuals = staging.fetched(out.epilogue.residual, where, crew, START, 2 * len(sums), TURN, K, PLACE)
     row = where.row + 16 * crew.warp + (crew.lane >> 2)
     values = ()
     for i in tl.static_range(0, len(sums), 4):
@@ -161,17 +161,17 @@ def _finished(
         for j in tl.static_range(4):
             if K.drain.bias_repeats and j >= 2:
                 biases = biases + (biases[j - 2],)
-            elif out.how.bias is not None:
+            elif out.epilogue.bias is not None:
                 wanted = spots[j][1] | spots[j ^ 2][1] if K.drain.bias_repeats else spots[j][1]
-                biases = biases + (tl.load(address(out.how.bias, spots[j][0]), wanted, 0),)
+                biases = biases + (tl.load(address(out.epilogue.bias, spots[j][0]), wanted, 0),)
         for j in tl.static_range(4):
-            bias = None if out.how.bias is None else biases[j]
+            bias = None if out.epilogue.bias is None else biases[j]
             residual = None
             if K.drain.fetches:
                 residual = residuals[i + j]
-            elif out.how.residual is not None:
-                residual = tl.load(address(out.how.residual, spots[j][0]), spots[j][1], 0)
-            values = values + (combine(sums[i + j], out.how, bias, residual),)
+            elif out.epilogue.residual is not None:
+                residual = tl.load(address(out.epilogue.residual, spots[j][0]), spots[j][1], 0)
+            values = values + (combine(sums[i + j], out.epilogue, bias, residual),)
     return values
 
 
@@ -179,10 +179,10 @@ def _finished(
 def prefetch_epilogue(out: Target, where: Where, crew: Crew, K: tl.constexpr, PLACE: tl.constexpr) -> None:
     """At a tile's start, so that the epilogue finds the bias and the residual in the caches."""
     if K.drain.fetches:
-        staging.prefetch(out.how.residual, where, crew, K, PLACE)
+        staging.prefetch(out.epilogue.residual, where, crew, K, PLACE)
     if K.drain.bias_repeats:
         index, exists = PLACE(where.work, where.tile, where.row, 8 * crew.lane, crew.lane * 0, K)
-        t.effect("@{1} prefetch.global.L1 [{0}];", address(out.how.bias, index), exists)
+        ptx.effect("@{1} prefetch.global.L1 [{0}];", address(out.epilogue.bias, index), exists)
 
 
 @gluon.jit
@@ -195,12 +195,12 @@ def _store_direct(
         within = 2 * (crew.lane & 3) + i % 2
         index, exists = PLACE(where.work, where.tile, row + i % 4 // 2 * 8, START + i // 4 * 8, within, K)
         if KIND.is_fp32():
-            registers = t.part(values, i, K.drain.vector)
+            registers = ptx.part(values, i, K.drain.vector)
         elif K.drain.vector == 2:
-            registers = t.packed(t.part(values, i, 2), KIND)
+            registers = ptx.packed(ptx.part(values, i, 2), KIND)
         else:
             registers = (values[i].to(KIND).to(tl.int16, bitcast=True),)
-        t.store(address(out.result, index), registers, exists)
+        ptx.store(address(out.result, index), registers, exists)
 
 
 @gluon.jit
@@ -222,7 +222,7 @@ def drain(
     if K.drain.tallies:
         count, rows = admit(count, where, crew, K, PLACE)
     for i in tl.static_range(CHUNKS):
-        values = t.part(sums, i * K.drain.chunk // 2, K.drain.chunk // 2)
+        values = ptx.part(sums, i * K.drain.chunk // 2, K.drain.chunk // 2)
         if not K.drain.plain:
             values = _finished(values, out, where, crew, i * K.drain.chunk, TURN * CHUNKS + i, K, PLACE)
         if K.drain.staged:
@@ -246,30 +246,30 @@ def _drain_chunk(
     K: tl.constexpr,
     PLACE: tl.constexpr,
 ) -> tl.tensor:
-    pairs = t.packed(values, out.result.pointer.dtype.element_ty)
+    pairs = ptx.packed(values, out.result.pointer.dtype.element_ty)
     buffer = staging.vacated(crew, TURN, K)
     staging.stage(pairs, buffer, crew, K)
     if K.drain.bulk and len(values) == 32:
-        t.effect("fence.proxy.async.shared::cta;")
+        ptx.effect("fence.proxy.async.shared::cta;")
         staging.meet(crew, K)
         if K.drain.across:
             if crew.warp == 0:
                 at, _ = PLACE(where.work, where.tile, where.row, START, 0, K)
-                t.tma_store(tensor, (at[0], at[1], at[5], at[4]), buffer)
+                ptx.tma_store(tensor, (at[0], at[1], at[5], at[4]), buffer)
         else:
             at, _ = PLACE(where.work, where.tile, where.row + 16 * crew.warp, START, 0, K)
-            t.tma_store(tensor, (at[0], at[1], at[4], at[5]), buffer + 2048 * crew.warp)
+            ptx.tma_store(tensor, (at[0], at[1], at[4], at[5]), buffer + 2048 * crew.warp)
     else:
         staging.meet(crew, K)
         staging.move(buffer, out.result, where, crew, START, 2 * len(values), False, K, PLACE)
         if K.drain.bulk:
-            t.effect("cp.async.bulk.commit_group;")  # keeps one group for each turn
+            ptx.effect("cp.async.bulk.commit_group;")  # keeps one group for each turn
     return buffer
 
 
 @gluon.jit
-def flag_suspects(out: Target, witness: tl.tensor, crew: Crew, CONSUMERS: tl.constexpr) -> None:
-    """`witness` is the sum of all that this thread stored; each warp has a flag of its own."""
+def store_nan_flag(out: Target, nan_probe: tl.tensor, crew: Crew, CONSUMERS: tl.constexpr) -> None:
+    """`nan_probe` is the sum of all that this thread stored; each warp has a flag of its own."""
     if out.flags is not None:
         mine = (tl.program_id(0) * CONSUMERS + crew.consumer) * 4 + crew.warp
-        t.store(out.flags + mine, (t.any_lane(witness != witness).to(tl.int32),), crew.lane == 0)
+        ptx.store(out.flags + mine, (ptx.any_lane(nan_probe != nan_probe).to(tl.int32),), crew.lane == 0)

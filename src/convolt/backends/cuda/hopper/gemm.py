@@ -10,10 +10,9 @@ from triton.experimental import gluon
 from ....planning import Algorithm, Planner, Schedule
 from ....problem import Epilogue, Gemm, View, cdiv
 from ..categories import category
+from ..common.integers import divide, divisor
 from ..device import Gpu
-from ..launch import Const, TensorMap
-from ..portable.tiles import divide
-from ..portable.tiling import divisor
+from ..jit.launch import Const, TensorMap
 from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, land, spots
 from .drain import Drain, choose_drain
@@ -88,7 +87,7 @@ class Matrices(Client):
     def __init__(self, problem: Gemm, planner: Planner[Gpu]) -> None:
         self.problem = self.gemm = problem
         self.pieces = pieces_for(problem)
-        self.promotes, self.suspect = self.pieces == 3 or problem.a.itemsize == 1, self.pieces > 1
+        self.promotes, self.flags_nans = self.pieces == 3 or problem.a.itemsize == 1, self.pieces > 1
         self.result, self.epilogue = problem.result.insert(2, 1, 1), problem.epilogue.map(lambda v: v.insert(2, 1, 1))
         self.sides = []
         for view in map(_unrepeated, (problem.a, problem.b.swap(2, 3))):

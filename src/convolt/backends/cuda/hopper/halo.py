@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ....planning import Planner, Schedule, chain
 from ....planning.correlation import Correlation, Window, side_by_side
 from ....problem import Conv, Gather, Index, View, cdiv, round_up, temporary
+from ..common.integers import divisor
+from ..common.repair_plan import repair
 from ..device import Gpu
-from ..launch import Launch, TensorMap
-from ..portable.repair import repair
-from ..portable.tiling import divisor
+from ..jit.launch import Launch, TensorMap
 from . import ledgers
 from . import ring as rings
 from .columns import phased_spots, spots
@@ -179,7 +179,7 @@ class Slicer:
         shape = (h.taps[1] * h.taps[2] * 2 * h.depth, h.taps[0], math.prod(columns) // 8, 8 * run)
         return Gather(form.w, packed, (*own, *taps)), packed.restrided((packed.size,), (1,)).split(0, *shape)
 
-    def schedule(self, choice: Choice, suspect: Conv | None, planner: Planner[Gpu]) -> Schedule:
+    def schedule(self, choice: Choice, to_repair: Conv | None, planner: Planner[Gpu]) -> Schedule:
         h, form, merge = choice.kernel, self.form, self.merge
         packing, packed = self._packing(h)
         (source,), copies = prepared(form.source.permute(0, 2, 3, 4, 1), range(5), 1, planner)
@@ -211,10 +211,10 @@ class Slicer:
             ledger=choice.pieces and ledgers.ledger(choice.pieces),
         )
         blocks = choice.slices * choice.workers
-        suspect = suspect or (self.problem if self._foreign or form.sparse else None)
-        flags = suspect and temporary("flags", (blocks * h.consumers * 4,), "int32")
+        to_repair = to_repair or (self.problem if self._foreign or form.sparse else None)
+        flags = to_repair and temporary("flags", (blocks * h.consumers * 4,), "int32")
         arguments = {"maps": maps, "march": march, "out": target(self.result, self.epilogue, flags), "H": h}
-        launch = Launch(halo, (blocks,), arguments, h.roles.warps, registers=h.roles.entry, shared=h.shared, waits=True)
+        launch = Launch(halo, (blocks,), arguments, h.roles.warps, registers=h.roles.entry, shared=h.shared, pdl=True)
         tiles = {"march": "ndh"[h.axes[1]], "patch": f"{h.height}x{h.tiles * h.run}", "columns": h.columns}
         tiles |= {"blocks": h.blocks, "width": h.width, "consumers": h.consumers, "stages": h.stages}
         why = "the filter stays in shared memory and each input row is loaded once"
@@ -222,7 +222,7 @@ class Slicer:
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
         route = planner.chose((h.axes, h.blocks, h.columns, h.height), (h.consumers, h.tiles, h.width))
         main = Schedule((launch,), choice.cost, why, tiles, route=route)
-        after = [repair(suspect, flags, self.gpu)] if suspect else []
+        after = [repair(to_repair, flags, self.gpu)] if to_repair else []
         return chain(planner.best(packing), *copies, main, *after, main=main)
 
 
@@ -233,8 +233,8 @@ def _ungrouped(view: View) -> View:
     return joined.insert(0, 1)
 
 
-def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None, sets: int = 0) -> Iterator[Schedule]:
-    """`suspect` is the problem to check NaNs against, if this one is a rewrite of it that added zero taps.
+def schedules(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None = None, sets: int = 0) -> Iterator[Schedule]:
+    """`to_repair` is the problem to check NaNs against, if this one is a rewrite of it that added zero taps.
 
     With `sets`, the schedules are those of `Slicer.tallying`.
     """
@@ -248,4 +248,4 @@ def schedules(problem: Conv, planner: Planner[Gpu], suspect: Conv | None = None,
                 choose = partial(slicer.tallying, sets=sets) if sets else slicer.choice
                 choices = filter(None, map(choose, slicer.kernels(planner)))
                 for choice in planner.shortlist(choices, lambda c: c.cost):
-                    yield planner.marked(slicer.schedule(choice, suspect, planner), way)
+                    yield planner.marked(slicer.schedule(choice, to_repair, planner), way)

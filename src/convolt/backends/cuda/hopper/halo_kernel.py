@@ -13,11 +13,11 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ....problem import cdiv, round_up
-from .. import threads as t
-from ..portable.tiles import divide
+from ..common import ptx
+from ..common.integers import divide
 from . import ring as rings
 from .columns import Spots, land
-from .drain import Crew, Drain, Target, Where, drain, flag_suspects
+from .drain import Crew, Drain, Target, Where, drain, store_nan_flag
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
 from .tally import Ledger, blank, enter
@@ -187,19 +187,19 @@ def _place(
 
 @gluon.jit
 def _multiply(sums: tl.tuple, a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    sums = t.wgmma_fence(sums)
+    sums = ptx.wgmma_fence(sums)
     for _ in range(H.loops[0]):
         for i in tl.static_range(tl.constexpr(H.loops[1] * H.depth)):
             issued = ()
             for j in tl.static_range(tl.constexpr(H.tiles * H.blocks)):
                 left = a + H.a_offset(j // H.blocks, j % H.blocks, i // H.depth, i % H.depth)
                 right = b + H.b_offset(j % H.blocks, i // H.depth, i % H.depth)
-                issued = issued + t.wgmma(t.part(sums, j * H.wide // 2, H.wide // 2), left, right, True, H)
+                issued = issued + ptx.wgmma(ptx.part(sums, j * H.wide // 2, H.wide // 2), left, right, True, H)
             sums = issued
         a += H.loops[2] * H.width // 16
         b += H.loops[1] * H.tap_bytes // 16
-    t.effect("wgmma.commit_group.sync.aligned;")
-    return t.wgmma_wait(sums, 0)
+    ptx.effect("wgmma.commit_group.sync.aligned;")
+    return ptx.wgmma_wait(sums, 0)
 
 
 @gluon.jit
@@ -207,8 +207,8 @@ def _moved_down(sums: tl.tuple, nothing: tl.tensor, H: tl.constexpr) -> tl.tuple
     """By additions that the assembler cannot see through: ptxas 12.8 hoists plain copies above the wgmma wait."""
     moved = ()
     for j in tl.static_range(tl.constexpr(H.tiles * H.blocks)):
-        kept = t.part(sums, (j * H.wide + H.columns) // 2, (H.wide - H.columns) // 2)
-        moved = moved + t.added(kept, nothing) + t.filled(H.columns // 2, 0.0)
+        kept = ptx.part(sums, (j * H.wide + H.columns) // 2, (H.wide - H.columns) // 2)
+        moved = moved + ptx.added(kept, nothing) + ptx.filled(H.columns // 2, 0.0)
     return moved
 
 
@@ -223,32 +223,39 @@ def _consume(
     filter: tl.tensor,
     H: tl.constexpr,
 ) -> None:
-    witness = 0.0
+    nan_probe = 0.0
     for item in range(first, march.items, march.workers * H.consumers):
         patch, start, stop = _item(march, item, column, H)
-        sums = t.filled(H.tiles * H.blocks * H.wide // 2, 0.0)
+        sums = ptx.filled(H.tiles * H.blocks * H.wide // 2, 0.0)
         tally = blank(H.blocks * H.columns, H)
         for plane in range(start, stop):
             empty = await_full(ring)
             sums = _multiply(sums, descriptor_address(ring.stages) + ring.index * (H.stage_bytes // 16), filter, H)
-            t.barrier_arrive(empty, crew.lane, 1)
+            ptx.barrier_arrive(empty, crew.lane, 1)
             ring = advanced(ring, H.stages)
             done = plane + march.befores[0] - (H.taps[0] - 1)
             if done >= patch.plane:
                 for m in tl.static_range(tl.constexpr(H.tiles)):
                     oldest = ()
                     for j in tl.static_range(tl.constexpr(H.blocks)):
-                        oldest = oldest + t.part(sums, (m * H.blocks + j) * H.wide // 2, H.columns // 2)
+                        oldest = oldest + ptx.part(sums, (m * H.blocks + j) * H.wide // 2, H.columns // 2)
                     if out.flags is not None:
-                        witness += t.total(oldest)
+                        nan_probe += ptx.total(oldest)
                     at = Patch(patch.outer, done, patch.top, patch.left, column)
-                    tally = drain(oldest, tally, out, 0, t.named(Where, march.spots, at, 64 * m), crew, m, H, _place)
+                    tally = drain(oldest, tally, out, 0, ptx.named(Where, march.spots, at, 64 * m), crew, m, H, _place)
             sums = _moved_down(sums, march.nothing, H)
         if H.drain.tallies:
             enter(
-                tally, march.ledger, item, t.named(Where, march.spots, patch, 0), crew, H.blocks * H.columns, H, _place
+                tally,
+                march.ledger,
+                item,
+                ptx.named(Where, march.spots, patch, 0),
+                crew,
+                H.blocks * H.columns,
+                H,
+                _place,
             )
-    flag_suspects(out, witness, crew, H.consumers)
+    store_nan_flag(out, nan_probe, crew, H.consumers)
 
 
 @gluon.jit
@@ -262,18 +269,18 @@ def _produce(
             for i in tl.static_range(tl.constexpr(H.chunks)):
                 corner = patch.outer, plane, patch.top - march.befores[1], patch.left - march.befores[2]
                 to = ring.stages + ring.index * H.stage_bytes + i * H.chunk_bytes
-                t.tma_load(tensor, corner + (channel + i * H.width // H.itemsize,), to, barrier)
+                ptx.tma_load(tensor, corner + (channel + i * H.width // H.itemsize,), to, barrier)
             ring = advanced(ring, H.stages)
 
 
 @gluon.jit
 def halo(maps: tl.tuple, march: March, out: Target, H: tl.constexpr) -> None:
     """`maps` are the input's, (outer, march, height, w, channels), and the packed filter's."""
-    maps = t.tensor_maps(maps)
-    base, warp, lane = t.shared_base(), t.warp_id(), t.thread_id() & 31
+    maps = ptx.tensor_maps(maps)
+    base, warp, lane = ptx.shared_base(), ptx.warp_id(), ptx.thread_id() & 31
     loaded, filter = base + 16, base + H.header
     if warp == 0:
-        t.barrier_init(loaded, 1)
+        ptx.barrier_init(loaded, 1)
         init_ring(base + 32, H.consumers * H.stages, 4)
     begin(maps, warp, 1, H.roles.warps, True)
     worker, slice = divide(tl.program_id(0), march.slices)
@@ -283,17 +290,17 @@ def halo(maps: tl.tuple, march: March, out: Target, H: tl.constexpr) -> None:
     )
     first, column = consumer * march.workers + worker, slice * (H.blocks * H.columns)
     if warp < 4 * H.consumers:
-        t.set_registers(H.roles.consumer)
-        t.barrier_wait(loaded, 0)
+        ptx.set_registers(H.roles.consumer)
+        ptx.barrier_wait(loaded, 0)
         crew = Crew(consumer, warp & 3, lane, base + H.staging + consumer * H.drain.nbytes)
         _consume(march, out, ring, crew, first, column, descriptor_address(filter), H)
     else:
-        t.set_registers(H.roles.producer)
+        ptx.set_registers(H.roles.producer)
         if consumer < H.consumers:
             _produce(march, maps[0], ring, lane, first, divide(slice, march.parts)[0] * (H.blocks * H.channels), H)
         elif consumer == H.consumers:
-            t.barrier_expect(loaded, H.blocks * H.block_bytes, lane == 0)
+            ptx.barrier_expect(loaded, H.blocks * H.block_bytes, lane == 0)
             for i in tl.static_range(tl.constexpr(H.blocks)):
                 for tap in range(H.taps[1] * H.taps[2]):
                     at = tap * (2 * H.depth), 0, (column + i * H.columns) // 8, 0
-                    t.tma_load(maps[1], at, filter + i * H.block_bytes + tap * H.tap_bytes, loaded)
+                    ptx.tma_load(maps[1], at, filter + i * H.block_bytes + tap * H.tap_bytes, loaded)

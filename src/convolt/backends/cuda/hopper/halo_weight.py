@@ -15,12 +15,11 @@ from triton.experimental import gluon
 
 from ....planning import Planner, Schedule
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
-from .. import threads as t
+from ..common import ptx
+from ..common.integers import divide, divisor
+from ..common.repair_plan import repair
 from ..device import Gpu
-from ..launch import Const, TensorMap
-from ..portable.repair import repair
-from ..portable.tiles import divide
-from ..portable.tiling import divisor
+from ..jit.launch import Const, TensorMap
 from . import ring as rings
 from .clients import SPARE_REGISTERS, Client, Design
 from .costs import Copies
@@ -107,8 +106,8 @@ def load(
         stage, barrier, ring = next_stage(ring, loader, P)
         for i in tl.static_range(tl.constexpr(P.pieces)):
             a = stage + i * P.piece_bytes
-            t.tma_load(maps[2 * i], (outer, third * work.third[0] + deeper, top, left + further, c), a, barrier)
-            t.tma_load(maps[2 * i + 1], (outer, third, top - work.above, left, k), a + P.a.nbytes, barrier)
+            ptx.tma_load(maps[2 * i], (outer, third * work.third[0] + deeper, top, left + further, c), a, barrier)
+            ptx.tma_load(maps[2 * i + 1], (outer, third, top - work.above, left, k), a + P.a.nbytes, barrier)
     return ring
 
 

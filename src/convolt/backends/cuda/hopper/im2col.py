@@ -8,7 +8,7 @@ from triton.experimental import gluon
 
 from ....planning.correlation import Window
 from ....problem import View
-from ..launch import TensorMap, Windows
+from ..jit.launch import TensorMap, Windows
 from .columns import divisors, position
 
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; as many for a tap's offset

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....planning import Schedule
 from ....problem import View, cdiv, temporary
-from ..launch import Written
+from ..jit.launch import Written
 from .drain import Drain
 from .tally import Ledger
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Strided
-from ..portable.tiles import divide
+from ..common import ptx
+from ..common.epilogue import Strided
+from ..common.integers import divide
 from . import ring as rings
-from .drain import Crew, Drain, Target, Where, drain, flag_suspects, prefetch_epilogue
+from .drain import Crew, Drain, Target, Where, drain, prefetch_epilogue, store_nan_flag
 from .operands import STEP, Operand
 from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
 from .tally import blank, enter, part_of
@@ -46,7 +46,7 @@ class Pipe:
     pieces: int = 1
     promotes: bool = False
     producers: int = 1
-    hastens: bool = True
+    pdl_early: bool = True
 
     @property
     def rows(self) -> int:
@@ -170,15 +170,15 @@ def _start(sums: tl.tuple, ring: Ring, crew: Crew, keep: tl.tensor, DEPTH: tl.co
     """Issue one stage's products."""
     b = descriptor_address(ring.stages) + ring.index * (P.stage_bytes // 16)
     a = b + crew.consumer * (P.tiles * P.a.tile_stride // 16)
-    sums = t.wgmma_fence(sums)
+    sums = ptx.wgmma_fence(sums)
     for i in tl.static_range(P.products * DEPTH):
         issued = ()
         for m in tl.static_range(tl.constexpr(P.tiles)):
             left = a + (P.offset(0, i, DEPTH) + m * P.a.tile_stride // 16)
-            mine = t.part(sums, m * P.columns // 2, P.columns // 2)
-            issued = issued + t.wgmma(mine, left, b + P.offset(1, i, DEPTH), keep if i == 0 else True, P)
+            mine = ptx.part(sums, m * P.columns // 2, P.columns // 2)
+            issued = issued + ptx.wgmma(mine, left, b + P.offset(1, i, DEPTH), keep if i == 0 else True, P)
         sums = issued
-    t.effect("wgmma.commit_group.sync.aligned;")
+    ptx.effect("wgmma.commit_group.sync.aligned;")
     return sums
 
 
@@ -189,12 +189,12 @@ def _multiply(state: tl.tuple, count: tl.tensor, crew: Crew, DEPTH: tl.constexpr
     for _ in range(count):
         empty = await_full(ring)
         if P.promotes:
-            scratch = t.wgmma_wait(_start(scratch, ring, crew, False, DEPTH, P), 0)
-            t.barrier_arrive(empty, crew.lane, P.cluster)
-            sums = t.added(sums, scratch)
+            scratch = ptx.wgmma_wait(_start(scratch, ring, crew, False, DEPTH, P), 0)
+            ptx.barrier_arrive(empty, crew.lane, P.cluster)
+            sums = ptx.added(sums, scratch)
         else:
-            sums = t.wgmma_wait(_start(sums, ring, crew, held != 0, DEPTH, P), 1)
-            t.barrier_arrive(held, tl.where(held != 0, crew.lane, 32), P.cluster)
+            sums = ptx.wgmma_wait(_start(sums, ring, crew, held != 0, DEPTH, P), 1)
+            ptx.barrier_arrive(held, tl.where(held != 0, crew.lane, 32), P.cluster)
             held = empty
         ring = advanced(ring, P.stages)
     return sums, scratch, ring, held
@@ -212,44 +212,44 @@ def pipeline(
     PLACE: tl.constexpr,
 ) -> None:
     """`maps` holds those of a and b for each piece, then the result's if it leaves by TMA."""
-    maps = t.tensor_maps(maps)
-    base, warp, lane = t.shared_base(), t.warp_id(), t.thread_id() & 31
+    maps = ptx.tensor_maps(maps)
+    base, warp, lane = ptx.shared_base(), ptx.warp_id(), ptx.thread_id() & 31
     if warp == 0:
         init_ring(base + 16, P.stages, 4 * P.consumers * P.cluster)
-    begin(maps, warp, P.cluster, P.roles.warps, P.hastens)
+    begin(maps, warp, P.cluster, P.roles.warps, P.pdl_early)
     ring = open_ring(base + 16, base + P.staging - P.stages * P.stage_bytes)
     rank, first, stride = tl.program_id(0) % P.cluster, tl.program_id(0) // P.cluster, tl.num_programs(0) // P.cluster
     if warp < 4 * P.consumers:
-        t.set_registers(P.roles.consumer)
+        ptx.set_registers(P.roles.consumer)
         crew = Crew(warp >> 2, warp & 3, lane, base + P.staging + (warp >> 2) * P.drain.nbytes)
         COUNT: tl.constexpr = P.tiles * P.columns // 2
-        sums, scratch, witness = t.filled(COUNT, 0.0), t.filled(COUNT if P.promotes else 1, 0.0), 0.0
+        sums, scratch, nan_probe = ptx.filled(COUNT, 0.0), ptx.filled(COUNT if P.promotes else 1, 0.0), 0.0
         tally = blank(P.columns, P)
         for item in range(first, order.count, stride):
             tile, split, start, stop = _find(work, order, item, rank, P, FIND)
-            prefetch_epilogue(out, t.named(Where, work, tile, crew.consumer * P.tiles * 64), crew, P, PLACE)
+            prefetch_epilogue(out, ptx.named(Where, work, tile, crew.consumer * P.tiles * 64), crew, P, PLACE)
             # Sums that start afresh leave their registers to the epilogue as they are stored.
-            state = t.filled(COUNT, 0.0) if P.promotes or not P.drain.plain else sums, scratch, ring, base * 0
+            state = ptx.filled(COUNT, 0.0) if P.promotes or not P.drain.plain else sums, scratch, ring, base * 0
             if P.tail < P.depth:
                 state = _multiply(state, tl.minimum(tile.whole, stop) - start, crew, P.depth, P)
                 start = tl.maximum(start, tile.whole)
             state = _multiply(state, stop - start, crew, P.tail, P)
             sums, scratch, ring, held = state
             if not P.promotes:
-                sums = t.wgmma_wait(sums, 0)
-                t.barrier_arrive(held, lane, P.cluster)
+                sums = ptx.wgmma_wait(sums, 0)
+                ptx.barrier_arrive(held, lane, P.cluster)
             if out.flags is not None:
-                witness += t.total(sums)
+                nan_probe += ptx.total(sums)
             pointer = out.result.pointer
             if order.splits is not None:
                 pointer += split * order.splits.pitch
             for m in tl.static_range(tl.constexpr(P.tiles)):
                 tally = drain(
-                    t.part(sums, m * P.columns // 2, P.columns // 2),
+                    ptx.part(sums, m * P.columns // 2, P.columns // 2),
                     tally,
-                    t.named(Target, t.named(Strided, pointer, out.result.strides), out.how, out.flags),
+                    ptx.named(Target, ptx.named(Strided, pointer, out.result.strides), out.epilogue, out.flags),
                     maps[len(maps) - 1],
-                    t.named(Where, work, tile, (crew.consumer * P.tiles + m) * 64),
+                    ptx.named(Where, work, tile, (crew.consumer * P.tiles + m) * 64),
                     crew,
                     m,
                     P,
@@ -259,21 +259,21 @@ def pipeline(
                 part, ends = part_of(order.turns, item)
                 if ends:
                     entry = (part * P.cluster + rank) * P.consumers + crew.consumer
-                    enter(tally, order.turns.ledger, entry, t.named(Where, work, tile, 0), crew, P.columns, P, PLACE)
+                    enter(tally, order.turns.ledger, entry, ptx.named(Where, work, tile, 0), crew, P.columns, P, PLACE)
                     tally = blank(P.columns, P)
-        flag_suspects(out, witness, crew, P.consumers)
+        store_nan_flag(out, nan_probe, crew, P.consumers)
         if P.drain.bulk:
-            t.stores_wait(0)
+            ptx.stores_wait(0)
     else:
-        t.set_registers(P.roles.producer)
+        ptx.set_registers(P.roles.producer)
         if warp < 4 * P.consumers + P.producers:
-            loader = Loader(warp & 3, rank, t.thread_id() == 128 * P.consumers)
+            loader = Loader(warp & 3, rank, ptx.thread_id() == 128 * P.consumers)
             for item in range(first, order.count, stride):
                 tile, _, start, stop = _find(work, order, item, rank, P, FIND)
                 ring = LOAD(work, tile, start, stop, maps, ring, loader, P)
             if P.cluster > 1:  # the other block must be done with this one's barriers before it leaves
                 for _stage in range(P.stages):
-                    t.barrier_wait(ring.barriers + 16 * ring.index + 8, ring.parity ^ 1)
+                    ptx.barrier_wait(ring.barriers + 16 * ring.index + 8, ring.parity ^ 1)
                     ring = advanced(ring, P.stages)
 
 
@@ -300,10 +300,10 @@ def load_matrix(
         PART: tl.constexpr = LAYOUT.slab_stride // LAYOUT.width // BLOCKS
         for i in tl.static_range((EXTENT + LAYOUT.slab - 1) // LAYOUT.slab):
             at = outer + (depth + rank * PART, side + i * LAYOUT.slab)
-            t.tma_load(tensor, at, to + i * LAYOUT.slab_stride + rank * (PART * LAYOUT.width), barrier, (), BLOCKS)
+            ptx.tma_load(tensor, at, to + i * LAYOUT.slab_stride + rank * (PART * LAYOUT.width), barrier, (), BLOCKS)
     else:
         BOXES: tl.constexpr = (EXTENT + 255) // 256
         PART: tl.constexpr = EXTENT // BOXES // BLOCKS
         for i in tl.static_range(BOXES):
             row = (i * BLOCKS + rank) * PART
-            t.tma_load(tensor, outer + (side + row, depth), to + row * LAYOUT.width, barrier, (), BLOCKS)
+            ptx.tma_load(tensor, outer + (side + row, depth), to + row * LAYOUT.width, barrier, (), BLOCKS)

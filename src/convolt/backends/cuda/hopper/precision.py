@@ -12,12 +12,13 @@ import triton.language as tl
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, Gather, Gemm, View, temporary
+from ..common.gather_plan import Sum
+from ..common.iteration_space import nest_of
+from ..common.pdl import pdl_wait
+from ..common.tile_kernel import load, locate, outline
+from ..common.tile_plan import Access, Order, Output
 from ..device import Gpu
-from ..launch import Launch
-from ..portable.gathers import Sum
-from ..portable.nests import nest_of
-from ..portable.tiles import follow, load, locate, outline
-from ..portable.tiling import Access, Order, Output
+from ..jit.launch import Launch
 from .operands import mappable
 
 MOST_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits
@@ -47,7 +48,7 @@ def split(a: Access, output: Output, walks: tl.tuple, order: Order, TILE: tl.con
     """A copy in which each piece takes what the ones before it left over."""
     rows, columns = outline(walks, tl.program_id(0), order, TILE)
     at = (0, rows, columns)
-    follow(True)
+    pdl_wait(True)
     rest = load(a, at, (0, -2, -1))
     for i in tl.static_range(PIECES):
         piece = rest.to(tl.bfloat16)
@@ -73,6 +74,6 @@ def prepared(
     tiled = Sum(nest_of(Gather.copy(view, views[0])), planner.device)
     tile = min(tiled.tiles(), key=tiled.cost)
     arguments = tiled.arguments(tile, tiled.tiling, stacked) | {"PIECES": pieces}
-    launch = Launch(split, (tiled.blocks(tile),), {name: arguments[name] for name in split.arg_names}, waits=True)
+    launch = Launch(split, (tiled.blocks(tile),), {name: arguments[name] for name in split.arg_names}, pdl=True)
     cost = tiled.cost(tile) + (pieces - 1) * views[0].nbytes / planner.device.bandwidth
     return views, (Schedule((launch,), cost),)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
+from ..common import ptx
 
 HEADER = 1024  # bytes of shared memory before the stages, for barriers
 MOST_STAGES = 12
@@ -43,28 +43,28 @@ def open_ring(barriers: tl.tensor, stages: tl.tensor) -> Ring:
 def init_ring(barriers: tl.tensor, STAGES: tl.constexpr, READERS: tl.constexpr) -> None:
     """Each stage has a barrier for being full and, 8 bytes on, one for being empty, at which `READERS` warps arrive."""
     for i in tl.static_range(STAGES):
-        t.barrier_init(barriers + 16 * i, 1)
-        t.barrier_init(barriers + 16 * i + 8, READERS)
+        ptx.barrier_init(barriers + 16 * i, 1)
+        ptx.barrier_init(barriers + 16 * i + 8, READERS)
 
 
 @gluon.jit
-def begin(maps: tl.tuple, warp: tl.tensor, CLUSTER: tl.constexpr, WARPS: tl.constexpr, HASTENS: tl.constexpr) -> None:
+def begin(maps: tl.tuple, warp: tl.tensor, CLUSTER: tl.constexpr, WARPS: tl.constexpr, PDL_EARLY: tl.constexpr) -> None:
     """After the barriers are set up: show them to all, then wait for the kernel before.
 
-    With `HASTENS` the next kernel may start early; one of many blocks would crowd onto the idle multiprocessors.
+    With `PDL_EARLY` the next kernel may start early; one of many blocks would crowd onto the idle multiprocessors.
     """
     if warp == 1:
         for i in tl.static_range(len(maps)):
-            t.effect("prefetch.tensormap [{0}];", maps[i])
-    t.effect("fence.mbarrier_init.release.cluster;")
+            ptx.effect("prefetch.tensormap [{0}];", maps[i])
+    ptx.effect("fence.mbarrier_init.release.cluster;")
     if CLUSTER > 1:
-        t.effect("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+        ptx.effect("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
     else:
-        t.sync(0, 32 * WARPS)
-    if HASTENS:
-        t.grid_wait()
+        ptx.sync(0, 32 * WARPS)
+    if PDL_EARLY:
+        ptx.pdl_wait()
     else:
-        t.effect("griddepcontrol.wait;")
+        ptx.effect("griddepcontrol.wait;")
 
 
 @gluon.jit
@@ -77,8 +77,8 @@ def advanced(ring: Ring, STAGES: tl.constexpr) -> Ring:
 def claim(ring: Ring, nbytes: tl.tensor, announces: tl.tensor) -> tl.tensor:
     """Wait until the next stage is empty, and give the barrier on which its `nbytes` of copies must land."""
     full = ring.barriers + 16 * ring.index
-    t.barrier_wait(full + 8, ring.parity ^ 1)
-    t.barrier_expect(full, nbytes, announces)
+    ptx.barrier_wait(full + 8, ring.parity ^ 1)
+    ptx.barrier_expect(full, nbytes, announces)
     return full
 
 
@@ -86,7 +86,7 @@ def claim(ring: Ring, nbytes: tl.tensor, announces: tl.tensor) -> tl.tensor:
 def await_full(ring: Ring) -> tl.tensor:
     """Wait until the next stage is full, and give the barrier at which to hand it back."""
     full = ring.barriers + 16 * ring.index
-    t.barrier_wait(full, ring.parity)
+    ptx.barrier_wait(full, ring.parity)
     return full + 8
 
 

@@ -6,8 +6,8 @@ Results leave this way, and a residual that lies as the result does arrives this
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..epilogue import Strided, address
+from ..common import ptx
+from ..common.epilogue import Strided, address
 from .ring import swizzled
 
 
@@ -15,16 +15,16 @@ from .ring import swizzled
 def meet(crew: tl.tuple, K: tl.constexpr) -> None:
     """The threads that share a staging buffer: a warp has rows of its own, but columns take the warpgroup."""
     if K.drain.across:
-        t.sync(1 + crew.consumer, 128)
+        ptx.sync(1 + crew.consumer, 128)
     else:
-        t.effect("bar.warp.sync -1;")
+        ptx.effect("bar.warp.sync -1;")
 
 
 @gluon.jit
 def vacated(crew: tl.tuple, TURN: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     """The buffer for a tile's chunk number `TURN`, once what it held has been read."""
     if K.drain.bulk and (TURN == 0 or K.drain.buffers <= TURN):
-        t.stores_wait(0 if TURN == 0 else K.drain.buffers - 1)
+        ptx.stores_wait(0 if TURN == 0 else K.drain.buffers - 1)
     meet(crew, K)
     return crew.staging + TURN % K.drain.buffers * K.drain.buffer_bytes
 
@@ -39,7 +39,7 @@ def stage(pairs: tl.tuple, buffer: tl.tensor, crew: tl.tuple, K: tl.constexpr) -
             offset = swizzled(
                 (16 * crew.warp + half * 8 + line) * 2 * K.drain.chunk + (block + i // 2) * 16, 2 * K.drain.chunk
             )
-        t.store_matrices(buffer + offset, t.part(pairs, i, 4), K.drain.across)
+        ptx.store_matrices(buffer + offset, ptx.part(pairs, i, 4), K.drain.across)
 
 
 @gluon.jit
@@ -52,8 +52,8 @@ def unstaged(buffer: tl.tensor, crew: tl.tuple, WIDTH: tl.constexpr, K: tl.const
         else:
             offset = swizzled((16 * crew.warp + line) * 2 * K.drain.chunk + i // 2 * 16 + byte, 2 * K.drain.chunk)
             offset += i % 2 * 16 * K.drain.chunk
-        pairs = pairs + t.load_shared(buffer + offset, 4)
-    return t.transposed(pairs) if K.drain.across else pairs
+        pairs = pairs + ptx.load_shared(buffer + offset, 4)
+    return ptx.transposed(pairs) if K.drain.across else pairs
 
 
 @gluon.jit
@@ -84,9 +84,9 @@ def move(
             exists = exists & (spot < WIDTH) & (line < 16)
             offset = swizzled((row * K.drain.chunk + spot) * 2, 2 * K.drain.chunk)
         if IN:
-            t.copy_in(buffer + offset, address(view, index), 2 * K.drain.vector, exists)
+            ptx.copy_in(buffer + offset, address(view, index), 2 * K.drain.vector, exists)
         else:
-            t.store(address(view, index), t.load_shared(buffer + offset, 2 * K.drain.vector), exists)
+            ptx.store(address(view, index), ptx.load_shared(buffer + offset, 2 * K.drain.vector), exists)
 
 
 @gluon.jit
@@ -103,9 +103,9 @@ def fetched(
     """The view's value for each of a chunk's sums."""
     buffer = vacated(crew, TURN, K)
     move(buffer, view, where, crew, START, WIDTH, True, K, PLACE)
-    t.effect("cp.async.wait_all;")
+    ptx.effect("cp.async.wait_all;")
     meet(crew, K)
-    return t.widened(unstaged(buffer, crew, WIDTH, K), view.pointer.dtype.element_ty)
+    return ptx.widened(unstaged(buffer, crew, WIDTH, K), view.pointer.dtype.element_ty)
 
 
 @gluon.jit
@@ -118,4 +118,4 @@ def prefetch(view: Strided, where: tl.tuple, crew: tl.tuple, K: tl.constexpr, PL
         row, column = (request // COLUMNS).to(tl.int32), (request % COLUMNS).to(tl.int32)
         row, column = (32 * row, column) if K.drain.across else (row, 32 * column)
         index, exists = PLACE(where.work, where.tile, where.row + row, column & ~7, column & 7, K)
-        t.effect("@{1} prefetch.global.L2 [{0}];", address(view, index), exists & (row < 64 * K.tiles))
+        ptx.effect("@{1} prefetch.global.L2 [{0}];", address(view, index), exists & (row < 64 * K.tiles))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import threads as t
-from ..portable.tiles import divide
+from ..common import ptx
+from ..common.integers import divide
 from .ring import swizzled
 
 
@@ -54,7 +54,7 @@ class Turns(NamedTuple):
 def blank(COLUMNS: tl.constexpr, K: tl.constexpr) -> Tally:
     count, chunks = 0, ()
     for _ in tl.static_range(0, COLUMNS, tl.constexpr(K.drain.chunk)):
-        chunks = chunks + (t.filled(4, 0.0),)
+        chunks = chunks + (ptx.filled(4, 0.0),)
     return Tally(count, chunks)
 
 
@@ -62,10 +62,10 @@ def blank(COLUMNS: tl.constexpr, K: tl.constexpr) -> Tally:
 def admit(count: tl.tensor, where: tl.tuple, crew: tl.tuple, K: tl.constexpr, PLACE: tl.constexpr) -> tl.tuple:
     """The new count and the `Rows`. The lanes that a narrow chunk leaves over take turns at the rows."""
     _, exists = PLACE(where.work, where.tile, where.row + 16 * crew.warp + (crew.lane & 15), 0, crew.lane * 0, K)
-    present = t.instruction("vote.sync.ballot.b32 {0}, {1}, -1;", tl.int32, exists)
+    present = ptx.instruction("vote.sync.ballot.b32 {0}, {1}, -1;", tl.int32, exists)
     present = (present >> (crew.lane // (K.drain.chunk // 2))) & (0xFFFF // ((1 << 64 // K.drain.chunk) - 1))
-    total = count + t.instruction("popc.b32 {0}, {1};", tl.int32, present)
-    share = t.instruction("rcp.approx.ftz.f32 {0}, {1};", tl.float32, tl.maximum(total, 1).to(tl.float32))
+    total = count + ptx.instruction("popc.b32 {0}, {1};", tl.int32, present)
+    share = ptx.instruction("rcp.approx.ftz.f32 {0}, {1};", tl.float32, tl.maximum(total, 1).to(tl.float32))
     return total, Rows(present, (count == 0) & ((present & 1) != 0), share)
 
 
@@ -89,7 +89,7 @@ def counted(
     buffer += 32 * K.drain.chunk * crew.warp
     left, right = (), ()
     for i in tl.static_range(tl.constexpr(K.drain.chunk // 4)):
-        pair = t.widened(t.load_shared(buffer + swizzled(128 * i + 4 * crew.lane, 2 * K.drain.chunk), 4), KIND)
+        pair = ptx.widened(ptx.load_shared(buffer + swizzled(128 * i + 4 * crew.lane, 2 * K.drain.chunk), 4), KIND)
         left, right = left + (pair[0],), right + (pair[1],)
     return _merged(chunk[0], chunk[1], left, rows) + _merged(chunk[2], chunk[3], right, rows)
 
@@ -115,7 +115,7 @@ def enter(
         for j in tl.static_range(2):
             numbers = count, tally.chunks[i][2 * j], tally.chunks[i][2 * j + 1], count
             wanted = (column < COLUMNS) & (index[5] < ledger.channels)
-            t.store(ledger.pieces + 4 * ((index[5] + j) * ledger.pitch + piece), numbers, wanted)
+            ptx.store(ledger.pieces + 4 * ((index[5] + j) * ledger.pitch + piece), numbers, wanted)
 
 
 @gluon.jit

@@ -16,11 +16,10 @@ from triton.experimental import gluon
 from ....planning import Planner, Schedule
 from ....planning.correlation import Correlation, correlation, side_by_side
 from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary, total
-from .. import threads as t
+from ..common import ptx
+from ..common.integers import divide, divisor
 from ..device import Gpu
-from ..launch import Const, TensorMap
-from ..portable.tiles import divide
-from ..portable.tiling import divisor
+from ..jit.launch import Const, TensorMap
 from . import im2col
 from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, divisors, land, phased_spots, position, spots
@@ -138,7 +137,7 @@ def load(
             tap += taps[i] * (work.taps[i].step * work.taps[i].pitch)
         for i in tl.static_range(tl.constexpr(P.pieces)):
             a = stage + i * P.piece_bytes
-            t.tma_load(maps[2 * i], at + (tile.group * work.channels + channel,), a, barrier, offsets)
+            ptx.tma_load(maps[2 * i], at + (tile.group * work.channels + channel,), a, barrier, offsets)
             b, outer = a + P.a.nbytes, (tile.group, tap)
             load_matrix(maps[2 * i + 1], outer, tile.column, channel, b, barrier, loader.rank, P, 1)
         carry, following = 1, ()
@@ -184,7 +183,7 @@ class Correlating(Client):
         self.filters, self.transposed = self._filters(planner)
         self.groups, _, self.columns, self.c = self.filters[0].shape
         overhangs = self.groups > 1 and self.c * self.sources[0].itemsize % STEP != 0
-        self.promotes, self.suspect = self.pieces == 3, self.pieces > 1 or overhangs or (abreast and form.sparse)
+        self.promotes, self.flags_nans = self.pieces == 3, self.pieces > 1 or overhangs or (abreast and form.sparse)
         self.rows = problem.batch * math.prod(window.positions for window in form.windows)
         self.order = (0, 1, 5, 2, 3, 4) if form.interleaved else self.order
         self.why = "TMA gathers each tap of a tile's windows for wgmma"

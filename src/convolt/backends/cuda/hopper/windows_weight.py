@@ -13,11 +13,10 @@ from triton.experimental import gluon
 from ....planning import Planner, Schedule
 from ....planning.correlation import Window
 from ....problem import Conv, Epilogue, View, cdiv
-from .. import threads as t
+from ..common import ptx
+from ..common.integers import divide, divisor
 from ..device import Gpu
-from ..launch import TensorMap
-from ..portable.tiles import divide
-from ..portable.tiling import divisor
+from ..jit.launch import TensorMap
 from . import im2col
 from .clients import Client, Design, matrix_map, matrix_side
 from .columns import Spots, divisors, land, position, spots
@@ -82,7 +81,7 @@ def load(
             a = stage + piece * P.piece_bytes
             for i in tl.static_range(len(slabs)):
                 to = a + (i * P.producers + loader.warp) * P.a.slab_stride
-                t.tma_load(maps[2 * piece], at + (slabs[i][0],), to, barrier, slabs[i][1])
+                ptx.tma_load(maps[2 * piece], at + (slabs[i][0],), to, barrier, slabs[i][1])
             if loader.warp == P.producers - 1:
                 b, group = a + P.a.nbytes, (tile.group,)
                 load_matrix(maps[2 * piece + 1], group, tile.column, flat, b, barrier, loader.rank, P, 1)
@@ -110,7 +109,7 @@ class Summing(Client):
         self.windows = [Window(*axis) for axis in problem.axes]
         self.result, self.epilogue = _by_taps(problem.w), problem.epilogue.map(_by_taps)
         self.pieces = pieces_for(problem, transposed=True)
-        self.promotes, self.suspect = self.pieces == 3, self.pieces > 1
+        self.promotes, self.flags_nans = self.pieces == 3, self.pieces > 1
         self.sources, self.before = prepared(problem.x.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
         y = problem.y.permute(0, 2, 3, 4, 1)
         gradients, copies = prepared(y, range(5), self.pieces, planner, in_place=y.merge(0, 4) is not None)

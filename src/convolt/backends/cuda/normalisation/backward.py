@@ -13,9 +13,9 @@ import triton.language as tl
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Gather, temporary
 from ....problem.normalisation import NormalisationGradient
+from ..common.pdl import pdl_wait
 from ..device import Gpu
-from ..launch import LAUNCH_COST, Written
-from ..portable.tiles import follow
+from ..jit.launch import LAUNCH_COST, Written
 from .forward import BLOCK
 from .sweeps import (
     DEPTH,
@@ -68,10 +68,10 @@ def _recomputed(x: tl.tensor, dy: tl.tensor, terms: Terms, how: Affine) -> tl.tu
 
 @triton.jit
 def partial_gradients(
-    x: tl.tensor, dy: tl.tensor, how: Affine, sums: tl.tuple, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr
+    x: tl.tensor, dy: tl.tensor, how: Affine, sums: tl.tuple, sweep: Sweep, TILE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """The sums of g and of g * n over a block's share of each channel. Threads meet only at the end."""
-    mine, terms = opening(how, sweep, TILE, WAITS)
+    mine, terms = opening(how, sweep, TILE, PDL)
     plain = tl.full((TILE[0], TILE[1]), 0, tl.float32)
     weighted = tl.full((TILE[0], TILE[1]), 0, tl.float32)
     for step in range(mine.first, mine.last):
@@ -107,12 +107,12 @@ def combine_gradients(
     dshift: tl.tensor,
     zeros: tl.tensor,
     size: tl.tensor,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A block for each set, and after them one for each channel's parameters. A cancelled bias gets `zeros`."""
     which = tl.program_id(0)
     channel = which - by_set.rows * by_set.groups
-    follow(WAITS)
+    pdl_wait(PDL)
     if channel < 0:
         plain, weighted = _totals(sums, by_set, which, scale)
         tl.store(means + 2 * which.to(tl.int64), plain / size)
@@ -137,13 +137,13 @@ def input_gradient(
     totals: tl.tensor,
     sweep: Sweep,
     TILE: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Everything that depends on the channel alone is multiplied out first, which leaves two multiply-adds.
 
     The `totals` of a block's share of dx, if wanted, are parts of the bias gradient.
     """
-    mine, terms = opening(how, sweep, TILE, WAITS)
+    mine, terms = opening(how, sweep, TILE, PDL)
     plain, weighted = of_sets(means, sweep, mine, TILE)
     level, tilt = -plain * terms.inverse, -weighted * terms.inverse * terms.inverse
     total = tl.full((TILE[0], TILE[1]), 0, tl.float32)

@@ -9,9 +9,9 @@ import triton.language as tl
 from ....planning import Algorithm, Planner, Schedule
 from ....problem import cdiv
 from ....problem.normalisation import Folding
+from ..common.pdl import pdl_wait
 from ..device import Gpu
-from ..launch import LAUNCH_COST, Written
-from ..portable.tiles import follow
+from ..jit.launch import LAUNCH_COST, Written
 from .sweeps import launch, parameter
 
 BLOCK = tl.constexpr(1024)
@@ -30,7 +30,7 @@ def fold(
     length: tl.tensor,
     inner: tl.tensor,
     eps: tl.tensor,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A block scales and casts a piece of one output channel's `length` weights. One launch replaces eight of torch.
 
@@ -38,7 +38,7 @@ def fold(
     """
     pieces = tl.cdiv(length, BLOCK)
     k, i = tl.program_id(0) // pieces, tl.program_id(0) % pieces * BLOCK + tl.arange(0, BLOCK)
-    follow(WAITS)
+    pdl_wait(PDL)
     gain = parameter(scale, k, k >= 0, 1) / tl.sqrt_rn(parameter(variance, k, k >= 0, 0) + eps)
     start, old = k.to(tl.int64) * length, i if inner is None else i % inner * (length // inner) + i // inner
     tl.store(new_weight + start + i, tl.load(weight + start + old, i < length, 0.0).to(tl.float32) * gain, i < length)

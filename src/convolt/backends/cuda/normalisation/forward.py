@@ -14,10 +14,10 @@ import triton.language as tl
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import View
 from ....problem.normalisation import Normalisation
+from ..common.epilogue import activate
+from ..common.pdl import pdl_wait
 from ..device import Gpu
-from ..epilogue import activate
-from ..launch import LAUNCH_COST, Written
-from ..portable.tiles import follow
+from ..jit.launch import LAUNCH_COST, Written
 from .sweeps import DEPTH, Affine, Crossing, Sweep, Table, affine, launch, load, locate, members, opening, share
 
 BLOCK = tl.constexpr(512)  # partial results that a block combines at once
@@ -35,10 +35,10 @@ class Running(NamedTuple):
 
 
 @triton.jit
-def partial_statistics(x: tl.tensor, pieces: tl.tensor, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> None:
+def partial_statistics(x: tl.tensor, pieces: tl.tensor, sweep: Sweep, TILE: tl.constexpr, PDL: tl.constexpr) -> None:
     """Each thread sums its own elements, less the mean of the block's first tile: a large mean cancels before the
     squares are taken. Threads meet only at the start and the end."""
-    mine = share(sweep, TILE, WAITS)
+    mine = share(sweep, TILE, PDL)
     offsets, masks, count = locate(sweep, mine, mine.first, TILE)
     sample = tl.load(x + offsets[0], masks[0], 0.0).to(tl.float32)
     pivot = tl.sum(sample, 1, keep_dims=True) / tl.minimum(count, TILE[1])
@@ -75,11 +75,11 @@ def _track(running: Running, channel: tl.tensor, mean: tl.tensor, variance: tl.t
 
 @triton.jit
 def combine_statistics(
-    pieces: tl.tensor, table: Table, moments: tl.tensor, running: Running, eps: tl.tensor, WAITS: tl.constexpr
+    pieces: tl.tensor, table: Table, moments: tl.tensor, running: Running, eps: tl.tensor, PDL: tl.constexpr
 ) -> None:
     """A block for each set, in float64 and in a fixed order."""
     which = tl.program_id(0)
-    follow(WAITS)
+    pdl_wait(PDL)
     pivot = tl.load(pieces + 4 * members(table, which, 0)[1] + 1).to(tl.float64)
     counts = tl.zeros((BLOCK,), tl.float64)
     sums = tl.zeros((BLOCK,), tl.float64)
@@ -103,10 +103,10 @@ def combine_statistics(
 
 @triton.jit
 def normalise(
-    x: tl.tensor, y: tl.tensor, how: Affine, batches: tl.tensor, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr
+    x: tl.tensor, y: tl.tensor, how: Affine, batches: tl.tensor, sweep: Sweep, TILE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """It counts the batch too, now that the kernel before has finished with the count."""
-    mine, terms = opening(how, sweep, TILE, WAITS)
+    mine, terms = opening(how, sweep, TILE, PDL)
     for step in range(mine.first, mine.last):
         tiles = load(x, locate(sweep, mine, step, TILE))
         offsets, masks, _count = locate(sweep, mine, step, TILE, True)

@@ -14,9 +14,9 @@ import triton.language as tl
 
 from ....problem import Activation, View, cdiv, temporary
 from ....problem.normalisation import Sets
+from ..common.pdl import pdl_wait
 from ..device import Gpu
-from ..launch import Const, Launch
-from ..portable.tiles import follow
+from ..jit.launch import Const, Launch
 
 DEPTH = tl.constexpr(4)
 THREADS = 128
@@ -127,8 +127,8 @@ class Crossing:
 
 
 def launch(kernel: Any, blocks: int, gpu: Gpu, registers: int | None = None, **arguments: Any) -> Launch:
-    waits = gpu.sm >= 90
-    return Launch(kernel, (blocks,), arguments | {"WAITS": waits}, THREADS // 32, registers=registers, waits=waits)
+    pdl = gpu.sm >= 90
+    return Launch(kernel, (blocks,), arguments | {"PDL": pdl}, THREADS // 32, registers=registers, pdl=pdl)
 
 
 class Share(NamedTuple):
@@ -154,7 +154,7 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def share(sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> Share:
+def share(sweep: Sweep, TILE: tl.constexpr, PDL: tl.constexpr) -> Share:
     """Every sweep starts with this, which also waits for the kernel before."""
     block = tl.num_programs(0) - 1 - tl.program_id(0) if sweep.backwards else tl.program_id(0)
     rest = block // sweep.across
@@ -162,7 +162,7 @@ def share(sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> Share:
     row, part = rest // sweep.parts, rest % sweep.parts
     slot = (c.to(tl.int64) * sweep.rows + row) * sweep.parts + part
     last = tl.minimum((part + 1) * sweep.steps, sweep.samples * sweep.along)
-    follow(WAITS)
+    pdl_wait(PDL)
     return Share(c, c < sweep.channels * TILE[2], row, slot, part * sweep.steps, last)
 
 
@@ -209,9 +209,9 @@ def of_sets(pairs: tl.tensor, sweep: Sweep, mine: Share, TILE: tl.constexpr) -> 
 
 
 @triton.jit
-def opening(how: Affine, sweep: Sweep, TILE: tl.constexpr, WAITS: tl.constexpr) -> tl.tuple:
+def opening(how: Affine, sweep: Sweep, TILE: tl.constexpr, PDL: tl.constexpr) -> tl.tuple:
     """A block's `Share` and its `Terms`. The mean is not folded into the bias, so nothing is lost when it is large."""
-    mine = share(sweep, TILE, WAITS)
+    mine = share(sweep, TILE, PDL)
     mean, inverse = of_sets(how.moments, sweep, mine, TILE)
     scale, shift = parameter(how.scale, mine.c, mine.real, 1), parameter(how.shift, mine.c, mine.real, 0)
     return mine, Terms(mean, inverse, inverse * scale, shift)

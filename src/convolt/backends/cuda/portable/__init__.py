@@ -2,6 +2,6 @@
 
 from .gathers import DIRECT, GATHER
 from .matrices import FLAT, GEMM, IMPLICIT_GEMM
-from .summed_copy import SUMMED_COPY
+from .summed_copy_plan import SUMMED_COPY
 
 ALGORITHMS = (GATHER, SUMMED_COPY, GEMM, *IMPLICIT_GEMM, *FLAT, *DIRECT)

@@ -7,11 +7,11 @@ from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Conv, Gather, Gemm, View, temporary
 from ....problem.views import ALIGNMENT, Shape
 from ..categories import category
+from ..common.iteration_space import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, nest_of
+from ..common.tile_plan import DEPTH, ROWS
 from ..device import Gpu
-from .contractions import Contraction, arithmetic
 from .gathers import usually
-from .nests import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, nest_of
-from .tiling import DEPTH, ROWS
+from .product_plan import Contraction, arithmetic
 
 FIXED_WINDOW = 2048  # longer windows may be whole images, whose sizes must not be compiled in
 WORTH_PACKING = 256  # positions that share the filter

@@ -11,23 +11,14 @@ from typing import Any, NamedTuple
 
 from ....problem import View, cdiv, gcd
 from ....problem.views import ALIGNMENT, Shape
-from ..epilogue import Finish, finishing
-from ..launch import Const, Wide, Written
-from .nests import Bound, Nest, Operand, extremes
+from ..jit.launch import Const, Wide, Written
+from .epilogue import EpilogueParams, epilogue_params
+from .integers import NARROW, Divisor, divisor, integer
+from .iteration_space import Bound, Nest, Operand, extremes
 
-NARROW = 2**30  # indices and offsets below this take 32 bits, with room for a tile's overhang
 MASK_BITS = 31
 MODES = ("zeros", "reflect", "replicate", "circular")
 BATCH, ROWS, COLUMNS, DEPTH = range(4)  # the sides of every kernel's tiles; a block has one batch index
-
-
-class Divisor(NamedTuple):
-    """n // size = (the high word of n * magic + n) >> shift. Unless it `multiplies`, the kernel divides."""
-
-    size: Any
-    magic: Any = Const(0)
-    shift: Any = Const(0)
-    multiplies: Const = Const(False)
 
 
 class Walk(NamedTuple):
@@ -92,24 +83,9 @@ class Output(NamedTuple):
     result: Access
     bias: Access | None
     residual: Access | None
-    how: Finish
+    epilogue: EpilogueParams
     pitch: Any
     partial: Const
-
-
-def divisor(size: int) -> Divisor:
-    shift = (size - 1).bit_length()
-    magic = (2**32 * (2**shift - size)) // size + 1
-    return Divisor(size, (magic + 2**31) % 2**32 - 2**31, shift, Const(True))
-
-
-def power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def integer(value: int, reach: int | None = None) -> int:
-    """A run-time argument, in 64 bits if what it helps to compute reaches that far."""
-    return Wide(value) if abs(value if reach is None else reach) >= NARROW else value
 
 
 class Tiling:
@@ -257,6 +233,6 @@ class Tiling:
 
         epilogue = self.nest.epilogue
         result = self.access(self.result, self.result_lanes)._replace(pointer=Written(partials or self.nest.result))
-        how = finishing(epilogue._replace(bias=None, residual=None), self.nest.dtype)
+        params = epilogue_params(epilogue._replace(bias=None, residual=None), self.nest.dtype)
         pitch = integer(partials.strides[-1], partials.size) if partials else Const(0)
-        return Output(result, read(epilogue.bias), read(epilogue.residual), how, pitch, Const(bool(partials)))
+        return Output(result, read(epilogue.bias), read(epilogue.residual), params, pitch, Const(bool(partials)))

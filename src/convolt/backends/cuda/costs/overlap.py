@@ -1,6 +1,6 @@
 """How the times of activities that run at once add up, for the cost models."""
 
-from ...problem import total
+from ....problem import total
 
 
 def blended(power: float, *times: float) -> float:

@@ -7,9 +7,9 @@ from typing import Protocol, TypeVar
 from ....planning import Planner
 from ....problem import total
 from ..device import Gpu
-from ..launch import LAUNCH_COST
-from .nests import Operand
-from .tiling import DEPTH, Tiling
+from ..jit.launch import LAUNCH_COST
+from .iteration_space import Operand
+from .tile_plan import DEPTH, Tiling
 
 ISSUE_RATE = 0.13e6  # instructions that a multiprocessor gets through in a microsecond, on integer-heavy code
 BLOCK_START = 128 * 80  # instructions in which a block finds its coordinates

@@ -3,19 +3,12 @@
 import triton
 import triton.language as tl
 
-from ....planning import Schedule
-from ....problem import Conv, Gemm, View
-from ..device import Gpu
-from ..launch import LAUNCH_COST, Launch
-from . import costs
-from .gathers import Sum
-from .nests import nest_of
-from .sums import summed
-from .tiles import finished, follow, load, outline, store
-from .tiling import Access, Order, Output
+from .gather_kernel import summed
+from .pdl import pdl_wait
+from .tile_kernel import finished, load, outline, store
+from .tile_plan import Access, Order, Output
 
 FLAGS = tl.constexpr(2048)  # that a block reads at once
-WARPS = 8
 
 
 @triton.jit
@@ -40,11 +33,11 @@ def recompute(
     flag_count: tl.tensor,
     TILE: tl.constexpr,
     SUM: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Every block reads the flags, and leaves if none is set. Otherwise it takes its share of the result's tiles,
     scans them TILE[2] at a time, and sums those that hold a NaN again with plain multiply-adds."""
-    follow(WAITS)
+    pdl_wait(PDL)
     if flags is not None:
         seen = tl.zeros((FLAGS,), tl.int32)
         for start in range(0, flag_count, FLAGS):
@@ -62,18 +55,3 @@ def recompute(
                 if _any(_nan(before)):
                     total = summed(a, b, walks, rows, columns, 0, tl.cdiv(walks[2].length, TILE[2]), TILE, SUM)
                     store(tl.where(_nan(before), finished(total, output, at), before), output, at)
-
-
-def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
-    """One launch, with no workspace, that recomputes exactly those elements of the result that are NaN.
-
-    It does nothing if all the `flags`, a contiguous int32 vector, are zero. Without flags it always reads the result.
-    """
-    tiled = Sum(nest_of(problem), gpu)
-    tile = min((tile for tile in tiled.tiles() if tile.splits == 1), key=tiled.cost)
-    arguments = tiled.arguments(tile, tiled.tiling)
-    arguments |= {"tiles": tiled.blocks(tile), "flags": flags, "flag_count": flags and flags.size}
-    grid = (min(tiled.blocks(tile), gpu.multiprocessors),)
-    launch = Launch(recompute, grid, arguments, WARPS, waits=arguments["WAITS"])
-    rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
-    return Schedule((launch,), LAUNCH_COST / 2 + rounds * costs.LATENCY)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...problem import Epilogue, View
-from .launch import Const, Wide, Written
+from ....problem import Epilogue, View
+from ..jit.launch import Const, Wide, Written
 
 
 class Strided(NamedTuple):
@@ -18,7 +18,7 @@ class Strided(NamedTuple):
     strides: tuple[Any, ...]
 
 
-class Finish(NamedTuple):
+class EpilogueParams(NamedTuple):
     """A kernel argument: an `Epilogue`. Whatever is absent is None and costs nothing."""
 
     bias: Strided | None
@@ -46,11 +46,11 @@ def _scalar(value: float, exact: bool) -> Any:
     return Wide(*struct.unpack("q", struct.pack("d", value))) if exact else float(value)
 
 
-def finishing(epilogue: Epilogue, dtype: str, cut: Callable[[View], View] = lambda view: view) -> Finish:
+def epilogue_params(epilogue: Epilogue, dtype: str, cut: Callable[[View], View] = lambda view: view) -> EpilogueParams:
     """For operands of `dtype`. `cut` turns a view of the result's shape into one over the kernel's coordinates."""
     bias, residual, activation, alpha, beta = epilogue.map(cut)
     exact = dtype == "float64"
-    return Finish(
+    return EpilogueParams(
         bias and strided(bias),
         residual and strided(residual),
         None if isinstance(alpha, View) or alpha == 1 else _scalar(alpha, exact),
@@ -104,30 +104,30 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def combine(total: tl.tensor, how: tl.tuple, bias: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    """Apply a `Finish` to sums, given the values of its bias and residual, or None."""
-    if how.alpha is not None:
-        total *= _number(how.alpha)
-    if how.scale is not None:
-        total *= tl.load(how.scale).to(total.dtype)
+def combine(total: tl.tensor, epilogue: tl.tuple, bias: tl.tensor, residual: tl.tensor) -> tl.tensor:
+    """Apply an `EpilogueParams` to sums, given the values of its bias and residual, or None."""
+    if epilogue.alpha is not None:
+        total *= _number(epilogue.alpha)
+    if epilogue.scale is not None:
+        total *= tl.load(epilogue.scale).to(total.dtype)
     if bias is not None:
         total += bias.to(total.dtype)
     if residual is not None:
         residual = residual.to(total.dtype)
-        if how.beta is not None:
-            residual *= _number(how.beta)
+        if epilogue.beta is not None:
+            residual *= _number(epilogue.beta)
         total += residual
-    if how.activation is not None:
-        total = activate(total, how.activation, how.slope)
+    if epilogue.activation is not None:
+        total = activate(total, epilogue.activation, epilogue.slope)
     return total
 
 
 @triton.jit
-def finish(total: tl.tensor, how: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """Apply a `Finish` to sums at these coordinates; the caller rounds and stores."""
+def finish(total: tl.tensor, epilogue: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """Apply an `EpilogueParams` to sums at these coordinates; the caller rounds and stores."""
     return combine(
         total,
-        how,
-        None if how.bias is None else tl.load(address(how.bias, index), mask, 0),
-        None if how.residual is None else tl.load(address(how.residual, index), mask, 0),
+        epilogue,
+        None if epilogue.bias is None else tl.load(address(epilogue.bias, index), mask, 0),
+        None if epilogue.residual is None else tl.load(address(epilogue.residual, index), mask, 0),
     )

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from .tiles import finished, follow, load, locate, outline, place, store
-from .tiling import Access, Order, Output
+from .pdl import pdl_wait
+from .tile_kernel import finished, load, locate, outline, place, store
+from .tile_plan import Access, Order, Output
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def gather(
     steps: tl.tensor,
     TILE: tl.constexpr,
     SUM: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A block writes one tile of rows by columns. Loads run along the source's contiguous side and stores along the
     result's, so a change of layout passes through shared memory and both ends are coalesced.
@@ -58,7 +59,7 @@ def gather(
     """
     rows, columns = outline(walks, tl.program_id(0), order, TILE)
     at = (0, rows, columns)
-    follow(WAITS)
+    pdl_wait(PDL)
     if a is None:
         total = tl.full((TILE[0], TILE[1]), 0, SUM)
     elif steps is None:

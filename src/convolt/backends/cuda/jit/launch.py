@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from triton import JITFunction
 
-from ...problem import Buffer, View
-from ...problem.symbols import Symbol, apply
+from ....problem import Buffer, View
+from ....problem.symbols import Symbol, apply
 
 LAUNCH_COST = 2.0  # microseconds that one more kernel adds
 
@@ -109,8 +109,8 @@ class Launch:
     A `View` or `Written` becomes a pointer, known to be 16-byte aligned where it is. An int takes 32 bits unless
     it is `Wide` or too large, and a float is a float32; the compiler learns nothing of their values. Tuples,
     named or not, may nest. None, a `Const`, and parameters annotated `tl.constexpr` are compile-time.
-    `shared` is the shared memory that a thread-level kernel manages itself. A kernel that `waits` calls
-    `grid_wait` before it touches global memory, so that it can start while the one before is still running.
+    `shared` is the shared memory that a thread-level kernel manages itself. A kernel launched with `pdl` calls
+    `pdl_wait` before it touches global memory, so that it can start while the one before is still running.
     """
 
     kernel: Any
@@ -121,7 +121,7 @@ class Launch:
     registers: int | None = None
     shared: int = 0
     cluster: int = 1
-    waits: bool = False
+    pdl: bool = False
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         """Each argument outside any tuple, with its path; compile-time ones as `Const`."""

@@ -8,30 +8,12 @@ Addresses and bounds are sums of one term for each side, so nearly all index ari
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..epilogue import combine
-from .tiling import MODES
+from .epilogue import combine
+from .integers import divide
+from .tile_plan import MODES
 
 ZEROS, REFLECT, REPLICATE, CIRCULAR = map(tl.constexpr, range(len(MODES)))
-
-
-@triton.jit
-def follow(WAITS: tl.constexpr) -> None:
-    """Wait for the kernel before, then let the next one start its own wait."""
-    if WAITS:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
-    if not by.multiplies:
-        quotient = n // by.size
-    else:
-        unsigned = tl.cast(n, tl.uint32)
-        quotient = ((tl.umulhi(unsigned, by.magic.to(tl.uint32)) + unsigned) >> by.shift.to(tl.uint32)).to(tl.int32)
-    return quotient, n - quotient * by.size
 
 
 @triton.jit
@@ -171,7 +153,7 @@ def finished(total: tl.tensor, output: tl.tuple, at: tl.tuple) -> tl.tensor:
     """A tile of rows by columns, through the epilogue and rounded."""
     bias = None if output.bias is None else load(output.bias, at, (0, -2, -1))
     residual = None if output.residual is None else load(output.residual, at, (0, -2, -1))
-    return combine(total, output.how, bias, residual).to(output.result.pointer.dtype.element_ty)
+    return combine(total, output.epilogue, bias, residual).to(output.result.pointer.dtype.element_ty)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 from cuda.bindings import driver as cu
 
-from .device import Gpu
+from ..device import Gpu
 from .driver import aside, checked, side_stream
 
 
@@ -14,7 +14,7 @@ def _free(ordinal: int, address: int) -> None:
         checked(cu.cuMemFree(address))
 
 
-class Block:
+class DeviceBuffer:
     """Copies are ordered with kernels on `stream`. None of it disturbs a CUDA graph that is being captured."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:

@@ -9,13 +9,14 @@ import triton.language as tl
 from ....planning import Planner, Schedule
 from ....problem import ITEMSIZE, cdiv
 from ....problem.views import FLOAT8S, Shape
+from ..common import tile_costs as costs
+from ..common.gather_plan import finishing_with
+from ..common.integers import divisor, integer, power_of_two
+from ..common.iteration_space import Nest, Operand
+from ..common.tile_plan import BATCH, COLUMNS, DEPTH, ROWS, Access, Tiling
 from ..device import Gpu
-from ..launch import LAUNCH_COST, Launch
-from . import costs
-from .gathers import finishing_with
-from .nests import Nest, Operand
-from .products import product
-from .tiling import BATCH, COLUMNS, DEPTH, ROWS, Access, Tiling, divisor, integer, power_of_two
+from ..jit.launch import LAUNCH_COST, Launch
+from .product_kernel import product
 
 # Rows, columns and warps.
 SHAPES = (
@@ -240,7 +241,7 @@ class Contraction:
             "TILE": tile[:3],
             "HOW": (self.how.method, getattr(tl, self.how.dtype), *decoded),
             "INTERLEAVED": interleaved,
-            "WAITS": self.gpu.sm >= 90,
+            "PDL": self.gpu.sm >= 90,
         }
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
@@ -252,7 +253,7 @@ class Contraction:
                 text += f"; {tile.splits} partial sums, added in a fixed order"
             arguments = self._arguments(tile, tiling) | {"output": tiling.output(adding and adding.source)}
             grid = self.blocks(tile), tile.splits
-            launch = Launch(product, grid, arguments, tile.warps, tile.stages, waits=self.gpu.sm >= 90)
+            launch = Launch(product, grid, arguments, tile.warps, tile.stages, pdl=self.gpu.sm >= 90)
             route = planner.chose((tile.rows, tile.columns, tile.warps), tile[:-1])
             main = Schedule((launch,), self.cost(tile), text, tile._asdict(), route=route)
             yield finishing_with(adding, main, self.gpu)

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from .tiles import divide, finished, follow, load, locate, outline, place, store
-from .tiling import Access, Divisor, Order, Output
+from ..common.integers import Divisor, divide
+from ..common.pdl import pdl_wait
+from ..common.tile_kernel import finished, load, locate, outline, place, store
+from ..common.tile_plan import Access, Order, Output
 
 ROUNDS_TO_INFINITY = tl.constexpr(3.4e38)
 LIFT = tl.constexpr(1024.0)  # keeps the low parts of tiny numbers clear of underflow
@@ -83,7 +85,7 @@ def product(
     TILE: tl.constexpr,
     HOW: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    WAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A block keeps one tile of rows by columns in registers and streams `steps` tiles of both operands through
     shared memory, several in flight where they are aligned. Each element loaded serves a whole row or column.
@@ -97,7 +99,7 @@ def product(
     rows, columns = outline(walks, slow if INTERLEAVED else fast, order, TILE)
     at = (place(walks[3], fast if INTERLEAVED else slow, 0, 1), rows, columns)
     total = tl.full((TILE[0], TILE[1]), 0, tl.float64 if HOW[1] == tl.float64 else tl.float32)
-    follow(WAITS)
+    pdl_wait(PDL)
     if steps is None:
         for step in tl.static_range((walks[2].length + TILE[2] - 1) // TILE[2]):
             total = _step(total, a, b, at, walks[2], step, TILE[2], HOW)

@@ -8,9 +8,9 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ...errors import DeviceError
+from ....errors import DeviceError
+from ..device import TYPICAL, Gpu
 from .compiler import Binary
-from .device import TYPICAL, Gpu
 from .launch import TensorMap
 
 

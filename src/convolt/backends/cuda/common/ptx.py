@@ -107,7 +107,7 @@ def any_lane(flag: Value, _semantic: Any = None) -> Value:
 
 
 @builtin
-def grid_wait(_semantic: Any = None) -> None:
+def pdl_wait(_semantic: Any = None) -> None:
     """Wait for the kernel before this one, then let the next one start its own preamble (sm_90)."""
     _asm(_semantic, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ...errors import DeviceError
-from .. import Runner, Slots
+from ....errors import DeviceError
+from ... import Runner, Slots
+from ..device import Gpu
 from . import driver
 from .compiler import compiled, variant
-from .device import Gpu
 from .launch import Launch, TensorMap, view_of
 
 _functions: dict[tuple[str, int | None], tuple[Any, int]] = {}
@@ -29,14 +29,14 @@ def _function(launch: Launch, gpu: Gpu) -> tuple[Any, int]:
 
 
 @cache
-def _attributes(cluster: int, waits: bool) -> list[Any]:
+def _attributes(cluster: int, pdl: bool) -> list[Any]:
     attributes = []
     if cluster > 1:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-    if waits:
+    if pdl:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
@@ -48,7 +48,7 @@ def _configuration(launch: Launch, shared: int) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
     config.sharedMemBytes = shared
-    if attributes := _attributes(launch.cluster, launch.waits):
+    if attributes := _attributes(launch.cluster, launch.pdl):
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 

@@ -2,42 +2,15 @@
 
 from collections.abc import Iterator
 
-import triton
-import triton.language as tl
-
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Gather, SummedCopy, cdiv, temporary
+from ..common.gather_plan import Sum, Tile
+from ..common.integers import integer
+from ..common.iteration_space import nest_of
+from ..common.tile_plan import COLUMNS, ROWS
 from ..device import Gpu
-from ..launch import Launch, Written
-from .gathers import Sum, Tile
-from .nests import nest_of
-from .tiles import divide, follow, load, outline, store
-from .tiling import COLUMNS, ROWS, Access, Order, Output, integer
-
-
-@triton.jit
-def copy_and_sum(
-    a: Access,
-    output: Output,
-    walks: tl.tuple,
-    order: Order,
-    partials: tl.tensor,
-    pitch: tl.tensor,
-    TILE: tl.constexpr,
-    WAITS: tl.constexpr,
-) -> None:
-    """A block copies one tile, as `gather` does, and while the values are in registers sums each of its columns.
-
-    `partials` has a row, `pitch` long, for each row of tiles.
-    """
-    rows, columns = outline(walks, tl.program_id(0), order, TILE)
-    at = (0, rows, columns)
-    follow(WAITS)
-    values = load(a, at, (0, -2, -1), 6)
-    store(values, output, at)
-    slow, fast = divide(tl.program_id(0), order.across)
-    sums = tl.sum(values.to(partials.dtype.element_ty), 0, keep_dims=True)
-    tl.store(partials + (fast if order.down else slow) * pitch + columns[0][-1], sums, columns[1])
+from ..jit.launch import Launch, Written
+from .summed_copy_kernel import copy_and_sum
 
 
 def propose(problem: SummedCopy, planner: Planner[Gpu]) -> Iterator[Schedule]:
@@ -53,7 +26,7 @@ def propose(problem: SummedCopy, planner: Planner[Gpu]) -> Iterator[Schedule]:
     arguments = tiled.arguments(tile, tiled.tiling)
     arguments |= {"partials": Written(partials), "pitch": integer(columns, partials.size)}
     arguments = {name: arguments[name] for name in copy_and_sum.arg_names}
-    launch = Launch(copy_and_sum, (tiled.blocks(tile),), arguments, waits=arguments["WAITS"])
+    launch = Launch(copy_and_sum, (tiled.blocks(tile),), arguments, pdl=arguments["PDL"])
     main = Schedule((launch,), cost(tile), tiles=tile._asdict())
     yield chain(main, planner.beside(partials).best(Gather.copy(partials.swap(0, 1), problem.sums)), main=main)
 

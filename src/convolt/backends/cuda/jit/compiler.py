@@ -25,8 +25,8 @@ from triton.compiler.code_generator import ASTFunction
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from ...problem import View
-from ...settings import cache_folder
+from ....problem import View
+from ....settings import cache_folder
 from .launch import Const, Launch, TensorMap, Wide, text_of, view_of
 
 TYPES = {
@@ -39,7 +39,7 @@ TYPES = {
     "int32": "i32",
     "int64": "i64",
 }
-# Only the 128 bytes of the map matter to `threads.tensor_maps`; Triton adds a size and a stride, which go unread.
+# Only the 128 bytes of the map matter to `ptx.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
 _variants: dict[tuple[Any, ...], str] = {}
 ANNOUNCED = 5  # one compile in this many is logged
@@ -110,7 +110,7 @@ def _toolchain() -> bytes:
 
     Triton's own hash of a kernel misses the intrinsics, and varies with the kernels that a process met before.
     """
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(b"".join([triton.__version__.encode(), *sources])).digest()
 
 

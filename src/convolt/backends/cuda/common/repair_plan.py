@@ -1,0 +1,27 @@
+"""Plans the NaN repair that follows a kernel which multiplies by structural zeros."""
+
+from ....planning import Schedule
+from ....problem import Conv, Gemm, View
+from ..device import Gpu
+from ..jit.launch import LAUNCH_COST, Launch
+from . import tile_costs as costs
+from .gather_plan import Sum
+from .iteration_space import nest_of
+from .repair_kernel import recompute
+
+WARPS = 8
+
+
+def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
+    """One launch, with no workspace, that recomputes exactly those elements of the result that are NaN.
+
+    It does nothing if all the `flags`, a contiguous int32 vector, are zero. Without flags it always reads the result.
+    """
+    tiled = Sum(nest_of(problem), gpu)
+    tile = min((tile for tile in tiled.tiles() if tile.splits == 1), key=tiled.cost)
+    arguments = tiled.arguments(tile, tiled.tiling)
+    arguments |= {"tiles": tiled.blocks(tile), "flags": flags, "flag_count": flags and flags.size}
+    grid = (min(tiled.blocks(tile), gpu.multiprocessors),)
+    launch = Launch(recompute, grid, arguments, WARPS, pdl=arguments["PDL"])
+    rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
+    return Schedule((launch,), LAUNCH_COST / 2 + rounds * costs.LATENCY)
