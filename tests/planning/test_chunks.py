@@ -44,7 +44,7 @@ def within_limit(limit, problem, planner):
     """Solve with one algorithm only, which copies the larger operand first."""
 
     def copying(part, room):
-        name = "a" if isinstance(part, Gemm) else "y" if part.role == "data" else "x"
+        name = "a" if isinstance(part, Gemm) else "y" if part.role == "dgrad" else "x"
         copy = temporary("copy", getattr(part, name).shape, part.dtype)
         rest = replace(room.beside(copy), algorithms=planner.algorithms).without("chunks")
         main = rest.best(part._replace(**{name: copy}))

@@ -44,7 +44,7 @@ def test_single_elements_equal_the_reference():
         np.testing.assert_allclose(values, expected.ravel()[flat], rtol=1e-9, atol=1e-9, err_msg=str(task))
         assert (tolerance <= 4 * allowed.ravel()[flat]).all()
         kinds.add(getattr(part, "role", type(part).__name__))
-    assert kinds == {"forward", "data", "weight", "Gemm", "Gather"}
+    assert kinds == {"forward", "dgrad", "wgrad", "Gemm", "Gather"}
 
 
 @pytest.mark.parametrize("direction", ["fwd", "dgrad", "wgrad"])

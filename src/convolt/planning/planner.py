@@ -15,7 +15,7 @@ Route = frozenset[tuple[str, Hashable]]
 """The choices that led to a schedule, none of which names a size, each with the subject that it was made for."""
 
 WORTH_CUTTING = 0.85  # of the time of what does fit
-_TURNS = {"instead": 0, "always": 1, "asked": 1, "cramped": 2}
+_TURNS = {"instead": 0, "always": 1, "asked": 1, "over_workspace": 2}
 
 
 class Device(Protocol):
@@ -65,7 +65,7 @@ class Algorithm(NamedTuple):
     """`propose(problem, planner)` yields a schedule for each way in which it can solve a problem of type `serves`.
 
     A rewrite (`wraps`) turns the problem into others for the planner, and bears the name of what solves those.
-    `when` is "always"; "asked", by name only; "cramped", only if the workspace limit ruled something out; or
+    `when` is "always"; "asked", by name only; "over_workspace", only if the workspace limit ruled something out; or
     "instead", for a rewrite that leaves no choice: where it proposes anything, nothing else is considered.
     """
 
@@ -73,14 +73,14 @@ class Algorithm(NamedTuple):
     serves: type | tuple[type, ...]
     propose: Callable[[Any, Any], Iterable[Schedule]]
     wraps: bool = False
-    when: Literal["always", "asked", "cramped", "instead"] = "always"
+    when: Literal["always", "asked", "over_workspace", "instead"] = "always"
 
 
 class NoFit(Exception):
     """Nothing solves the problem. This ends the proposal in which it is raised."""
 
-    def __init__(self, cramped: bool) -> None:
-        self.cramped = cramped
+    def __init__(self, over_workspace: bool) -> None:
+        self.over_workspace = over_workspace
 
 
 @dataclass(frozen=True)
@@ -115,19 +115,20 @@ class Planner(Generic[D]):
         if any(a.name == self.forced for a in serving):
             serving = [a for a in serving if a.wraps or a.name == self.forced]
         found: list[Schedule] = []
-        cramped, missed = False, math.inf  # the cost of the cheapest schedule that is over the limit
+        over_workspace, missed = False, math.inf  # the cost of the cheapest schedule that is over the limit
         for algorithm in sorted(serving, key=lambda a: (_TURNS[a.when], a.wraps)):
             ceiling = min((schedule.cost for schedule in found), default=math.inf)
             if algorithm.when == "asked" and algorithm.name != self.forced:
                 continue
-            if algorithm.when == "cramped" and not (cramped and (not found or missed < WORTH_CUTTING * ceiling)):
+            worth_cutting = over_workspace and (not found or missed < WORTH_CUTTING * ceiling)
+            if algorithm.when == "over_workspace" and not worth_cutting:
                 continue
             forced = self.forced if algorithm.wraps else None
             helper = replace(self, forced=forced, ceiling=math.inf if self.exhaustive else ceiling)
             try:
                 for schedule in algorithm.propose(problem, helper):
                     if schedule.workspace > self.limit and lay_out(schedule.steps, self.held).nbytes > self.limit:
-                        cramped, missed = True, min(missed, schedule.cost)
+                        over_workspace, missed = True, min(missed, schedule.cost)
                     else:
                         name = (algorithm.wraps and schedule.algorithm) or algorithm.name
                         route = schedule.route | self.chose(algorithm.name)
@@ -135,18 +136,18 @@ class Planner(Generic[D]):
             except NoFit as failure:
                 if algorithm.when == "instead":
                     raise
-                if failure.cramped:  # it gave up before it knew its cost
-                    cramped, missed = True, 0
+                if failure.over_workspace:  # it gave up before it knew its cost
+                    over_workspace, missed = True, 0
             if found and algorithm.when == "instead":
                 break
         if not found:
-            raise NoFit(cramped)
+            raise NoFit(over_workspace)
         return sorted(found, key=self._rank) if len(found) > 1 else found
 
     def _rank(self, schedule: Schedule) -> float:
-        """A device that works beside its host has a `burden`, which also counts the host's time."""
-        burden = getattr(self.device, "burden", None)
-        return burden(schedule.cost, len(schedule.steps), schedule.workspace > 0) if burden else schedule.cost
+        """On a device that works beside its host, the host's time to launch counts too."""
+        overall = getattr(self.device, "with_launch_overhead", None)
+        return overall(schedule.cost, len(schedule.steps), schedule.workspace > 0) if overall else schedule.cost
 
     def best(self, problem: Problem) -> Schedule:
         return (replace(self, exhaustive=False) if self.exhaustive else self).candidates(problem)[0]
@@ -176,7 +177,7 @@ class Planner(Generic[D]):
         new = {view.buffer for view in temporaries} - self.held
         left = self.limit - sum(round_up(buffer.nbytes or 0, GRAIN) for buffer in new)
         if left < 0:
-            raise NoFit(cramped=True)
+            raise NoFit(over_workspace=True)
         return replace(self, limit=left, held=self.held | new)
 
     def without(self, *names: str) -> "Planner[D]":

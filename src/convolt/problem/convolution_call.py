@@ -7,7 +7,7 @@ from ..errors import ArgumentError
 from . import arguments
 from .calls import Operands, Resolved, broadcast, check_size, common_dtype, given, lift, result_spec
 from .geometry import convolution_axes, lifted, transposed_axes
-from .records import Activation, Axis, Conv, Epilogue, Gather, Together
+from .records import Activation, Axis, Conv, Epilogue, Gather, Role, Together
 from .views import Shape, Spec, View
 
 
@@ -148,7 +148,7 @@ class ConvCall(NamedTuple):
             epilogue = epilogue._replace(residual=lift(residual, self.rank))
         if self.transposed:
             x, y = y, x
-        role = "weight" if want == "weight" else "data" if (want == "input") != self.transposed else "forward"
+        role: Role = "wgrad" if want == "weight" else "dgrad" if (want == "input") != self.transposed else "forward"
         *_, stride, dilation, before = zip(*lifted(axes))
         mode = self.padding_mode if self.padding_mode != "zeros" and any(axis.padded for axis in axes) else "zeros"
         w = w.split(0, groups, w.shape[0] // groups)

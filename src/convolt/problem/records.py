@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from .views import Shape, View
+
+Role = Literal["forward", "dgrad", "wgrad"]
 
 
 class Problem(Protocol):
@@ -75,11 +77,11 @@ class Conv(NamedTuple):
     """One pass of y = x * w, lifted to three spatial axes. `role` says which of the three tensors is written.
 
     x is (batch, groups * c, D, H, W), w is (groups, k, c, taps...) and y is (batch, groups * k, out...).
-    "forward" writes y; "data" writes x from y and w, which is also transposed convolution; "weight" writes w
+    "forward" writes y; "dgrad" writes x from y and w, which is also transposed convolution; "wgrad" writes w
     from x and y. The two operands share a type; the result may instead have their accumulator's.
     """
 
-    role: str
+    role: Role
     x: View
     w: View
     y: View
@@ -125,7 +127,7 @@ class Conv(NamedTuple):
     @property
     def written(self) -> str:
         """The name of the field that holds the result."""
-        return {"forward": "y", "data": "x", "weight": "w"}[self.role]
+        return {"forward": "y", "dgrad": "x", "wgrad": "w"}[self.role]
 
     @property
     def result(self) -> View:
@@ -134,7 +136,7 @@ class Conv(NamedTuple):
     @property
     def dtype(self) -> str:
         """The operands' type."""
-        return (self.y if self.role == "data" else self.x).dtype
+        return (self.y if self.role == "dgrad" else self.x).dtype
 
     @property
     def flops(self) -> int:

@@ -92,7 +92,7 @@ class Program:
         except NoFit as failure:
             if forced and not self.options.strict:
                 return planner.unforced.candidates(self.problem)
-            room = f" within workspace_limit={limit}" if failure.cramped else ""
+            room = f" within workspace_limit={limit}" if failure.over_workspace else ""
             who = f"algorithm {forced!r} does not serve" if forced else "no algorithm serves"
             raise ArgumentError(f"{self.call.name}: {who} this problem on {self.device.target}{room}") from None
 

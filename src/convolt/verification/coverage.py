@@ -111,7 +111,7 @@ class Coverage:
         if setting.forced:  # its tiles are those of the products and copies that it is made of
             return traits | {(algorithm, role)}
         traits.add((algorithm, arithmetic, role, getattr(task.call, "channels_last", None), split))
-        return traits | {(algorithm, arithmetic, role == "weight" and algorithm != "gemm", repr(tiles))}
+        return traits | {(algorithm, arithmetic, role == "wgrad" and algorithm != "gemm", repr(tiles))}
 
     def _settings(self, task: Task) -> Iterator[Setting]:
         """A fused block's tiles are those of plain convolutions, so only its picks are checked again."""

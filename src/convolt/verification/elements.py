@@ -38,7 +38,7 @@ def summed(part: Part) -> tuple[int, ...]:
     """The axes over which one element of the result is summed."""
     if not isinstance(part, Conv):
         return (part.k,) if isinstance(part, Gemm) else part.over
-    if part.role == "weight":
+    if part.role == "wgrad":
         return part.batch, *part.y.shape[2:]
     return part.c if part.role == "forward" else part.k, *part.w.shape[3:]
 
@@ -62,7 +62,7 @@ def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tu
         assert part.source is not None
         reached = [i.start + sum(step * loop for step, loop in zip(i.steps, at + term)) for i in part.indices]
         return [(part.source, [_divided(xp, r, i.divisor) for r, i in zip(reached, part.indices)])]
-    if part.role == "weight":
+    if part.role == "wgrad":
         (group, k, c, *taps), (n, *outs) = at, term
     elif part.role == "forward":
         (n, channel, *outs), (c, *taps) = at, term
@@ -115,7 +115,7 @@ def exact(
     `terms` lists the only terms that are not zero. The operands must be random with mean zero, because a long sum
     is also held to a small share of its typical size.
     """
-    if isinstance(part, Conv) and part.role == "data" and part.padding_mode != "zeros":
+    if isinstance(part, Conv) and part.role == "dgrad" and part.padding_mode != "zeros":
         return _through_padding(xp, fetch, part, flat, precision)
     at, axes, count = unravel(flat[:, None], part.result.shape), summed(part), math.prod(summed(part))
     terms = xp.arange(count, device=flat.device) if terms is None else terms

@@ -41,7 +41,7 @@ def _streamed(call: StreamCall, named: Mapping[str, View], precision: str) -> li
 def _thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
     """A weight gradient's sums are short if y is zero at all but a few positions. Returns those, and their offsets."""
     positions = elements.summed(part)
-    if getattr(part, "role", "") != "weight" or math.prod(positions) <= LIVE_POSITIONS or part.y.overlaps_itself:
+    if getattr(part, "role", "") != "wgrad" or math.prod(positions) <= LIVE_POSITIONS or part.y.overlaps_itself:
         return None, {}
     terms = np.unique(elements.picks(positions, LIVE_POSITIONS))
     n, *outs = elements.unravel(terms[:, None], positions)

@@ -137,7 +137,7 @@ def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
     if not served(problem) or problem.c * problem.k > 1 or width > MOST_TAPS or depth * height > MOST_ROWS:
         return
     conv, host = indexed(problem), planner.device
-    if problem.role != "weight":
+    if problem.role != "wgrad":
         yield from filter(None, [_schedule(conv, False, host)])
         return
 

@@ -64,7 +64,7 @@ def _contraction(conv: Indexed, weight: bool, along_w: bool, padded: tuple[int, 
 def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
     if not served(problem):
         return
-    conv, weight = indexed(problem), problem.role == "weight"
+    conv, weight = indexed(problem), problem.role == "wgrad"
     lanes = planner.device.isa.lanes(accumulator(problem.dtype))
     overhangs = any(sweep.overhangs for sweep in conv.sweeps)
     forms = [Form(_contraction(conv, weight, False, ()), "vectors along the filters" + "; padding skipped" * overhangs)]

@@ -87,7 +87,7 @@ class Indexed(NamedTuple):
 
 def served(problem: Conv) -> bool:
     """Other padding modes, and the phases of very long strides, are left to the shared rewrites."""
-    return problem.padding_mode == "zeros" and (problem.role != "data" or max(problem.stride) <= MOST_PHASES)
+    return problem.padding_mode == "zeros" and (problem.role != "dgrad" or max(problem.stride) <= MOST_PHASES)
 
 
 def indexed(problem: Conv) -> Indexed:
@@ -95,8 +95,8 @@ def indexed(problem: Conv) -> Indexed:
         return view.split(1, problem.groups, view.shape[1] // problem.groups).swap(0, 1)
 
     image, weight, outputs = problem.x, problem.w, problem.y
-    sweeps = tuple(map(Sweep.backward if problem.role == "data" else Sweep.forward, problem.axes))
-    if problem.role == "data":
+    sweeps = tuple(map(Sweep.backward if problem.role == "dgrad" else Sweep.forward, problem.axes))
+    if problem.role == "dgrad":
         image, weight, outputs = outputs, weight.swap(1, 2), image
         for axis in 3, 4, 5:
             weight = weight.narrow(axis, weight.shape[axis] - 1, weight.shape[axis], -1)
@@ -112,5 +112,5 @@ def indexed(problem: Conv) -> Indexed:
         Operand(grouped(image), (Span(GROUP), Span(BATCH), Span(CHANNEL), *read)),
         Operand(weight, (Span(GROUP), Span(FILTER), Span(CHANNEL), *taps)),
         Operand(grouped(outputs), (Span(GROUP), Span(BATCH), Span(FILTER), *written)),
-        problem.epilogue if problem.role == "weight" else problem.epilogue.map(grouped),
+        problem.epilogue if problem.role == "wgrad" else problem.epilogue.map(grouped),
     )

@@ -228,13 +228,13 @@ def _choices(conv: Indexed) -> Iterator[tuple[Tiling, ...]]:
 
 
 def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
-    if (problem.precision, problem.dtype) != ("fast", "float32") or problem.role == "data" or not served(problem):
+    if (problem.precision, problem.dtype) != ("fast", "float32") or problem.role == "dgrad" or not served(problem):
         return
     idle = any(max(axis.before, axis.after) >= axis.span for axis in problem.axes)  # sums that must be exactly zero
     if idle or min(problem.c, problem.k) < FEWEST_CHANNELS:
         return
     conv, host = indexed(problem), planner.device
-    fits = [_Fit(conv, problem.role == "weight", tilings, host) for tilings in _choices(conv)]
+    fits = [_Fit(conv, problem.role == "wgrad", tilings, host) for tilings in _choices(conv)]
     for fit in planner.shortlist(fits, lambda fit: fit.cycles):
         if not fit.weight:
             yield from filter(None, [fit.schedule(0)])

@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
         """Microseconds that no kernel beats."""
         return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
 
-    def burden(self, cost: float, launches: int, workspace: bool) -> float:
+    def with_launch_overhead(self, cost: float, launches: int, workspace: bool) -> float:
         """What ranks a schedule: its time, and a part of that for which the GPU would then wait for the host."""
         host = HOST_CALL + HOST_LAUNCH * launches + HOST_WORKSPACE * workspace
         return cost + IDLE_WEIGHT * max(host - cost, 0)

@@ -95,7 +95,7 @@ def _schedule(nest: Nest, unroll: Mapping[int, int], walk: list[int], planner: P
             if first.result.view.nbytes < planner.device.binding_bytes:
                 return chain(main, gathered(adding, planner.beside(first.result.view)), main=main)
     if _steps(nest, block) > MOST_STEPS:
-        raise TooLong(cramped=True)
+        raise TooLong(over_workspace=True)
     return _single(nest, block, planner.device)
 
 
@@ -139,13 +139,13 @@ def _convolve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
         with contextlib.suppress(TooLong):
             found.append(_schedule(nest, unroll, walk, planner))
     if not found:
-        raise TooLong(cramped=True)
+        raise TooLong(over_workspace=True)
     best = sorted(found, key=lambda schedule: schedule.cost)[: 2 if planner.exhaustive else 1]
     return [chain(*before, main, main=main, why="overlapping windows share values in registers") for main in best]
 
 
 def propose(problem: Conv, planner: Planner[Adapter]) -> Iterator[Schedule]:
-    if problem.role != "data" and problem.padding_mode == "zeros" and min(problem.c, problem.k) <= THIN:
+    if problem.role != "dgrad" and problem.padding_mode == "zeros" and min(problem.c, problem.k) <= THIN:
         for schedule in fitted(nest_of(problem), planner, _convolve):
             yield replace(schedule, category=category(problem))
 

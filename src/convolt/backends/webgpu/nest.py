@@ -156,7 +156,7 @@ def _convolution(problem: Conv) -> Nest:
     x = planes._replace(indices=(*planes.indices, *windows))
     w = Access.over(problem.w, (GROUP, FILTER, CHANNEL, *TAPS), 10)
     y = Access.over(problem.y.split(1, groups, k), (BATCH, GROUP, FILTER, *OUTS), 10)
-    if problem.role == "weight":
+    if problem.role == "wgrad":
         return Nest(sizes, frozenset((BATCH, *OUTS)), (x, y), w, problem.epilogue)
     return Nest(sizes, frozenset((CHANNEL, *TAPS)), (x, w), y, problem.epilogue.map(lambda v: v.split(1, groups, k)))
 

@@ -59,7 +59,7 @@ def _best(m: Matrices, planner: Planner[Adapter]) -> list[Schedule]:
     tiles = [t for t in TILES if t.shared_bytes <= planner.device.shared_bytes and t.columns < widest]
     timed = [(*min(splits), tile) for tile in tiles if (splits := list(_splits(m, tile, planner)))]
     if not timed:
-        raise TooLong(cramped=True)
+        raise TooLong(over_workspace=True)
     return [_schedule(m, tile, cost, terms, planner) for cost, terms, tile in planner.shortlist(timed, lambda t: t[0])]
 
 
@@ -78,7 +78,7 @@ def _solve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
 
 
 def propose_convolution(problem: Conv, planner: Planner[Adapter]) -> Iterator[Schedule]:
-    if problem.role != "data" and problem.padding_mode == "zeros":
+    if problem.role != "dgrad" and problem.padding_mode == "zeros":
         for schedule in fitted(nest_of(problem), planner, _solve):
             yield replace(schedule, category=category(problem))
 

@@ -45,14 +45,14 @@ def _bulks(problem: Conv, inner: Box) -> list[Conv]:
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     if problem.padding_mode == "zeros":
         return
-    if problem.role == "data":
+    if problem.role == "dgrad":
         yield data_gradient(problem, planner)
         return
     why = f"zero padding for the bulk, and {problem.padding_mode} borders gathered in slabs"
     inner = [range(problem.batch), *map(_inner_outputs, problem.axes)]
     slabs = [cut(problem, box) for box in shell(extents(problem), inner)]
     bulks = _bulks(problem, inner)
-    if problem.role == "weight" or not bulks:
+    if problem.role == "wgrad" or not bulks:
         yield joined([*bulks, *slabs], planner, _solved, why)
         return
     redone = [_solved(slab, planner) for slab in slabs]

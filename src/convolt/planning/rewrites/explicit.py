@@ -39,7 +39,7 @@ def _product(problem: Conv, columns: View) -> Gemm | None:
     y, w = outputs(problem.y), weights(problem.w)
     if problem.role == "forward":
         gemm = contraction(x, w, y, problem.epilogue.map(outputs), PIXELS, FILTERS, WINDOW)
-    elif problem.role == "weight":
+    elif problem.role == "wgrad":
         gemm = contraction(y, x, w, problem.epilogue.map(weights), FILTERS, WINDOW, PIXELS)
     else:
         gemm = contraction(y, w, x, Epilogue(), PIXELS, WINDOW, FILTERS)
@@ -78,19 +78,19 @@ def _col2im(problem: Conv, planner: Planner) -> Schedule:
 
 def _in_chunks(problem: Conv, planner: Planner, solve: Solver) -> Schedule:
     def small(shape: tuple[int, ...]) -> bool:
-        dtype = accumulator(problem.dtype) if problem.role == "data" else problem.dtype
+        dtype = accumulator(problem.dtype) if problem.role == "dgrad" else problem.dtype
         return _columns(sample(problem, shape), dtype).nbytes <= COLUMN_BYTES or count(problem, shape) > MANY_CHUNKS
 
     return fitted(problem, planner.without("chunks"), solve, filter(small, halvings(problem)))
 
 
 def propose_im2col(problem: Conv, planner: Planner) -> Iterator[Schedule]:
-    if problem.role != "data":
+    if problem.role != "dgrad":
         yield _in_chunks(problem, planner, _im2col)
 
 
 def propose_col2im(problem: Conv, planner: Planner) -> Iterator[Schedule]:
-    if problem.role == "data" and problem.padding_mode == "zeros":
+    if problem.role == "dgrad" and problem.padding_mode == "zeros":
         yield _in_chunks(problem, planner, _col2im)
 
 

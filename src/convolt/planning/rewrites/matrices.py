@@ -48,7 +48,7 @@ def as_gemm(problem: Conv) -> Gemm | None:
     axes, (groups, k, c, *taps) = problem.axes, problem.w.shape
     if any(a.padded or (a.span > a.stride and a.out > 1) for a in axes):
         return None
-    if problem.role == "data" and any(a.out * a.taps != a.size for a in axes):
+    if problem.role == "dgrad" and any(a.out * a.taps != a.size for a in axes):
         return None
     shape = (groups, problem.batch, *problem.y.shape[2:], k, c, *taps)
 
@@ -65,7 +65,7 @@ def as_gemm(problem: Conv) -> Gemm | None:
     x, y, w = windows(problem.x), outputs(problem.y), problem.w.insert(1, *shape[1:5])
     if problem.role == "forward":
         gemm = contraction(x, w, y, problem.epilogue.map(outputs), PIXELS, FILTERS, WINDOW)
-    elif problem.role == "data":
+    elif problem.role == "dgrad":
         gemm = contraction(y, w, x, problem.epilogue.map(windows), PIXELS, WINDOW, FILTERS)
     else:
         epilogue = problem.epilogue.map(lambda view: view.insert(1, *shape[1:5]))

@@ -53,7 +53,7 @@ def as_forward(problem: Conv, picks: tuple[Phase, ...]) -> Conv:
 
 
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
-    if problem.role != "data" or problem.padding_mode != "zeros":
+    if problem.role != "dgrad" or problem.padding_mode != "zeros":
         return
     parts = [as_forward(problem, picks) for picks in itertools.product(*map(phases, problem.axes))]
     planner = planner.without("relayout")  # a copy made once serves all the phases

@@ -20,7 +20,7 @@ def extents(problem: Conv | Gemm) -> Shape:
     """What a `Box` indexes: a GEMM's (*batch, m, n, k), or the batch and positions of y (for data, of x)."""
     if isinstance(problem, Gemm):
         return (*problem.result.shape, problem.k)
-    return (problem.batch, *(problem.x if problem.role == "data" else problem.y).shape[2:])
+    return (problem.batch, *(problem.x if problem.role == "dgrad" else problem.y).shape[2:])
 
 
 def _narrowed(view: View, axes: Iterable[int], box: Box) -> View:
@@ -71,8 +71,8 @@ def cut(problem: Whole, box: Box) -> Whole:
         a, b = _narrowed(problem.a, axes, (*batch, m, k)), _narrowed(problem.b, axes, (*batch, k, n))
         result = _narrowed(problem.result, axes, box)
         return Gemm(a, b, result, problem.epilogue.map(lambda view: _narrowed(view, axes, box)), problem.precision)
-    part = (_inputs if problem.role == "data" else _outputs)(problem, box)
-    if problem.role == "weight":
+    part = (_inputs if problem.role == "dgrad" else _outputs)(problem, box)
+    if problem.role == "wgrad":
         return part
     return part._replace(epilogue=problem.epilogue.map(lambda view: within(view, box)))
 
@@ -83,7 +83,7 @@ def halvings(problem: Conv | Gemm) -> Iterator[Shape]:
     if isinstance(problem, Gemm):
         halos = [0.0] * (len(shape) - 3) + [math.inf] * 3
     else:
-        halos = [0, *((a.span - 1) / (1 if problem.role == "data" else a.stride) for a in problem.axes)]
+        halos = [0, *((a.span - 1) / (1 if problem.role == "dgrad" else a.stride) for a in problem.axes)]
     while True:
         yield tuple(shape)
         longer = [i for i, n in enumerate(shape) if n > 1]
@@ -149,9 +149,9 @@ def fitted(problem: Whole, planner: Planner, solve: Solver, shapes: Iterable[Sha
                 break
             return joined(pieces(problem, shape), planner, solve, f"in {number} chunks")
         except NoFit as failure:
-            if not failure.cramped:
+            if not failure.over_workspace:
                 raise
-    raise NoFit(cramped=True)
+    raise NoFit(over_workspace=True)
 
 
 def shell(sizes: Shape, inner: Box) -> list[Box]:

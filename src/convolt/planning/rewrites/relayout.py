@@ -40,7 +40,7 @@ def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterat
 
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     w = problem.w
-    if problem.role == "weight" and w.strides[2] != 1 and problem.c >= FEW_CHANNELS:
+    if problem.role == "wgrad" and w.strides[2] != 1 and problem.c >= FEW_CHANNELS:
         yield from _staged(problem, {"w": temporary("gradient last", w.shape, w.dtype, (0, 1, 3, 4, 5, 2))}, planner)
     for order in (LAST, FIRST) if problem.c == 1 < problem.groups else (LAST,):
         copies = {name: arranged(getattr(problem, name), order) for name in "xy"}

@@ -30,7 +30,7 @@ def fold(problem: Conv) -> Folded | None:
     if max(problem.stride) == 1 or any(a.stride > 1 and (a.dilation > 1 or a.taps < a.stride) for a in axes):
         return None
     tiles = all(a.stride == 1 or (a.before, a.taps, a.size) == (0, a.stride, a.out * a.stride) for a in axes)
-    if problem.padding_mode != "zeros" or (problem.role == "data" and not tiles):
+    if problem.padding_mode != "zeros" or (problem.role == "dgrad" and not tiles):
         return None
     phases = math.prod(problem.stride)
     padded = next(n for n in itertools.count(c) if n * phases % 8 == 0)
@@ -44,13 +44,13 @@ def fold(problem: Conv) -> Folded | None:
         return view, view.restrided((*view.shape[:5], padded * phases), (*view.strides[:5], 1))
 
     image, x_flat = dense("folded", (problem.batch, groups), [_size(a) for a in axes], x.dtype, (0, 2, 3, 4, 1))
-    dtype = accumulator(w.dtype) if problem.role == "weight" else w.dtype
+    dtype = accumulator(w.dtype) if problem.role == "wgrad" else w.dtype
     filter, w_flat = dense("folded filter", (groups, k), [cdiv(a.taps, a.stride) for a in axes], dtype, (0, 1, 2, 3, 4))
     channels = x_flat.permute(0, 1, 5, 2, 3, 4).merge(1, 3)
     assert channels is not None
     before = tuple(a.before * (a.stride == 1) for a in axes)
     result = problem._replace(x=channels, w=w_flat.permute(0, 1, 5, 2, 3, 4), stride=(1, 1, 1), before=before)
-    if problem.role == "weight":
+    if problem.role == "wgrad":
         result = result._replace(epilogue=Epilogue())
 
     def spread(source: View, into: View, starts: list[int]) -> Gather:
@@ -66,7 +66,7 @@ def fold(problem: Conv) -> Folded | None:
     packing, sparse = spread(w, filter, [0, 0, 0]), any(a.taps % a.stride for a in axes)
     if problem.role == "forward":
         return Folded((packing, folding), result, (), sparse)
-    if problem.role == "data":
+    if problem.role == "dgrad":
         if problem.epilogue.views or problem.epilogue.activation:
             return None
         return Folded((packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False)
@@ -82,7 +82,7 @@ def pair(problem: Conv) -> Folded | None:
     """A weight gradient's last axis alone, with no copy: dense channels-last neighbours already are one pixel."""
     x, w, a, (groups, k, c, *taps) = problem.x, problem.w, problem.axes[2], problem.w.shape
     dense = x.strides[1] == 1 and x.strides[4] == c and a.size % a.stride == 0
-    if not dense or groups > 1 or problem.role != "weight" or a.dilation > 1 or not 1 < a.stride <= a.taps:
+    if not dense or groups > 1 or problem.role != "wgrad" or a.dilation > 1 or not 1 < a.stride <= a.taps:
         return None
     before, shift = cdiv(a.before, a.stride), -a.before % a.stride
     count = cdiv(a.taps + shift, a.stride)

@@ -38,7 +38,7 @@ def _images(problem: Conv, a: Axis) -> list[Strip]:
     """x itself and then its strips. One that is written must not repeat a position."""
     found = [Strip(range(a.size), 0, 1)]
     for strip in strips(a, problem.padding_mode):
-        if strip.step or problem.role != "data":
+        if strip.step or problem.role != "dgrad":
             found.append(strip)
         else:
             found += [Strip(range(p, p + 1), strip.first, 1) for p in strip.positions[:MOST_STEPS]]
@@ -50,7 +50,7 @@ def _added(zeros: Conv, picks: tuple[Strip, ...]) -> Conv:
     x = zeros.x
     for i, strip in enumerate(picks):
         x = x.narrow(2 + i, strip.first, len(strip.positions), strip.step)
-    part = cut(zeros._replace(role="data"), [range(zeros.batch), *(strip.positions for strip in picks)])
+    part = cut(zeros._replace(role="dgrad"), [range(zeros.batch), *(strip.positions for strip in picks)])
     part = part._replace(role=zeros.role, x=x)
     return part._replace(epilogue=Epilogue(residual=part.result))
 
@@ -74,4 +74,4 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     yield chain(main, *rest, main=main, why=f"{problem.padding_mode} padding is added in place, a strip at a time")
 
 
-IN_PLACE = Algorithm("in_place", Conv, propose, wraps=True, when="cramped")
+IN_PLACE = Algorithm("in_place", Conv, propose, wraps=True, when="over_workspace")

@@ -18,7 +18,7 @@ TYPES = ("float16", "bfloat16", "float32", "float64")
 LAYOUTS = ("first", "last", "offset", "gaps")
 
 
-def passes(checker, x, w, roles=("forward", "data", "weight"), **arguments):
+def passes(checker, x, w, roles=("forward", "dgrad", "wgrad"), **arguments):
     """The schedules that were checked, over the passes of one layer."""
     rank = x.ndim - 2
     forward = getattr(convolt, f"conv{rank}d")
@@ -27,8 +27,8 @@ def passes(checker, x, w, roles=("forward", "data", "weight"), **arguments):
     dy = random(shape, x.dtype, "last" if x.strides[1] == x.itemsize else "first", seed=1)
     calls = {
         "forward": (forward, x, w),
-        "data": (getattr(convolt.grad, f"conv{rank}d_input"), x.shape, w, dy),
-        "weight": (getattr(convolt.grad, f"conv{rank}d_weight"), x, w.shape, dy),
+        "dgrad": (getattr(convolt.grad, f"conv{rank}d_input"), x.shape, w, dy),
+        "wgrad": (getattr(convolt.grad, f"conv{rank}d_weight"), x, w.shape, dy),
     }
     return [checker(PORTABLE, *calls[role], **arguments) for role in roles]
 
@@ -52,7 +52,7 @@ def test_any_layer(algorithm, data):
         random((groups * k, c, *taps), dtype, one(*LAYOUTS)),
     )
     with convolt.options(algorithm=algorithm, precision=one("full", "fast"), workspace_limit=one(0, 1 << 20)):
-        assert passes(check, x, w, [one("forward", "data", "weight")], **geometry)[0].algorithm == algorithm
+        assert passes(check, x, w, [one("forward", "dgrad", "wgrad")], **geometry)[0].algorithm == algorithm
 
 
 @pytest.mark.parametrize("shape", product_plan.SHAPES, ids=str)
@@ -81,7 +81,7 @@ def test_every_tile_shape(shape, monkeypatch):
 def test_packed_filters_and_split_weight_gradients(algorithm, c, k, dtype, layout):
     x, w = random((2, c, 24, 24), dtype, layout), random((k, c, 2, 2), dtype)
     with convolt.options(algorithm=algorithm):
-        _, gradients = passes(check_every_schedule, x, w, ("forward", "weight"), padding=1)
+        _, gradients = passes(check_every_schedule, x, w, ("forward", "wgrad"), padding=1)
     assert min(schedule.workspace for schedule in gradients) == 0
     assert algorithm == "direct" or min(gradients, key=lambda schedule: schedule.cost).tiles["splits"] > 1
 

@@ -47,11 +47,11 @@ def built(launches, sm):
         (75, "implicit_gemm", layer(dtype="bfloat16"), ["fma.rn.f32"]),
         (75, "gemm", product("float8_e4m3fn"), ["fma.rn.f32"]),
         (80, "implicit_gemm", layer(activation="gelu", bias=Spec((256,), "bfloat16")), ["mma.sync", "cp.async.cg"]),
-        (80, "implicit_gemm", layer("weight", "float32"), [".tf32", "cp.async.cg"]),
+        (80, "implicit_gemm", layer("wgrad", "float32"), [".tf32", "cp.async.cg"]),
         (80, "gemm", product("float8_e4m3fn"), ["mma.sync", "cp.async.cg"]),
         (86, "gemm", product("float32", precision="fast"), [".tf32", "cp.async.cg"]),
         (90, "flat", layer(c=3, k=64, last=False), ["wgmma", "st.global.v4"]),
-        (90, "flat", layer("weight", "float16", c=1, k=32), ["cp.async.cg"]),
+        (90, "flat", layer("wgrad", "float16", c=1, k=32), ["cp.async.cg"]),
         (90, "gemm", product("float32"), ["wgmma"]),
         (90, "gemm", product("float64"), ["mma.sync"]),
         (90, None, product("bfloat16", m=1), ["ld.global.v4"]),
@@ -60,7 +60,7 @@ def built(launches, sm):
         (100, None, product("float64"), ["add.f64"]),
         (120, "flat", layer(dtype="float64", c=3, k=16), ["f64"]),
         (120, "gemm", product("float8_e5m2"), ["mma.sync"]),
-        (120, "direct", layer("data", c=1, k=64, groups=64, stride=2), ["ld.global.v4"]),
+        (120, "direct", layer("dgrad", c=1, k=64, groups=64, stride=2), ["ld.global.v4"]),
     ],
     ids=lambda value: str(value) if isinstance(value, int | str) else getattr(value, "dtype", ""),
 )
@@ -69,7 +69,7 @@ def test_compiles(sm, algorithm, problem, instructions):
     assert [name for name in instructions if name not in ptx] == []
 
 
-@pytest.mark.parametrize(("sm", "role", "flagged"), [(75, "data", True), (90, "forward", True), (100, "weight", False)])
+@pytest.mark.parametrize(("sm", "role", "flagged"), [(75, "dgrad", True), (90, "forward", True), (100, "wgrad", False)])
 def test_repair_compiles(sm, role, flagged):
     flags = View.of("flags", Spec((500,), "int32")) if flagged else None
     assert built(repair(layer(role, c=1, k=64, groups=64), flags, described(f"sm_{sm}")).steps, sm)
@@ -91,7 +91,7 @@ def test_gemm_categories(m, n, k, sm, expected):
 
 
 def test_tiles_of_one_element_and_repeated_operands_compile():
-    assert built(repair(layer("weight", c=4, k=32, groups=8), None, described("sm_90")).steps, 90)
+    assert built(repair(layer("wgrad", c=4, k=32, groups=8), None, described("sm_90")).steps, 90)
     source, result = (View.of("array", Spec((64, 64), "float16", strides)) for strides in ((0, 0), (64, 1)))
     assert built(steps(Gather.copy(source, result), 80), 80)
 
@@ -107,9 +107,7 @@ def test_offsets_take_64_bits_only_when_they_must():
     assert built(large, 80) and built(steps(relayout(40, 3, 8191, 8191), 80), 80)
 
 
-@pytest.mark.parametrize(
-    "problem", [layer, lambda size: layer("weight", size=size), lambda size: layer(c=3, size=size)]
-)
+@pytest.mark.parametrize("problem", [layer, lambda size: layer("wgrad", size=size), lambda size: layer(c=3, size=size)])
 def test_new_sizes_reuse_kernels(problem):
     sizes = [(16 + i, 60 + 3 * i, 100 - i) for i in range(12)]
     assert len({variant(launch, 80) for size in sizes for launch in steps(problem(size=size), 80)}) <= 4

@@ -115,7 +115,7 @@ def _convolution(problem: Conv) -> Nest:
     def grouped(view: View) -> View:
         return view.split(1, problem.groups, view.shape[1] // problem.groups)
 
-    x, y, w, data = grouped(problem.x), grouped(problem.y), problem.w, problem.role == "data"
+    x, y, w, data = grouped(problem.x), grouped(problem.y), problem.w, problem.role == "dgrad"
     sizes = (problem.groups, problem.batch, *(x if data else y).shape[3:], *w.shape[1:])
     (batch, *space), rank = POSITIONS, len(sizes)
     met = [_index(rank, {axis: 1}) for axis in (batch, *GROUP, *(FILTERS if data else CHANNELS))]
@@ -126,7 +126,7 @@ def _convolution(problem: Conv) -> Nest:
             met.append(_index(rank, {position: a.stride, tap: a.dilation}, -a.before))
     windows = indexed(y if data else x, met, sizes, problem.padding_mode)
     w_axes, own_axes = GROUP + FILTERS + CHANNELS + TAPS, (batch, *GROUP, *(CHANNELS if data else FILTERS), *space)
-    if problem.role == "weight":
+    if problem.role == "wgrad":
         return Nest(sizes, w_axes, (windows, _over(y, own_axes, rank)), w, problem.epilogue)
     return Nest(sizes, own_axes, (windows, _over(w, w_axes, rank)), x if data else y, problem.epilogue.map(grouped))
 
@@ -134,7 +134,7 @@ def _convolution(problem: Conv) -> Nest:
 def nest_of(problem: Conv | Gemm | Gather) -> Nest:
     """A GEMM's loop axes are (*batch, m, n, k). A data gradient must be that of zero padding."""
     if isinstance(problem, Conv):
-        assert problem.role != "data" or problem.padding_mode == "zeros"
+        assert problem.role != "dgrad" or problem.padding_mode == "zeros"
         return _convolution(problem)
     kept = tuple(range(len(problem.result.shape)))
     operands: tuple[Operand, ...] = ()

@@ -22,7 +22,7 @@ def slices(problem: Conv, axis: int, count: int) -> Iterator[Conv]:
     for first in range(0, taps, count):
         before, kept = list(problem.before), min(count, taps - first)
         before[axis] -= first * problem.dilation[axis]
-        if problem.role == "weight":
+        if problem.role == "wgrad":
             epilogue = whole_epilogue.map(lambda view: view.narrow(3 + axis, first, kept))  # noqa: B023
         else:
             epilogue = Epilogue(residual=problem.result, alpha=whole_epilogue.alpha) if first else whole_epilogue
@@ -50,7 +50,7 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if planner.device.sm < 80 or not is_depthwise(problem):
         return
     yield from (found := whole(problem, planner))
-    if not found and (problem.role == "weight" or problem.result.dtype == "float32"):
+    if not found and (problem.role == "wgrad" or problem.result.dtype == "float32"):
         yield from sliced(problem, planner)
 
 

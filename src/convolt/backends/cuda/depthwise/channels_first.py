@@ -140,7 +140,7 @@ def tiles(problem: Conv, rules: tuple[Rule, ...], parts: tuple[Tensor, ...], pla
     if problem.taps > 4096:
         return []
     wanted, gpu = filter(planner.allows, shapes(rules, parts)), planner.device
-    dealings = (Dealing(rules, parts, shape, problem.role == "weight") for shape in wanted)
+    dealings = (Dealing(rules, parts, shape, problem.role == "wgrad") for shape in wanted)
     return sorted((tile for dealing in dealings for tile in rated(dealing, rules, gpu)), key=_rank)
 
 

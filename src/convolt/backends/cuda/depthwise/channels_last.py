@@ -52,7 +52,7 @@ class Sliding:
     """A problem with its spatial axes reordered, so that the outermost real one is first and the innermost is last."""
 
     def __init__(self, problem: Conv, gpu: Gpu) -> None:
-        self.problem, self.gpu, self.weight = problem, gpu, problem.role == "weight"
+        self.problem, self.gpu, self.weight = problem, gpu, problem.role == "wgrad"
         real = [i for i, axis in enumerate(problem.axes) if max(axis[:3]) > 1] or [2]
         order = [real[0], *(i for i in range(3) if i not in real), *real[1:]]
         views, rules = Stencil.of(problem)

@@ -71,7 +71,7 @@ def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] 
     Without a depth, blocks step through the batch instead. A transposed pass sums a channel multiplier as depth taps.
     """
     views, rules = Stencil.of(problem)
-    k, w, summed = problem.k, problem.w.select(2, 0), problem.role == "data" and problem.k > 1
+    k, w, summed = problem.k, problem.w.select(2, 0), problem.role == "dgrad" and problem.k > 1
     if batched := problem.axes[0][:3] == (1, 1, 1) and problem.before[0] == 0:
         views, rules = tuple(view.swap(0, 2) for view in views), (Rule(1, 1, 1, 0), *rules[1:])
     elif summed:
@@ -81,7 +81,7 @@ def tensors(problem: Conv) -> tuple[tuple[Rule, ...], View, tuple[Tensor, ...]] 
         first = views[0].narrow(1, 0, problem.groups, k)
         found[0] = Tensor(first, 1, views[0].strides[1], batched)
         w, rules = w.swap(1, 2), (Rule(k, k, 1, 0), *rules[1:])
-    gapless = problem.role == "weight" or found[1].pitch == views[1].shape[4]
+    gapless = problem.role == "wgrad" or found[1].pitch == views[1].shape[4]
     return (rules, w, tuple(found)) if gapless and all(tensor.flat for tensor in found) else None
 
 

@@ -89,10 +89,10 @@ class Stencil(NamedTuple):
 
     @classmethod
     def of(cls, problem: Conv) -> "Stencil":
-        transposed, residual = problem.role == "data", problem.epilogue.residual
+        transposed, residual = problem.role == "dgrad", problem.epilogue.residual
         views = (problem.y, problem.x) if transposed else (problem.x, problem.y)
         rules = tuple(Rule.of(axis, transposed) for axis in problem.axes)
-        return cls((*views, residual) if residual and problem.role != "weight" else views, rules)
+        return cls((*views, residual) if residual and problem.role != "wgrad" else views, rules)
 
 
 def is_depthwise(problem: Conv) -> bool:
@@ -105,7 +105,7 @@ def is_depthwise(problem: Conv) -> bool:
         and problem.padding_mode == "zeros"
         and max(*problem.stride) <= 16
         and max(*problem.x.shape, *problem.y.shape, *(a.span + abs(a.before) for a in problem.axes)) < 2**28
-        and (problem.role == "weight" or not any(varying[:1] + varying[2:]))
+        and (problem.role == "wgrad" or not any(varying[:1] + varying[2:]))
     )
 
 

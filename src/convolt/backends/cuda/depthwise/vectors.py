@@ -40,7 +40,7 @@ class Pixels(Table):
 
 def members(role: str, k: int) -> tuple[int, int]:
     """The channels that a group has in the source, and in the dense tensor."""
-    return (k, 1) if role == "data" else (1, k)
+    return (k, 1) if role == "dgrad" else (1, k)
 
 
 class Slide(Table):
@@ -57,7 +57,7 @@ class Slide(Table):
         sliding, self.spacing = undilated(rules[0])
         reaches, weight, sizes = (
             tuple(map(reach, (sliding, *rules[1:]), stack[:3])),
-            role == "weight",
+            role == "wgrad",
             [rule.taps for rule in rules],
         )
         read, self.vector = (stack.groups * n for n in members(role, k))

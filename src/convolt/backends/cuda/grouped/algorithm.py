@@ -78,7 +78,7 @@ def schedule(problem: Conv, layer: Layer, tiling: Tiling, planner: Planner[Gpu])
         main = chain(main, planner.beside(partials).best(total), main=main)
         return repaired(problem, main, None, gpu) if _overhangs(layer, tiling.task) else main
     flags = temporary("flags", (blocks * crew.multipliers,), "int32") if unit.merged > 1 else None
-    w = flattened(problem.w.swap(1, 2) if problem.role == "data" else problem.w, problem)
+    w = flattened(problem.w.swap(1, 2) if problem.role == "dgrad" else problem.w, problem)
     epilogue = epilogue_params(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
     spread = Filter(w, tuple(s + s // layer.run * layer.gap for s in w.strides), divisor(layer.run), layer.gap)
     main = launched(grouped_forward, w=spread, epilogue=epilogue, flags=flags and Written(flags))

@@ -136,9 +136,9 @@ def _is_served(problem: Conv) -> bool:
     if min(problem.groups, problem.c, problem.taps) == 1 or problem.dtype not in ("float16", "bfloat16"):
         return False
     varying = bias is not None and any(bias.select(1, 0).reach)
-    if problem.role != "weight" and (problem.result.dtype != problem.dtype or varying or not _is_packed(problem.w)):
+    if problem.role != "wgrad" and (problem.result.dtype != problem.dtype or varying or not _is_packed(problem.w)):
         return False
-    if problem.role == "data" and any(a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in axes):
+    if problem.role == "dgrad" and any(a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in axes):
         return False  # some outputs meet no tap
     return (
         problem.padding_mode == "zeros"
@@ -152,8 +152,8 @@ def layer_of(problem: Conv) -> Layer | None:
     """None for a layer that the kernels do not serve."""
     if not _is_served(problem):
         return None
-    weight, (views, rules) = problem.role == "weight", Stencil.of(problem)
-    c, k = (problem.k, problem.c) if problem.role == "data" else (problem.c, problem.k)
+    weight, (views, rules) = problem.role == "wgrad", Stencil.of(problem)
+    c, k = (problem.k, problem.c) if problem.role == "dgrad" else (problem.c, problem.k)
     unit, rules = Unit(8 // math.gcd(8, c, k), c, k), rules[:0:-1] if _is_lines(problem) else rules[1:]
     if problem.groups % unit.merged or max(unit.octets) > MOST_OCTETS:
         return None

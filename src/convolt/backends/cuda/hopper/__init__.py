@@ -17,12 +17,12 @@ LINE = 128  # bytes
 
 def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if serves(problem, planner.device):
-        yield from (windows_weight if problem.role == "weight" else windows).schedules(problem, planner)
+        yield from (windows_weight if problem.role == "wgrad" else windows).schedules(problem, planner)
 
 
 def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if serves(problem, planner.device):
-        if problem.role == "weight":
+        if problem.role == "wgrad":
             yield from halo_weight.schedules(problem, planner)
         elif pieces_for(problem) == 1:
             yield from halo.schedules(problem, planner)

@@ -165,7 +165,9 @@ class Client(ABC):
                 if fitted := self._fit(design, drains[key], splits, gpu):
                     counts = self._counts(design, drains[key], splits, fitted[0], fitted[2], gpu)
                     choices.append(Choice(counts.time(gpu), counts, design, drains[key], splits, *fitted))
-        for choice in planner.shortlist(choices, lambda c: gpu.burden(c.cost, 1 + (c.splits > 1), c.splits > 1)):
+        for choice in planner.shortlist(
+            choices, lambda c: gpu.with_launch_overhead(c.cost, 1 + (c.splits > 1), c.splits > 1)
+        ):
             yield self._schedule(choice, planner)
 
     def tallied(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
@@ -251,7 +253,7 @@ class Client(ABC):
             nbytes=self.problem.bytes,
             partial_bytes=4 * self.result.size * splits * (splits > 1),
             gathers=isinstance(self.problem, Conv),
-            idle=1 - d.items * splits / gpu.multiprocessors if getattr(self.problem, "role", "") == "weight" else 0,
+            idle=1 - d.items * splits / gpu.multiprocessors if getattr(self.problem, "role", "") == "wgrad" else 0,
         )
 
     def _schedule(self, choice: Choice, planner: Planner[Gpu]) -> Schedule:

@@ -43,14 +43,14 @@ def usually(
 def _narrow(problem: Conv | Gemm, gpu: Gpu) -> bool:
     """Whether plain multiply-adds stand a chance against a tiled product."""
     sides = (problem.m, problem.n, problem.k) if isinstance(problem, Gemm) else (problem.c * problem.taps, problem.k)
-    if isinstance(problem, Conv) and problem.role == "data":
+    if isinstance(problem, Conv) and problem.role == "dgrad":
         sides = problem.c, problem.k * problem.taps
     return min(sides) <= 4 or (problem.dtype == "float64" and gpu.sm not in (80, 90))
 
 
 def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
     gpu = planner.device
-    folded = isinstance(problem, Conv) and problem.role == "data" and problem.padding_mode != "zeros"
+    folded = isinstance(problem, Conv) and problem.role == "dgrad" and problem.padding_mode != "zeros"
     if problem.dtype not in FLOAT8S and not folded:
         for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
             kind = category(problem, gpu) if isinstance(problem, Gemm) else schedule.category

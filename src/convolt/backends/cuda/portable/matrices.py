@@ -70,14 +70,14 @@ def _convolution(problem: Conv, planner: Planner[Gpu], flat: bool, why: str) -> 
 
 
 def propose_implicit(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if problem.role != "data":
+    if problem.role != "dgrad":
         yield from _convolution(
             problem, planner, False, "each tap's channels are gathered straight into a GEMM's tiles"
         )
 
 
 def propose_flat(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if problem.role != "data":
+    if problem.role != "dgrad":
         yield from _convolution(problem, planner, True, "few channels, so channels and taps form one flat sum")
 
 
