@@ -104,3 +104,22 @@ def test_the_tolerance_admits_rounding_and_no_missing_term(dtype):
     assert (reference.misfit(short, expected, tolerance) > 1).mean() > 0.8
     rounded[0, 0, 0] = np.nan
     assert np.count_nonzero(reference.misfit(rounded, expected, tolerance) > 1) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "loss", "fault"),
+    [
+        ("float16", "full", 1.2e-3, "relative L2 error"),
+        ("bfloat16", "full", 1.2e-3, "too small"),  # less than its rounding, so only the bias shows it
+        ("float32", "fast", 1e-3, "too small"),
+        ("float32", "full", 3e-5, "relative L2 error"),
+    ],
+)
+def test_long_sums_that_shrink_pass_the_bound_on_each_element_but_not_those_on_all(dtype, precision, loss, fault):
+    call, _, arrays = operands(convolt.gemm, random((32, 2**14), dtype), random((2**14, 32), dtype))
+    (expected,), (tolerance,) = reference.evaluate(call, arrays), reference.tolerances(call, arrays, dtype, precision)
+    shrunk = (expected * (1 - loss)).astype(dtype)
+    assert np.median(reference.misfit(shrunk, expected, tolerance)) < 1
+    assert reference.bias(shrunk, expected) == pytest.approx(-loss, rel=0.2)
+    assert fault in reference.drift(shrunk, expected, dtype, precision)
+    assert not reference.drift(expected.astype(dtype), expected, dtype, precision)

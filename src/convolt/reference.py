@@ -13,6 +13,8 @@ from .problem import ITEMSIZE, Activation, Axis, Call, ConvCall, GemmCall, Unfol
 Array = np.ndarray
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
+SHRINKAGE = 2.0**-12  # the share of a sum of random terms that tensor cores may lose, however long it is
+FEWEST_SUMS = 32  # whose norm is sure to be near its typical size
 
 
 def activate(activation: Activation | None, x: Array) -> Array:
@@ -159,3 +161,39 @@ def misfit(got: Array, expected: Array, tolerance: Array) -> Array:
     allowed = tolerance + float(ml_dtypes.finfo(got.dtype).eps) / 2 * (np.abs(expected) + tolerance)
     ratio = np.nan_to_num(np.abs(value - expected) / allowed, nan=np.inf, posinf=np.inf)
     return np.where((value == rounded) | (np.isnan(value) & np.isnan(expected)), 0, ratio)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    """The error's L2 norm over the exact result's."""
+    return float(np.linalg.norm(got.astype(np.float64) - expected) / np.linalg.norm(expected))
+
+
+def bias(got: Array, expected: Array) -> float:
+    """The share by which `got` is too large as a whole, by least squares. Truncated additions make it negative."""
+    return float(np.vdot(got.astype(np.float64) - expected, expected) / np.vdot(expected, expected))
+
+
+@np.errstate(all="ignore")
+def drift(got: Array, expected: Array, operands: str, precision: str = "full") -> str:
+    """What is wrong with these long sums of random terms, taken together; nothing if they are right.
+
+    The bound on one element grows with Σ|x·w| and so outgrows a long sum itself. These two do not depend on length.
+    """
+    kind = ml_dtypes.finfo(got.dtype)
+    normal = (np.abs(expected) >= float(kind.tiny)) & (np.abs(expected) < float(kind.max) / 2)
+    got, expected = got[normal], expected[normal]
+    if got.size < FEWEST_SUMS:
+        return ""
+    rounded_adds = operands == "float64" or (operands, precision) == ("float32", "full")
+    summing = 2**8 * unit(operands) if rounded_adds else SHRINKAGE
+    products = spread(operands, got.dtype.name, 0, precision)
+    allowed = summing + products + float(kind.eps) / 2
+    if not (error := relative_error(got, expected)) <= allowed:
+        return f"the relative L2 error is {error:.2g}, over {allowed:.2g}"
+    noise = np.linalg.norm((got.astype(np.float64) - expected) * expected) / np.vdot(expected, expected)
+    allowed = summing + products / 4 + 6 * noise  # roundings that fall either way stay within six standard errors
+    if abs(slope := bias(got, expected)) > allowed:
+        return (
+            f"the sums are too {'large' if slope > 0 else 'small'} by a share of {abs(slope):.2g}, over {allowed:.2g}"
+        )
+    return ""

@@ -64,6 +64,7 @@ def operands(function, *args, **arguments):
 def compare(program, results, expected, tolerances):
     with _blaming(program):
         guarded.compare(results, expected, tolerances)
+        guarded.compare_norms(program, results, expected)
 
 
 def check_chosen(site, choose, function, *args, **arguments):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from ..backends import backend
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning import Schedule
-from ..problem import ITEMSIZE
+from ..problem import ITEMSIZE, Gemm
 from ..runtime import Program
 from ..settings import Options
 from . import guarded, normalisation, spot_check
 from .shrinking import effort, smaller
-from .tasks import Task
+from .tasks import VERY_LONG, Task
 
 EFFORTS = (3e8, 2e9)  # the sizes tried, in the reference's operations
 MOST_EFFORT = 3e9  # beyond this, samples are checked instead of every element
@@ -104,6 +104,8 @@ class Coverage:
         split, problem = tiles.pop("splits", 1) != 1, planned(setting)[0].problem
         role = getattr(problem, "role", task.call.name)
         traits.add((algorithm, task.dtype))
+        if isinstance(problem, Gemm) and problem.k >= VERY_LONG:  # a shorter sum cannot stand in for it
+            return {(algorithm, arithmetic, "long", split)}
         if isinstance(task.call, normalisation.CALLS):
             return traits | {(kernel_names(schedule), arithmetic, repr(tiles))}
         if (mode := getattr(task.call, "padding_mode", "zeros")) != "zeros":

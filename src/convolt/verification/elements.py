@@ -17,6 +17,7 @@ Fetch = Callable[[View, Array], Array]
 
 CHUNK = 2**23  # products gathered at a time
 TYPICAL_SHARE = 2.0**-7  # of the root of the sum of the squared products
+LONG = 1024  # terms; in so many, the operands' own roundings average out
 
 
 def unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
@@ -126,12 +127,11 @@ def exact(
         totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
-    share = max(TYPICAL_SHARE, len(terms) * 2.0**-31)  # tensor cores truncate, so the error of a vast sum adds up
     bound, typical = reference.spread(dtype, part.result.dtype, len(terms), precision) * size, np.sqrt(squares)
     if any(isinstance(view, View) and view.overlaps_itself for view in part):  # equal terms round the same way
         bound += len(terms) * reference.unit(dtype) / 2 * abs(total)
         typical += abs(total)
-    tolerance = np.minimum(bound, share * typical)
+    tolerance = np.minimum(bound, TYPICAL_SHARE * typical)
 
     bias, residual, activation, alpha, beta = part.epilogue
     scale, *added = (
@@ -144,12 +144,31 @@ def exact(
         return reference.activate(activation, np.asarray(sum(addends))), reference.steepest(activation) * tolerance
 
 
-def fault(got: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, flat: Array, shape: Sequence[int]) -> str:
-    """What is wrong with these sampled elements of a result; nothing if they are right."""
+def drift(part: Part, got: np.ndarray, expected: np.ndarray, precision: str) -> str:
+    """`reference.drift`, if these elements of a problem's result are long sums of terms that differ."""
+    if math.prod(summed(part)) < LONG or part.epilogue.activation:
+        return ""
+    if any(isinstance(view, View) and view.overlaps_itself for view in part):
+        return ""
+    return reference.drift(got, expected, getattr(part, "dtype", part.result.dtype), precision)
+
+
+def fault(
+    part: Part,
+    flat: Array,
+    got: np.ndarray,
+    expected: np.ndarray,
+    tolerance: np.ndarray,
+    precision: str,
+    shape: Sequence[int],
+) -> str:
+    """What is wrong with these sampled elements of a problem's result; nothing if they are right."""
     misfit = reference.misfit(got, expected, tolerance + reference.tiniest(got.dtype))
     if misfit[worst := misfit.argmax()] <= 1:
-        return ""
+        _, once = np.unique(flat.tolist(), return_index=True)  # corners are picked many times
+        return drift(part, got[once], expected[once], precision)
     return (
         f"{np.count_nonzero(misfit > 1)} of {len(got)} sampled elements are wrong; at "
-        f"{tuple(unravel(int(flat[worst]), shape))} got {float(got[worst]):.7g}, expected {expected[worst]:.7g}"
+        f"{tuple(unravel(int(flat[worst]), shape))} got {float(got[worst]):.7g}, "
+        f"expected {expected[worst]:.7g}"
     )

@@ -9,8 +9,9 @@ import numpy as np
 from .. import reference
 from ..arrays import numpy as host
 from ..errors import Error
-from ..problem import Spec, View
+from ..problem import Spec, Together, View
 from ..runtime import Program
+from . import elements
 from .tasks import Task
 
 GUARD = 512  # bytes on each side of every array
@@ -91,6 +92,16 @@ def compare(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], toler
             )
 
 
+def compare_norms(program: Program, results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
+    """Long sums of random terms are also held to a normwise error and to a bias."""
+    pairs = dict(zip(program.buffers[-len(results) :], zip(results, expected)))
+    problem: Any = program.problem
+    for part in problem.parts if isinstance(problem, Together) else [problem]:
+        if isinstance(part, elements.Part) and (pair := pairs.get(part.result.buffer)):
+            if fault := elements.drift(part, *pair, program.options.precision or "full"):
+                raise WrongResult(fault)
+
+
 @lru_cache(maxsize=1)
 def oracle(task: Task) -> Oracle:
     """Seeded random operands, and what must come of them. An operand that repeats its elements holds one value."""
@@ -109,4 +120,5 @@ def oracle(task: Task) -> Oracle:
 def verify(task: Task, program: Program) -> None:
     """Raises `WrongResult` unless the schedule that `program` holds for `task` is right."""
     arrays, expected, tolerances = oracle(task)
-    compare(run(program, arrays), expected, tolerances)
+    compare(results := run(program, arrays), expected, tolerances)
+    compare_norms(program, results, expected)

@@ -48,4 +48,4 @@ def fault(
         flat[-len(disputed) :] = disputed
     values = elements.read(torch, fetch, part.result, elements.unravel(flat, part.result.shape)).to(got.dtype)
     expected, tolerance = elements.exact(torch, fetch, part, flat, precision)
-    return elements.fault(tensors.to_numpy(values), expected, tolerance, flat, got.shape)
+    return elements.fault(part, flat, tensors.to_numpy(values), expected, tolerance, precision, got.shape)

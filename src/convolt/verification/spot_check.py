@@ -74,10 +74,11 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
     for buffer in arrays.keys() - {result.buffer}:
         arrays[buffer].inspect(buffer in written)
     workspace.inspect(written=True)
-    expected, tolerance = elements.exact(np, fetch, part, flat, program.options.precision or "full", terms)
+    precision = program.options.precision or "full"
+    expected, tolerance = elements.exact(np, fetch, part, flat, precision, terms)
     if program.options.workspace_limit is not None and getattr(part, "padding_mode", "zeros") != "zeros":
         tolerance += BORDER_ROUNDINGS * float(ml_dtypes.finfo(got.dtype).eps) * abs(expected).max()
-    if fault := elements.fault(got, expected, tolerance, flat, result.shape):
+    if fault := elements.fault(part, flat, got, expected, tolerance, precision, result.shape):
         raise WrongResult(fault)
 
 

@@ -18,8 +18,9 @@ from ..problem.views import FLOAT8S
 WIDTHS = (16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 SIDES = {1: (1000, 4096, 8191), 2: (7, 14, 28, 30, 56, 64, 128), 3: (8, 16, 20, 32, 64)}
 KINDS = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
-FURTHER_KINDS = "block norm gradient padded folding norm gradient block"
+FURTHER_KINDS = "block norm gradient padded folding norm gradient block long"
 FURTHER_SHARE = 4  # one of those for this many of the others
+VERY_LONG = 2**20  # terms
 
 
 class Task(NamedTuple):
@@ -89,6 +90,11 @@ def _product(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     return request(gemm, a, b, c, trans_a=trans_a, trans_b=trans_b, alpha=0.5 if c else 1.0)
 
 
+def _long(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+    """Sums so long that, kept in one tensor-core accumulator, they would visibly shrink."""
+    return request(gemm, Spec((6, VERY_LONG), dtype), Spec((6, VERY_LONG), dtype), trans_b=True)
+
+
 def _unfolding(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     if rng.random() < 0.5:
         return request(im2col, Spec((2, 5, 30, 30), dtype), 3, padding=1)
@@ -130,10 +136,10 @@ def _fused(kind: str, rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | No
 def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random.
 
-    Some further ones follow those `count`: other padding modes, and the calls behind `torch.fuse`.
+    Some further ones follow those `count`: other padding modes, very long sums, and the calls behind `torch.fuse`.
     """
     rng, fused = Random(seed), ("block", "norm", "gradient", "folding")
-    makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded}
+    makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded, "long": _long}
     makers |= {kind: partial(_fused, kind) for kind in fused}
     for kind in *islice(cycle(KINDS.split()), count), *islice(cycle(FURTHER_KINDS.split()), count // FURTHER_SHARE):
         unserved = () if kind == "gemm" else (*FLOAT8S, "float64") if kind in fused else FLOAT8S
