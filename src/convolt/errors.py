@@ -23,3 +23,11 @@ class MissingExtraError(Error, ImportError):
     def __init__(self, purpose: str, extra: str) -> None:
         super().__init__(purpose, extra)
         self.msg = f'{purpose} needs the {extra!r} extra; in convolt\'s folder run: pip install ".[{extra}]"'
+
+
+def in_a_line(error: BaseException) -> str:
+    """The last line of a compiler's message, or the first of any other: where each names the cause."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1 if 'Compil' in type(error).__name__ else 0].strip()}"[:400]

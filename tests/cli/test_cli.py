@@ -123,12 +123,11 @@ def test_check_runs_on_this_device():
 
 
 def test_check_compiles_and_holds_kernels_to_the_shared_memory(monkeypatch):
-    from convolt.verification import compiling
+    from convolt.runtime import pool
 
     command = "check", "--compile", "--one-tile", "--target", "sm_80", "--problems", 2, "--dtype", "fp16"
     assert "schedules compile; 0 failed" in convolt_says(*command, "--algorithm", "gemm")
-    monkeypatch.setattr(compiling.Compiler, "submit", lambda self, launches, sm: [""] * len(launches))
-    monkeypatch.setattr(compiling.Compiler, "result", lambda self, key: compiling.Built(shared=2**20))
+    monkeypatch.setattr(pool, "build", lambda launch, sm: pool.Built(shared=2**20))  # it reads cached kernels
     assert "needs 1048576 bytes of shared memory" in convolt_says(*command, "--algorithm", "gemm", status=1)
 
 

@@ -1,26 +1,106 @@
-"""The backward pass's kernels compile in another process during the first forward pass."""
+"""Kernels compile in other processes before they are needed."""
 
 import os
+import subprocess
+import sys
+from concurrent.futures import wait
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from support.tensors import normal
 
 import convolt
 from convolt import Spec
 from convolt.backends.cuda.jit import compiler
-from convolt.problem import ConvCall
-from convolt.runtime import Program, ahead
+from convolt.backends.cuda.jit.launch import Launch, Written
+from convolt.problem import ConvCall, View
+from convolt.runtime import Program, ahead, compile_programs, pool
 from convolt.settings import Options
 
 
-def test_a_cold_cache_gains_the_backward_kernels_and_a_warm_one_starts_nothing(tmp_path, monkeypatch):
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    """An empty cache, and the pool that fills it. Compiling in this process is an error."""
     monkeypatch.setenv("CONVOLT_CACHE", str(tmp_path))
+    fresh = pool.Pool(workers=2)
+    monkeypatch.setattr(pool, "shared", lambda: fresh)
+    monkeypatch.setattr(pool, "compiled", None)
+    yield fresh
+    fresh.close()
+
+
+def columns(dtype="float32", target="sm_80"):
+    return convolt.plan(convolt.im2col, Spec((1, 2, 8, 8), dtype), 3, target=target).program
+
+
+def test_each_missing_kernel_compiles_once_with_one_line_of_progress(cold, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(ahead, "MOMENT", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    programs = [columns(), columns("float16"), columns(), columns(target="cpu")]
+    compile_programs(programs)
+    assert len(cold.futures) == 2 and set(tmp_path.rglob("*.kernel")) == set(cold.futures)
+    assert capsys.readouterr().err == "\rconvolt: compiled 1 of 2 kernels\rconvolt: compiled 2 of 2 kernels\n"
+    monkeypatch.setattr(pool, "shared", None)
+    compile_programs(programs)
+
+
+def test_a_kernel_that_cannot_be_imported_travels_as_source(cold):
+    @triton.jit
+    def doubled(x):
+        return 2 * x
+
+    @triton.jit
+    def kernel(y):
+        tl.store(y, doubled(tl.load(y)))
+
+    launch = Launch(kernel, (1,), {"y": Written(View.of("y", Spec((1,))))})
+    assert cold.submit([launch], 80)[0].result().error == ""
+    assert compiler.cache_file(launch, 80).exists()
+
+
+class Aborts:
+    """Ends the process that unpickles it, as a compiler's failed assertion would."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_compiler_that_aborts_fails_one_kernel(cold):
+    (launch,), alone = columns().schedule.steps, pool.Pool(workers=1)
+    doomed, sound = alone.submit([replace(launch, warps=1, grid=Aborts()), launch], 80)
+    assert "died" in doomed.result().error and sound.result().error == ""
+    alone.close()
+
+
+RANK = """
+import sys
+import convolt
+from convolt.runtime import compile_programs, pool
+
+assert __name__ == "__main__" and "torch" not in sys.modules
+build = pool._Worker.build
+pool._Worker.build = lambda *job: print("built") or build(*job)
+specs = [convolt.Spec((1, 2, 8, 8), dtype) for dtype in ("float16", "bfloat16", "float32")]
+programs = [convolt.plan(convolt.im2col, spec, 3, target="sm_80").program for spec in specs]
+compile_programs(programs)
+assert all(pool.cache_file(program.schedule.steps[0], 80).exists() for program in programs)
+"""
+
+
+def test_ranks_share_the_work_and_no_worker_runs_the_script(cold, tmp_path):
+    (script := tmp_path / "train.py").write_text(RANK)
+    ranks = [subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert "".join(rank.communicate(timeout=120)[0] for rank in ranks) == "built\n" * 3
+    assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+def test_a_cold_cache_gains_the_backward_kernels_and_a_warm_one_starts_nothing(cold, monkeypatch):
     monkeypatch.setattr(compiler, "COLD_SECONDS", 0)
     monkeypatch.setattr(compiler, "_cold_until", 0)
-    monkeypatch.setattr(ahead, "_running", [])
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     x, w = Spec((2, 16, 8, 8), "float16"), Spec((16, 16, 1, 1), "float16")
     call = ConvCall.parse("conv2d", 2, False)
     forward = Program(call, (x, w, None, None, None), Options(), "sm_80")
@@ -29,12 +109,12 @@ def test_a_cold_cache_gains_the_backward_kernels_and_a_warm_one_starts_nothing(t
 
     assert compiler.is_cold(backward, 80)
     ahead.compile_backward(forward, call.wanted)
-    assert ahead._running.pop().wait(120) == 0
+    assert not wait(cold.futures.values(), 120).not_done
     assert not compiler.is_cold(backward, 80)
 
     forward.backend.source(forward.schedule.steps, forward.device)
+    monkeypatch.setattr(ahead, "Program", None)
     ahead.compile_backward(forward, call.wanted)
-    assert not ahead._running
 
 
 @pytest.mark.parametrize(("size", "training", "expected"), [(11, True, [["weight", "bias"]]), (13, False, [])])

@@ -1,6 +1,5 @@
 """The checkers must pass what is right and, above all, catch what is wrong."""
 
-import contextlib
 import os
 import time
 
@@ -16,7 +15,6 @@ from convolt.plans import request
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import coverage, elements, guarded, normalisation, sampling, shrinking, tasks
-from convolt.verification.compiling import Compiler
 from convolt.verification.isolation import Crashed, Failed, Isolated
 
 PLACE = "cuda" if GPU else "cpu"
@@ -101,19 +99,3 @@ def test_a_crash_or_a_hang_costs_one_call():
         assert worker.call(abs, -3) == 3
     finally:
         worker.close()
-
-
-class Aborts:
-    """Ends the process that unpickles it, as a compiler's failed assertion would."""
-
-    def __reduce__(self):
-        return os._exit, (1,)
-
-
-def test_a_compiler_that_aborts_fails_one_kernel():
-    (launch,) = convolt.plan(convolt.im2col, Spec((1, 2, 8, 8)), 3, target="sm_80").program.schedule.steps
-    with contextlib.closing(Compiler(processes=1)) as compiler:
-        compiler._start("doomed", Aborts(), 80)
-        (key,) = compiler.submit([launch], 80)
-        assert compiler.result(key).error == ""
-        assert "died" in compiler.result("doomed").error

@@ -109,7 +109,7 @@ def _step(trial: Trial, setup: Setup) -> timing.Side:
 
 def rehearse(trial: Trial, setup: Setup) -> list[Any]:
     """The launches of one step, noted instead of run, so that they can all compile at once. cuDNN autotunes."""
-    from ..verification import compiling  # noqa: F401 (lets launches be sent)
+    from ..backends.cuda.jit import pickling  # noqa: F401 (lets launches be sent)
 
     launches: list[Any] = []
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..backends import backend
-from ..errors import ArgumentError
+from ..errors import ArgumentError, in_a_line
 from ..problem import Spec
 from ..runtime import Program
 from ..settings import Options
-from ..verification.isolation import Crashed, Failed, Isolated, in_a_line
+from ..verification.isolation import Crashed, Failed, Isolated
 from . import measuring, report
 from .cases import Case, Setup
 from .results import Row
@@ -49,9 +49,9 @@ class Suite:
             raise ArgumentError(f"--algorithm must be one of {', '.join(names)}, got {setup.algorithm!r}")
         self.compiler: Any = None
         if setup.place == "cuda":
-            from ..verification.compiling import Compiler
+            from ..runtime.pool import Pool
 
-            self.compiler = Compiler()
+            self.compiler = Pool()
         self.worker = worker_for(setup)
 
     def plan(self, cases: Sequence[Case]) -> list[Case]:

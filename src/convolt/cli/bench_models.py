@@ -23,16 +23,16 @@ COMPILE_SECONDS = 300  # allowed on top of the timeout wherever kernels may comp
 
 def _compile_first(worker: Isolated, trials: Sequence[Trial], setup: Setup) -> None:
     """All must be compiled before any clock starts: a busy host would slow the steps."""
-    from ..verification.compiling import Compiler
+    from ..runtime.pool import Pool
 
     sm = backend("cuda").device("cuda:0", None, None).sm
-    with contextlib.closing(Compiler()) as compiler, progress() as bar:
+    with contextlib.closing(Pool()) as compiler, progress() as bar:
         ordered = sorted((t for t in trials if t.mode != "compile"), key=lambda trial: trial.mode == "eager")
         for trial in bar.track(ordered, description="rehearsing"):
             with contextlib.suppress(Failed):  # it fails again, and is reported, when it is measured
                 compiler.submit(worker.call(steps.rehearse, trial, setup, timeout=COMPILE_SECONDS), sm)
-        for key in bar.track(list(compiler.jobs), description="compiling"):
-            compiler.result(key)
+        for future in bar.track(list(compiler.futures.values()), description="compiling"):
+            future.result()
 
 
 def _cells(trial: Trial, timed: Timed, done: dict[Trial, Timed]) -> list[str]:

@@ -1,59 +1,70 @@
-"""Compiles a layer's backward kernels in another process while a network's first forward pass goes on.
+"""Compiles CUDA kernels before they are needed. It only fills the disk cache; what it misses compiles on first use."""
 
-That process only fills the disk cache. Whatever it has not finished is compiled on first use, as usual.
-"""
-
-import atexit
 import contextlib
-import os
-import pickle
-import subprocess
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, as_completed, wait
 from typing import Any
 
-from ..problem import ConvCall, Operands
-from ..settings import Options
+from ..errors import Error
+from ..problem import Spec
 from .program import Program
 
-MOST_PROCESSES = 8
-_running: list[subprocess.Popen[bytes]] = []
+MOMENT = 2  # seconds of waiting that need no explanation
+_log = logging.getLogger("convolt")
+
+
+def compile_programs(programs: Iterable[Program]) -> None:
+    """Compile these programs' kernels on all cores, and return when that is done. Other back ends' are passed over.
+
+    A kernel that does not compile raises its error when its program first runs.
+    """
+    steps: dict[int, list[Any]] = {}
+    for program in programs:
+        if hasattr(program.device, "sm"):
+            steps.setdefault(program.device.sm, []).extend(program.schedule.steps)
+    for sm, launches in steps.items():
+        compile_launches(launches, sm)
+
+
+def compile_launches(launches: Iterable[Any], sm: int) -> None:
+    """`compile_programs` for the steps of CUDA schedules."""
+    from . import pool  # which needs Triton
+
+    missing = pool.missing(launches, sm)
+    if len(missing) == 1:  # quicker than to start a worker
+        pool.build(missing[0], sm)
+    elif missing and wait(futures := pool.shared().submit(missing, sm), MOMENT).not_done:
+        _watch(futures)
+
+
+def _watch(futures: Sequence[Future[Any]]) -> None:
+    if sys.stderr and sys.stderr.isatty():
+        for done, _ in enumerate(as_completed(futures), 1):
+            print(f"\rconvolt: compiled {done} of {len(futures)} kernels", end="", file=sys.stderr, flush=True)
+        print(file=sys.stderr)
+    else:
+        if len(futures) > 4:  # more than one layer's
+            _log.warning("convolt: compiling %d kernels; later runs load them from the cache", len(futures))
+        wait(futures)
 
 
 def compile_backward(forward: Program, wanted: Sequence[str]) -> None:
-    """Start on these gradients of a convolution, if the cache seems to lack its kernels and a core is free."""
+    """Start on these gradients of a convolution, if the cache seems to lack its kernels, and return at once."""
     backend: Any = forward.backend
-    if not (hasattr(backend, "is_cold") and backend.is_cold(forward.schedule.steps, forward.device.sm)):
+    gpu = forward.device
+    if not (hasattr(backend, "is_cold") and backend.is_cold(forward.schedule.steps, gpu.sm)):
         return
-    _running[:] = [process for process in _running if process.poll() is None]
-    if len(_running) >= min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES):
-        return
+    from . import pool
+
     call: Any = forward.call
     x, w = forward.specs[:2]
     assert x and w
     call = call._replace(wanted=tuple(wanted), input_shape=x.shape, weight_shape=w.shape)
-    specs = x if "weight" in wanted else None, w if "input" in wanted else None, forward.results[0], None, None
-    job = pickle.dumps((call, specs, forward.options, forward.device))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    quiet = subprocess.DEVNULL
-    command = sys.executable, "-P", "-m", __name__, job.hex()
-    with contextlib.suppress(OSError):  # no room for another process
-        _running.append(subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet))
-
-
-@atexit.register
-def _stop() -> None:
-    for process in _running:
-        process.kill()
-        process.wait()
-
-
-def _compile(call: ConvCall, specs: Operands, options: Options, gpu: Any) -> None:
-    program: Any = Program(call, specs, options, "sm_80")
-    program.device = gpu
-    program.backend.source(program.candidates(guide=program.guide())[0].steps, gpu)
-
-
-if __name__ == "__main__":
-    os.nice(5)
-    _compile(*pickle.loads(bytes.fromhex(sys.argv[1])))
+    (y,) = forward.results
+    dy = Spec(y.shape, y.dtype, y.strides, device=x.device)
+    specs = x if "weight" in wanted else None, w if "input" in wanted else None, dy, None, None
+    with contextlib.suppress(Error):  # the backward pass raises it, if there is one
+        backward = Program(call, specs, forward.options, gpu.target if gpu.ordinal is None else None)
+        pool.shared().submit(pool.missing(backward.schedule.steps, gpu.sm), gpu.sm)

@@ -36,10 +36,10 @@ class Checker:
         self.crashes = Counter[str]()
         self.compiler: Any = None
         if cuda:
-            from .compiling import Compiler
+            from ..runtime.pool import Pool
 
-            self.compiler = Compiler()
-        self.workers = [Isolated() for _ in range(min(GPU_WORKERS, self.compiler.processes) if cuda else 1)]
+            self.compiler = Pool()
+        self.workers = [Isolated() for _ in range(min(GPU_WORKERS, len(self.compiler.workers)) if cuda else 1)]
         self.threads = ThreadPoolExecutor(len(self.workers))
         self.idle: queue.SimpleQueue[Isolated] = queue.SimpleQueue()
         for worker in self.workers:

@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.cuda.jit import compiler
-from ..errors import DeviceError, Error
+from ..errors import DeviceError, Error, in_a_line
 from ..planning import Schedule
 from ..problem import Call, GemmCall
-from ..runtime import Program
+from ..runtime import Program, compile_programs
 from ..settings import cache_folder
 from . import coverage, normalisation, spot_check
 from .coverage import Setting
-from .isolation import in_a_line
 from .patterned import Patterned
 from .tasks import Task
 
@@ -121,6 +120,7 @@ def _alternatives(program: Program) -> Iterator[Schedule]:
 def vet(program: Program) -> None:
     """Leave the program with a schedule that passes its check."""
     first, target = program.schedule, program.device.target
+    compile_programs([program])
     with _vetting:
         schedule = next((s for s in islice(_alternatives(program), MOST_TRIES) if not fault(program, s)), None)
     if schedule is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, in_a_line
 
 
 class Failed(Error, RuntimeError):
@@ -15,14 +15,6 @@ class Failed(Error, RuntimeError):
 
 class Crashed(Failed):
     """The function's process died, hung or lost its device."""
-
-
-def in_a_line(error: BaseException) -> str:
-    """The last line of a compiler's message, or the first of any other: where each names the cause."""
-    while error.__cause__ is not None and not isinstance(error, Error):
-        error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1 if 'Compil' in type(error).__name__ else 0].strip()}"[:400]
 
 
 def _serve(connection: Connection, probe: Callable[[], Any] | None) -> None:

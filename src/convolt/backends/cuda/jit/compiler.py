@@ -182,18 +182,18 @@ def identity(launch: Launch, sm: int) -> str:
     return f"{launch.kernel.__name__}-{digest}"
 
 
-def _path(launch: Launch, sm: int) -> Path:
+def cache_file(launch: Launch, sm: int) -> Path:
     return cache_folder() / "cuda" / f"{identity(launch, sm)}.kernel"
 
 
 def is_cold(launches: Iterable[Launch], sm: int) -> bool:
     """Whether one of these kernels has yet to be compiled, or another has just been."""
-    return time.monotonic() < _cold_until or not all(_path(launch, sm).exists() for launch in launches)
+    return time.monotonic() < _cold_until or not all(cache_file(launch, sm).exists() for launch in launches)
 
 
 def compiled(launch: Launch, sm: int) -> Binary:
     global _cold_until
-    binary = _read(path := _path(launch, sm))
+    binary = _read(path := cache_file(launch, sm))
     if binary is None:
         with _compiling:
             _announce(launch)
