@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import grad
+from . import grad, runtime, verification
 from .columns import col2im, im2col
 from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, depthwise_conv2d
 from .errors import ArgumentError, ArgumentTypeError, DeviceError, Error, MissingExtraError
@@ -38,6 +38,8 @@ __all__ = [
     "plan",
     "stream",
 ]
+
+runtime.Program.checker = verification.vet
 
 
 def __getattr__(name: str) -> ModuleType:

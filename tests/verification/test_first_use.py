@@ -26,7 +26,9 @@ def unverified(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
     monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path)
     (tmp_path / "cuda").mkdir()
-    monkeypatch.setattr(runtime.program, "_programs", {})
+    runtime.programs.clear()
+    yield
+    runtime.programs.clear()
 
 
 def miscompile(program):

@@ -40,7 +40,7 @@ def survey(arrays: Sequence[Any], key: list[Any]) -> tuple[torch.Tensor | None, 
                 return None, addresses
             if not (address := array.data_ptr()) or array.is_neg():
                 return None, addresses
-            key += array.shape, array.stride(), array.dtype, array.get_device(), address & 15
+            key.append((array.shape, array.stride(), array.dtype, array.get_device(), False, address & 15))
             addresses.append(address)
             like = array if like is None else like
     except RuntimeError:  # no storage, or no strides

@@ -1,6 +1,5 @@
 """Sends a call through its framework's differentiation, whose registration is loaded on first use."""
 
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 from .. import runtime
 from ..arrays import library_name
 from ..problem import Call, Spec
+from . import frameworks
 
 Route = Callable[[Call, Sequence[Any]], Any]
-_FRAMEWORKS = {"torch": "convolt.torch.autograd", "jax": "convolt.jax.autodiff"}
 
 
 class Request(NamedTuple):
@@ -25,7 +24,7 @@ _routes: dict[type, Route] = {Spec: Request}
 
 def _route(kind: type) -> Route:
     name = library_name(kind)
-    _routes[kind] = importlib.import_module(_FRAMEWORKS[name]).apply if name in _FRAMEWORKS else runtime.run
+    _routes[kind] = getattr(frameworks, name).apply if name in frameworks.PLUG_INS else runtime.run
     return _routes[kind]
 
 
@@ -37,8 +36,7 @@ def compiling() -> bool:
 def apply(call: Call, arrays: Sequence[Any]) -> Any:
     """Run `call` on arrays in the order of `call.operands`."""
     if compiling():
-        from ..torch import dynamo
-
+        dynamo = frameworks.dynamo
         return dynamo.in_graph(dynamo.flattened(call), dynamo.options, *arrays)
     kind = type(arrays[0] if arrays[0] is not None else arrays[1] if len(arrays) > 1 else None)
     return (_routes.get(kind) or _route(kind))(call, arrays)

@@ -1,7 +1,8 @@
 """Plans a call for its arrays, remembers the `Program` and runs it."""
 
 from .ahead import compile_launches, compile_programs
-from .program import MOST_PROGRAMS, Program, effective, library_for, planned, program_for, remember, run
+from .cache import MOST_PROGRAMS, effective, library_for, planned, programs, remember, run
+from .program import Program, program_for
 
 __all__ = [
     "MOST_PROGRAMS",
@@ -12,6 +13,7 @@ __all__ = [
     "library_for",
     "planned",
     "program_for",
+    "programs",
     "remember",
     "run",
 ]

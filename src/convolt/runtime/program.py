@@ -1,27 +1,23 @@
-"""Picks the back end, looks the program up and runs it."""
+"""A `Program`: one call, planned for a device, and the way to load and run it."""
 
-import contextlib
-import operator
 import re
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
-from .. import settings
-from ..arrays import Library, find, library_of
+from ..arrays import Library
 from ..backends import Runner, backend
 from ..backends.staging import Remote, staged
 from ..errors import ArgumentError, ArgumentTypeError, DeviceError, Error
 from ..planning import NoFit, Planner, Schedule, Step, lay_out, lengths
 from ..planning.planner import Route
 from ..planning.recordings import Recordings
-from ..problem import Buffer, Call, ConvCall, GemmCall, Operands, Spec
+from ..problem import Buffer, Call, ConvCall, Operands, Spec
 from ..settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
-MOST_PROGRAMS = 1024
 MOST_ROUTES = 4096
 TUNED_CANDIDATES = 12
 
@@ -58,6 +54,8 @@ def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu:
 @dataclass(init=False, repr=False, eq=False)  # which lets a recording look into it
 class Program:
     """A call planned for certain operands and one device. Its kernels are loaded on first use."""
+
+    checker: ClassVar[Callable[["Program"], None]]  # what `vet` calls; the package's `__init__` hands it in
 
     def __init__(
         self, call: Call, specs: Operands, options: Options, target: str | None = None, out: Spec | None = None
@@ -117,9 +115,7 @@ class Program:
     def vet(self) -> None:
         """On a device that has not been verified, check the schedule's kernels, and replace it if they fail."""
         if hasattr(self.backend, "unverified") and self.backend.unverified(self.device):
-            from ..verification import first_use
-
-            first_use.vet(self)
+            Program.checker(self)
 
     @cached_property
     def runner(self) -> Runner:
@@ -150,7 +146,6 @@ class Program:
         self.adopt(min(self.candidates(exhaustive=True)[:TUNED_CANDIDATES], key=seconds))
 
 
-_programs: dict[Hashable, Program] = {}
 _recordings = Recordings()
 
 
@@ -170,76 +165,3 @@ def program_for(call: Call, specs: Operands, options: Options, target: str | Non
     if program is None and (program := Program(call, specs, options, target)).guide():
         _recordings.missed(place, numbers, stretched)
     return program
-
-
-def remember(programs: dict[Hashable, Program], key: Hashable, program: Program) -> Program:
-    """Keep a program, dropping the oldest so that memory stays flat over any number of shapes."""
-    if len(programs) >= MOST_PROGRAMS:
-        with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
-            del programs[next(iter(programs))]
-    programs[key] = program
-    return program
-
-
-def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:
-    """The one library that all the arrays belong to, and the first of them."""
-    first, like, library = call.operands[0], None, None
-    for name, array in zip(call.operands, arrays):
-        if array is None or type(array) is type(like):
-            continue
-        if like is None:
-            first, like, library = name, array, library_of(call.name, name, array)
-        elif library_of(call.name, name, array) is not library:
-            raise ArgumentTypeError(
-                f"{call.name}: {name} is a {type(array).__module__}.{type(array).__name__}, expected the same kind "
-                f"of array as {first}, a {type(like).__module__}.{type(like).__name__}"
-            )
-    return library or library_of(call.name, first, None), like
-
-
-@lru_cache(64)
-def _at(precision: str, options: Options) -> Options:
-    return options._replace(precision=precision)
-
-
-def effective(call: Call, library: Library, like: Any) -> Options:
-    """The options in force, with the precision settled."""
-    options = settings.current()
-    return options if options.precision else _at(library.precision(like, type(call) is GemmCall), options)
-
-
-def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:
-    """A new program for these plain arrays, under the options in force."""
-    specs = [None if array is None else library.spec(array) for array in arrays]
-    program = program_for(call, specs, effective(call, library, like))
-    if program.options.tune:
-        program.tune(library, like, addresses)
-    return program
-
-
-def run(call: Call, arrays: Sequence[Any]) -> Any:
-    """The call's result, or a tuple of several, from arrays in the order of `call.operands`. No autograd."""
-    library: Any = None
-    key: list[Any] = [call, settings.current()]
-    like, addresses = None, []
-    for array in arrays:
-        if array is None:
-            key.append(None)
-            continue
-        if like is None:
-            library, like = find(type(array)) or library_for(call, arrays)[0], array
-        elif type(array) is not type(like) and find(type(array)) is not library:
-            library_for(call, arrays)  # refuses the mix
-        traits, address = library.inspect(array)
-        key.append(traits)
-        addresses.append(address)
-    if like is None:
-        library_for(call, arrays)
-    key.append(library.precision(like, type(call) is GemmCall))
-    program = _programs.get(found := tuple(key))
-    if program is None:
-        plain = [None if array is None else library.plain(array) for array in arrays]
-        if any(map(operator.is_not, plain, arrays)):
-            return run(call, plain)
-        program = remember(_programs, found, planned(call, library, like, arrays, addresses))
-    return program.run(library, like, addresses)

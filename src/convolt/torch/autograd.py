@@ -1,7 +1,6 @@
 """PyTorch's registration: autocast, autograd, and the way around both when neither has anything to do."""
 
-import importlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +18,6 @@ from .vmap import mapped_call
 
 LIBRARY: Any = tensors
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
-_programs: dict[Hashable, runtime.Program] = {}
 
 
 def _intercepted() -> bool:
@@ -55,13 +53,15 @@ def apply(call: Call, arrays: Sequence[Any]) -> Any:
         like, addresses = tensors.survey(arrays, key)
         if like is not None:
             key.append(tensors.precision(like, type(call) is GemmCall))
-            if (program := _programs.get(found := tuple(key))) is None:
-                program = runtime.remember(_programs, found, runtime.planned(call, LIBRARY, like, arrays, addresses))
+            if (program := runtime.programs.get(found := tuple(key))) is None:
+                program = runtime.remember(found, runtime.planned(call, LIBRARY, like, arrays, addresses))
             return program.run(LIBRARY, like, addresses)
     _, like = runtime.library_for(call, arrays)
     arrays = autocast(call, arrays, like.device.type)
     if any(type(array).__name__ == "DTensor" for array in arrays):
-        return importlib.import_module("convolt.torch.sharded").apply(call, arrays)
+        from . import sharded  # which loads torch.distributed
+
+        return sharded.apply(differentiable, call, arrays)
     return differentiable(call, arrays)
 
 

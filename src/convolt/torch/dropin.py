@@ -4,7 +4,7 @@ Both lie below autograd, autocast, vmap and tensor subclasses, so those work as 
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,7 +34,6 @@ class Observation(NamedTuple):
 
 _registration: Any = None
 _options: Options | None = None
-_programs: dict[Hashable, Program] = {}
 _observers: list[Callable[[Observation], None]] = []
 
 
@@ -62,7 +61,7 @@ def _serve(
     if options is None or not addresses or 0 in addresses:
         return None
     key += options, tensors.settings(like)
-    program = _programs.get(found := tuple(key))
+    program = runtime.programs.get(found := tuple(key))
     if program is None:
         call = describe(*arguments) if aten.serves(like.device) else None
         program = call and aten.program(call, operands, options)
@@ -70,7 +69,7 @@ def _serve(
             return None
         if options.tune:
             program.tune(LIBRARY, like, addresses)
-        runtime.remember(_programs, found, program)
+        runtime.remember(found, program)
         if describe is aten.forward and (wanted := aten.gradients_to_come(*arguments[:3])):
             ahead.compile_backward(program, wanted)
     for observer in _observers:

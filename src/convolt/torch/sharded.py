@@ -1,6 +1,6 @@
 """Convolution of a DTensor that is sharded along spatial axes. Neighbours exchange halos; nothing else moves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from ..errors import ArgumentError, ArgumentTypeError
 from ..problem import Call, ConvCall, Spec
 from ..problem.shards import Window, chunk, windows
-from .autograd import differentiable
 
 
 class Halo(NamedTuple):
@@ -101,7 +100,7 @@ def _shared(array: Tensor, input: DTensor) -> Tensor:
     return DTensor.from_local(local, mesh, whole).to_local(grad_placements=partial)
 
 
-def apply(call: Call, arrays: Sequence[Any]) -> DTensor:
+def apply(differentiable: Callable[[Call, Sequence[Any]], Tensor], call: Call, arrays: Sequence[Any]) -> DTensor:
     if not isinstance(call, ConvCall) or call.wanted != ("output",):
         raise ArgumentTypeError(
             f"{call.name}: only the convolutions take a DTensor; pass .to_local() or .full_tensor()"

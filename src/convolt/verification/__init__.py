@@ -1,1 +1,10 @@
 """Checks of the kernels on the user's own device and compiler."""
+
+from ..runtime import Program
+
+
+def vet(program: Program) -> None:
+    """Leave a CUDA program with a schedule that passes the check before first use."""
+    from . import first_use  # which needs Triton
+
+    first_use.vet(program)
