@@ -97,9 +97,9 @@ def compare_norms(program: Program, results: Sequence[np.ndarray], expected: Seq
     pairs = dict(zip(program.buffers[-len(results) :], zip(results, expected)))
     problem: Any = program.problem
     for part in problem.parts if isinstance(problem, Together) else [problem]:
-        if isinstance(part, elements.Part) and (pair := pairs.get(part.result.buffer)):
-            if fault := elements.drift(part, *pair, program.options.precision or "full"):
-                raise WrongResult(fault)
+        pair = pairs.get(part.result.buffer) if isinstance(part, elements.Part) else None
+        if pair and (fault := elements.drift(part, *pair, program.options.precision or "full")):
+            raise WrongResult(fault)
 
 
 @lru_cache(maxsize=1)

@@ -17,6 +17,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
+from truncation import accumulated
 
 builder = interpreter.interpreter_builder
 SMALL = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
@@ -33,13 +34,20 @@ def cast(source, to, rounding=None):
 
 
 def dot(a, b, total, precision, _):
+    """On tensor cores, one truncated addition for each MMA."""
+    terms = 16 if a.dtype.primitive_bitwidth <= 16 else 8 if precision.name == "TF32" else None
     a, b = (
         values(operand).astype(total.data.dtype)
         if operand.dtype != tl.float32
         else (operand.data.view(np.int32) & (~0x1FFF if precision.name == "TF32" else -1)).view(np.float32)
         for operand in (a, b)
     )
-    return TensorHandle(a @ b + total.data, total.dtype.scalar)
+    if terms is None:
+        return TensorHandle(a @ b + total.data, total.dtype.scalar)
+    sums = total.data
+    for k in range(0, a.shape[-1], terms):
+        sums = accumulated(sums, a[..., k : k + terms] @ b[..., k : k + terms, :])
+    return TensorHandle(sums, total.dtype.scalar)
 
 
 def check(pointers, mask, writing):

@@ -41,12 +41,6 @@ def _moves(nest: Nest, block: Block, access: Access) -> float:
     return count * (7 + 3 * min(max(apart, 1), 32))
 
 
-def _steps(nest: Nest, block: Block) -> int:
-    """The blocks that one thread sums."""
-    shares = {loop: nest.sizes[part] for loop, part in block.parts.items()}
-    return math.prod(cdiv(block.steps(nest, loop), shares.get(loop, 1)) for loop in nest.depth)
-
-
 def _each_step(nest: Nest, block: Block) -> float:
     return math.prod(block.unroll.values()) + sum(_moves(nest, block, factor) for factor in nest.factors) + 10
 
@@ -59,7 +53,7 @@ def _work(nest: Nest, block: Block) -> float:
 
 def _single(nest: Nest, block: Block, adapter: Adapter) -> Schedule:
     each_thread = (
-        _steps(nest, block) * _each_step(nest, block) + 2 * _moves(nest, block, nest.result) + 30 * len(block.order)
+        block.summed(nest) * _each_step(nest, block) + 2 * _moves(nest, block, nest.result) + 30 * len(block.order)
     )
     threads = block.threads(nest)
     cost = adapter.microseconds(each_thread * max(threads / adapter.units, 512), nest.bytes)
@@ -69,7 +63,7 @@ def _single(nest: Nest, block: Block, adapter: Adapter) -> Schedule:
 
 def _shares(nest: Nest, block: Block, walk: list[int], adapter: Adapter) -> dict[int, int]:
     """How many threads share each summed loop: enough to fill the adapter, and to keep each thread's part short."""
-    steps = _steps(nest, block)
+    steps = block.summed(nest)
     wanted = min(adapter.units * 1024 // block.threads(nest), steps // 8) if steps >= 64 else 1
     wanted, shares = max(wanted, cdiv(2 * steps, MOST_STEPS)), {}
     contiguous = [loop for loop in walk[:1] if loop in nest.summed]
@@ -94,7 +88,7 @@ def _schedule(nest: Nest, unroll: Mapping[int, int], walk: list[int], planner: P
             main = _single(first, Block(unroll, order, parts), planner.device)
             if first.result.view.nbytes < planner.device.binding_bytes:
                 return chain(main, gathered(adding, planner.beside(first.result.view)), main=main)
-    if _steps(nest, block) > MOST_STEPS:
+    if block.summed(nest) > MOST_STEPS:
         raise TooLong(over_workspace=True)
     return _single(nest, block, planner.device)
 

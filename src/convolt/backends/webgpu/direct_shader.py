@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ...problem import cdiv
+from .accumulation import Accumulators
 from .code import Code, times, total
 from .epilogue import Finisher
 from .nest import Access, Nest
@@ -44,6 +45,11 @@ class Block(NamedTuple):
 
     def threads(self, nest: Nest) -> int:
         return math.prod(self.steps(nest, loop) for loop in self.order)
+
+    def summed(self, nest: Nest) -> int:
+        """The blocks that one thread sums."""
+        shares = {loop: nest.sizes[part] for loop, part in self.parts.items()}
+        return math.prod(cdiv(self.steps(nest, loop), shares.get(loop, 1)) for loop in nest.depth)
 
     def points(self, loops: Sequence[int]) -> Iterator[Point]:
         unrolled = [loop for loop in loops if loop in self.unroll]
@@ -124,7 +130,9 @@ def _guards(code: Code, corner: Mapping[int, str], ends: Mapping[int, str], poin
     return [code.let(f"{corner[loop]} + {at} < {ends[loop]}") for loop, at in point.items() if at and loop in ends]
 
 
-def _accumulate(code: Code, block: Block, corner: dict[int, str], sums: Sequence[tuple[str, Point]]) -> None:
+def _accumulate(
+    code: Code, block: Block, corner: dict[int, str], sums: Sequence[tuple[str, Point]], acc: Accumulators
+) -> None:
     nest, ends = code.nest, dict[int, str]()
     axes = [block.vector_axis(nest, factor) for factor in nest.factors]
     bound = [code.bind(factor, axis is not None) for factor, axis in zip(nest.factors, axes)]
@@ -148,6 +156,8 @@ def _accumulate(code: Code, block: Block, corner: dict[int, str], sums: Sequence
                 )
             guards, text = _guards(code, corner, ends, term), " ".join(updates)
             code.line(f"if {' & '.join(guards)} {{ {text} }}" if guards else text)
+        acc.end_step()
+    acc.finish()
 
 
 def write(nest: Nest, block: Block) -> Code:
@@ -158,9 +168,10 @@ def write(nest: Nest, block: Block) -> Code:
     vector = axis is not None and len(wide) == 1 and nest.sizes[wide[0]] % 4 == nest.result.indices[axis].start % 4 == 0
     loops = sorted(nest.free, key=lambda loop: vector and loop in wide)
     sums = [(f"s{i}", point) for i, point in enumerate(block.points(loops))]
-    code.line(" ".join(f"var {name} = 0.0;" for name, _ in sums))
+    terms = math.prod(block.unroll.get(loop, 1) for loop in nest.depth)
+    acc = Accumulators(code, [name for name, _ in sums], block.summed(nest), terms)
     if nest.factors:
-        _accumulate(code, block, corner, sums)
+        _accumulate(code, block, corner, sums, acc)
 
     finisher, width = Finisher(code, vector), 4 if vector else 1
     cursors = [_Cursor(code, access, origin, corner) for access, origin in finisher.places]

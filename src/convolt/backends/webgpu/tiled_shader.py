@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 
 from ...problem import cdiv
+from .accumulation import Accumulators
 from .code import Code, times, total
 from .epilogue import Finisher
 from .nest import Access
@@ -185,8 +186,8 @@ def write(m: Matrices, tile: Tile, terms: int) -> Code:
     fast = int(finest[1] < finest[0])
     firsts, seats = (code.let(f"{row} * {tile.rows}"), code.let(f"{column} * {tile.columns}")), _seats(code, tile, fast)
     a, b = factors = [_Factor(code, m, tile, i, firsts[i], batch, seats[i]) for i in range(2)]
-    for i in range(a.share):
-        code.line(" ".join(f"var s{i}_{j} = 0.0;" for j in range(b.share)))
+    names = [f"s{i}_{j}" for i in range(a.share) for j in range(b.share)]
+    sums = Accumulators(code, names, cdiv(terms, tile.depth), tile.depth)
 
     with code.block(f"for (var done = 0; done < {length} + {tile.depth}; done += {tile.depth})"):
         with code.block(f"if (done & {tile.table - 1}) == 0 && lane < {tile.table}"):
@@ -205,6 +206,8 @@ def write(m: Matrices, tile: Tile, terms: int) -> Code:
                     f"s{i}_{j} = fma({a.value(i, term)}, {b.value(j, term)}, s{i}_{j});" for i in range(a.share)
                 ]
                 code.line(" ".join(products))
+            sums.end_step()
         code.line("workgroupBarrier();")
+    sums.finish()
     _store(code, m, factors, batch, fast)
     return code

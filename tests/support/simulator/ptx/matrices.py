@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..truncation import accumulated
 from .machine import ALL, COLLECTIVE, LANES, instruction
 from .memory import require, swizzled
 from .parser import DTYPES
@@ -83,7 +84,8 @@ def _multiply(made):
 
     def execute(w, mask):
         _whole(mask)
-        w.file[result][target] = w.file[result][source] + _operand(w, a, a_kind, m) @ _operand(w, b, b_kind, n).T
+        product = _operand(w, a, a_kind, m) @ _operand(w, b, b_kind, n).T
+        w.file[result][target] = accumulated(w.file[result][source], product)
 
     return execute
 
@@ -131,7 +133,7 @@ def _multiply_async(made):
         product = left @ from_shared(w, b, 0, n, b_kind, transposes[-1:]).T
         if w.file["s32"][a_sign][0] != w.file["s32"][b_sign][0]:
             product = -product
-        w.file["f32"][target] = w.file["f32"][target] + product if w.uniform("pred", keep, ALL) else product
+        w.file["f32"][target] = accumulated(w.file["f32"][target], product) if w.uniform("pred", keep, ALL) else product
         w.accumulating.update(dict.fromkeys(d, w.products.done + len(w.products.committed)))
 
     return execute

@@ -21,23 +21,42 @@ def _term(a: Access, b: Access, at: tl.tuple, ALL: tl.constexpr, SUM: tl.constex
 
 
 @triton.jit
-def summed(
+def _run(
     a: Access,
     b: Access,
-    walks: tl.tuple,
-    rows: tl.tuple,
-    columns: tl.tuple,
+    depth: tl.tuple,
+    at: tl.tuple,
     first: tl.tensor,
     last: tl.tensor,
     TILE: tl.constexpr,
     SUM: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of a, or of a * b, over these tiles of the depth, in a fixed order."""
     total = tl.full((TILE[2], TILE[0], TILE[1]), 0, SUM)
     for step in range(first, last):
-        depth = place(walks[2], step, tl.arange(0, TILE[2])[:, None, None], TILE[2])
-        total += _term(a, b, (0, rows, columns, depth), 8, SUM)
+        total += _term(a, b, at + (place(depth, step, tl.arange(0, TILE[2])[:, None, None], TILE[2]),), 8, SUM)
     return tl.sum(total, 0)
+
+
+@triton.jit
+def summed(
+    a: Access,
+    b: Access,
+    depth: tl.tuple,
+    at: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    run: tl.tensor,
+    TILE: tl.constexpr,
+    SUM: tl.constexpr,
+) -> tl.tensor:
+    """The sum of a, or of a * b, over these tiles of the depth, in a fixed order, and `run` at a time if it is long."""
+    if run is None:
+        total = _run(a, b, depth, at, first, last, TILE, SUM)
+    else:
+        total = tl.full((TILE[0], TILE[1]), 0, SUM)
+        for start in range(first, last, run):
+            total += _run(a, b, depth, at, start, tl.minimum(start + run, last), TILE, SUM)
+    return total
 
 
 @triton.jit
@@ -48,6 +67,7 @@ def gather(
     walks: tl.tuple,
     order: Order,
     steps: tl.tensor,
+    run: tl.tensor,
     TILE: tl.constexpr,
     SUM: tl.constexpr,
     PDL: tl.constexpr,
@@ -67,5 +87,5 @@ def gather(
     else:
         first = tl.program_id(1) * steps
         last = tl.minimum(first + steps, tl.cdiv(walks[2].length, TILE[2]))
-        total = summed(a, b, walks, rows, columns, first, last, TILE, SUM)
+        total = summed(a, b, walks[2], at, first, last, run, TILE, SUM)
     store(finished(total, output, at), output, at)

@@ -12,6 +12,7 @@ from ....problem.views import Shape
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
 from . import tile_costs as costs
+from .accumulation import run_length
 from .gather_kernel import gather
 from .integers import integer, power_of_two
 from .iteration_space import Nest, Operand, nest_of
@@ -122,6 +123,7 @@ class Sum:
             "output": tiling.output(partials),
             "walks": tuple(tiling.walk(side, min(tile[side - 1], 8)) for side in (ROWS, COLUMNS, DEPTH)),
             "order": tiling.order(tile, down=few_rows),
+            "run": run_length(self.steps(tile), 1),
             "TILE": tile[:3],
             "SUM": getattr(tl, self.nest.dtype),
             "PDL": self.gpu.sm >= 90,

@@ -28,6 +28,7 @@ def recompute(
     output: Output,
     walks: tl.tuple,
     order: Order,
+    run: tl.tensor,
     tiles: tl.tensor,
     flags: tl.tensor,
     flag_count: tl.tensor,
@@ -53,5 +54,5 @@ def recompute(
                 at = (0, rows, columns)
                 before = load(output.result, at, (0, -2, -1), 6)
                 if _any(_nan(before)):
-                    total = summed(a, b, walks, rows, columns, 0, tl.cdiv(walks[2].length, TILE[2]), TILE, SUM)
+                    total = summed(a, b, walks[2], at, 0, tl.cdiv(walks[2].length, TILE[2]), run, TILE, SUM)
                     store(tl.where(_nan(before), finished(total, output, at), before), output, at)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, View, cdiv, round_up, temporary
+from ..common.accumulation import longest_run
 from ..common.epilogue import epilogue_params, strided
 from ..common.integers import divisor
 from ..device import Gpu
@@ -126,6 +127,9 @@ def rated(dealing: Dealing, rules: tuple[Rule, ...], gpu: Gpu) -> list[Tile]:
     )
     depth = dealing.reaches[0]
     chunkings = work.chunkings(gpu, dealing.blocks(deal), dealing.total, depth.lag, depth.overlap)
+    if dealing.weight and dealing.shape.banded:  # a block's sum is one run
+        longest = longest_run(depth.outs * dealing.shape.rows * dealing.shape.columns // (2 * BLOCK))
+        chunkings = [chunking for chunking in chunkings if chunking[1] <= longest]
     return [Tile(dealing, deal, stages, work, *chunking) for chunking in chunkings[:LENGTHS_TIMED]]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ....planning import Planner
 from ....problem import cdiv, round_up
+from ..common.accumulation import longest_run
 from ..device import Gpu
 from .blocks import RESERVED
 from .costs import Grid, Task, Traffic, task, time
@@ -87,6 +88,8 @@ def tilings(layer: Layer, task: Task, planner: Planner[Gpu]) -> Iterator[Tiling]
                 shared = _shared(layer, crew, stages, *nbytes)
                 if (resident := min((gpu.shared_bytes + 1024) // (shared + 1024), most)) > before:
                     steps, before = cdiv(items, max(gpu.multiprocessors * resident // slabs, 1)), resident
+                    if layer.weight:  # a block's sum is one run; an MMA takes four pixels of each patch
+                        steps = min(steps, longest_run(cdiv(turns, crew.team) * cdiv(math.prod(task.patch), 4)))
                     workers = cdiv(items, steps)
                     grid = Grid(slabs * workers, resident, steps, cdiv(turns, crew.team))
                     cost = time(layer, task, crew, traffic, grid, stages, gpu)

@@ -82,6 +82,7 @@ def product(
     order: Order,
     batches: Divisor,
     steps: tl.tensor,
+    run: tl.tensor,
     TILE: tl.constexpr,
     HOW: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -94,6 +95,8 @@ def product(
     constants and an element costs one test and one load. `INTERLEAVED` batches, such as the groups of a
     channels-last image, share cache lines and so run side by side. `HOW` holds the method, the tiles' type,
     and for each operand whether it is float8 e4m3 that the kernel must decode.
+
+    A long sum goes `run` steps at a time into a second accumulator (see `accumulation`).
     """
     slow, fast = divide(tl.program_id(0), batches)
     rows, columns = outline(walks, slow if INTERLEAVED else fast, order, TILE)
@@ -105,6 +108,14 @@ def product(
             total = _step(total, a, b, at, walks[2], step, TILE[2], HOW)
     else:
         first = tl.program_id(1) * steps
-        for step in range(first, tl.minimum(first + steps, tl.cdiv(walks[2].length, TILE[2]))):
-            total = _step(total, a, b, at, walks[2], step, TILE[2], HOW)
+        last = tl.minimum(first + steps, tl.cdiv(walks[2].length, TILE[2]))
+        if run is None:
+            for step in range(first, last):
+                total = _step(total, a, b, at, walks[2], step, TILE[2], HOW)
+        else:
+            for start in range(first, last, run):
+                part = tl.full(total.shape, 0, total.dtype)
+                for step in range(start, tl.minimum(start + run, last)):
+                    part = _step(part, a, b, at, walks[2], step, TILE[2], HOW)
+                total += part
     store(finished(total, output, at), output, at)

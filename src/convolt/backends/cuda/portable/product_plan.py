@@ -10,6 +10,7 @@ from ....planning import Planner, Schedule
 from ....problem import ITEMSIZE, cdiv
 from ....problem.views import FLOAT8S, Shape
 from ..common import tile_costs as costs
+from ..common.accumulation import longest_run, run_length
 from ..common.gather_plan import finishing_with
 from ..common.integers import divisor, integer, power_of_two
 from ..common.iteration_space import Nest, Operand
@@ -49,6 +50,7 @@ class Arithmetic(NamedTuple):
     copies: int  # of the operands' tiles in shared memory, beside the pipeline's
     conversions: int  # instructions for each element of those
     deepest: int
+    terms: int  # that each addition to an accumulator brings
 
 
 def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic | None:
@@ -57,16 +59,16 @@ def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic |
         if gpu.sm // 10 in (10, 11):  # Triton 3.6 crashes on a float64 dot there
             return None
         tensor = gpu.sm in (80, 90)
-        return Arithmetic("plain", dtype, gpu.sm_flops / 9 if tensor else fma / 24, 32, 1, 0, 16)
+        return Arithmetic("plain", dtype, gpu.sm_flops / 9 if tensor else fma / 24, 32, 1, 0, 16, 1)
     if gpu.sm < 80 or (dtype == "float32" and precision == "full" and terms < SHORT):
-        return Arithmetic("plain", "float32", fma, 64, 4 // ITEMSIZE[dtype], 0, 16)
+        return Arithmetic("plain", "float32", fma, 64, 4 // ITEMSIZE[dtype], 0, 16, 1)
     if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
-        return Arithmetic("plain", "float16", gpu.sm_flops * 0.8, 128, 2, 2 if gpu.sm >= 89 else 6, 64)
+        return Arithmetic("plain", "float16", gpu.sm_flops * 0.8, 128, 2, 2 if gpu.sm >= 89 else 6, 64, 16)
     if dtype != "float32":
-        return Arithmetic("plain", dtype, gpu.sm_flops, 128, 0, 0, 128)
+        return Arithmetic("plain", dtype, gpu.sm_flops, 128, 0, 0, 128, 16)
     if precision == "fast":
-        return Arithmetic("tf32", dtype, gpu.sm_flops * 0.35, 128, 1, 6, 64)
-    return Arithmetic("split", dtype, gpu.sm_flops * 0.11, 64, 2, 9, 32)
+        return Arithmetic("tf32", dtype, gpu.sm_flops * 0.35, 128, 1, 6, 64, 8)
+    return Arithmetic("split", dtype, gpu.sm_flops * 0.11, 64, 2, 9, 32, 32)
 
 
 class Contraction:
@@ -109,6 +111,14 @@ class Contraction:
     def steps(self, tile: Tile) -> int:
         return cdiv(cdiv(self.tiling.counts[DEPTH], tile.depth), tile.splits)
 
+    def additions(self, tile: Tile) -> int:
+        """To each accumulator in a step."""
+        return cdiv(tile.depth, self.how.terms)
+
+    def run(self, tile: Tile) -> int | None:
+        """Float64 has bits to spare for a sum of any length."""
+        return None if self.how.dtype == "float64" else run_length(self.steps(tile), self.additions(tile))
+
     def stage_bytes(self, tile: Tile) -> int:
         return (tile.rows + tile.columns) * tile.depth * self.loads[0].itemsize
 
@@ -117,9 +127,9 @@ class Contraction:
         loop = self.stage_bytes(tile) * (tile.stages + self.how.copies)
         return RESERVED + max(loop, min(tile.rows * tile.columns * ITEMSIZE[self.nest.dtype], 1 << 15))
 
-    def registers(self, tile: Tile) -> float:
+    def registers(self, tile: Tile, runs: bool = False) -> float:
         """About how many a thread needs: sums, the addresses and values of its loads, and a few more."""
-        words = 2 if self.how.dtype == "float64" or self.how.method == "split" else 1
+        words = (2 if self.how.dtype == "float64" or self.how.method == "split" else 1) + runs
         loaded = sum(
             side * tile.depth * ((2 - self._literal(load, tile)) / load.width + self.how.copies * load.itemsize / 4)
             for side, load in zip(tile, self.loads)
@@ -128,7 +138,7 @@ class Contraction:
         return 36 + (sums * words + max(loaded, sums * (self.stores.width == 1))) / (32 * tile.warps)
 
     def resident(self, tile: Tile) -> int:
-        by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile)))
+        by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile, self.run(tile) is not None)))
         return max(min(by_registers, self.gpu.shared_bytes // self.shared(tile), 16), 1)
 
     def shapes(self) -> list[tuple[int, int, int]]:
@@ -143,9 +153,12 @@ class Contraction:
         least = min(max(m * n for m, n, _ in filled) // 4, share // 8)
         return [(m, n, warps) for m, n, warps in filled if m * n >= least and (m <= 64 or n >= min(columns, 64))]
 
+    def fits(self, tile: Tile, runs: bool = False) -> bool:
+        most = 248 if self.gpu.sm == 90 and self.how.copies else 232  # Hopper multiplies straight from shared memory
+        return self.registers(tile, runs) <= most or math.prod(tile[:3]) <= 4096
+
     def tiles(self, planner: Planner[Gpu]) -> Iterator[Tile]:
         deepest = min(max(power_of_two(self.tiling.counts[DEPTH]), 16), self.how.deepest)
-        most = 248 if self.gpu.sm == 90 and self.how.copies else 232  # Hopper multiplies straight from shared memory
         for m, n, warps in filter(planner.allows, self.shapes()):
             fitting: list[Tile] = []
             for depth in (depth for depth in (128, 64, 32, 16) if depth <= deepest and len(fitting) < 2):
@@ -154,21 +167,29 @@ class Contraction:
                 tile = Tile(m, n, depth, warps, stages)
                 if stages == 4 and self.shared(tile) > self.gpu.shared_bytes // (1 if m * n > 128 * 128 else 2):
                     tile = tile._replace(stages=3)
-                if self.shared(tile) <= self.gpu.shared_bytes and (
-                    self.registers(tile) <= most or m * n * depth <= 4096
-                ):
+                if self.shared(tile) <= self.gpu.shared_bytes and self.fits(tile):
                     fitting.append(tile)
             for tile in fitting:
-                yield tile
-                yield from (tile._replace(splits=splits) for splits in self.splits(tile))
+                for split in tile, *(tile._replace(splits=splits) for splits in self.splits(tile)):
+                    if self.run(split) is None or self.fits(split, runs=True):
+                        yield split
 
     def splits(self, tile: Tile) -> set[int]:
-        """Parts of the depth that fill the GPU once, and if that leaves a gap, a few times over."""
+        """Parts of the depth that fill the GPU once, and if that leaves a gap, a few times over.
+
+        A tile with no room for a second accumulator takes so many that each is one run.
+        """
         blocks, steps, room = self.blocks(tile), self.steps(tile), self.resident(tile) * self.gpu.multiprocessors
+        fewest = 1
+        if self.run(tile) is not None and not self.fits(tile, runs=True):
+            fewest = cdiv(steps, longest_run(self.additions(tile)))
         if self.unrolled or steps < 8 or blocks > 2 * room:
-            return set()
+            return {fewest} - {1}
+        room *= cdiv(fewest * blocks, room) if fewest > 1 else 1
         best = max((1, 2, 3, 4), key=lambda waves: waves * room // blocks * blocks / (waves * room) - 0.04 * waves)
-        return {cdiv(steps, cdiv(steps, max(min(waves * room // blocks, steps // 4), 1))) for waves in (1, best)} - {1}
+        return {
+            cdiv(steps, cdiv(steps, max(min(waves * room // blocks, steps // 4), fewest))) for waves in (1, best)
+        } - {1}
 
     def cost(self, tile: Tile) -> float:
         gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
@@ -238,6 +259,7 @@ class Contraction:
             "order": tiling.order(tile, down=tiling.counts[ROWS] < tiling.counts[COLUMNS], banded=True),
             "batches": divisor(batch if interleaved else per_batch),
             "steps": None if self.unrolled else integer(self.steps(tile), tiling.counts[DEPTH]),
+            "run": self.run(tile),
             "TILE": tile[:3],
             "HOW": (self.how.method, getattr(tl, self.how.dtype), *decoded),
             "INTERLEAVED": interleaved,
