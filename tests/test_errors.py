@@ -37,13 +37,15 @@ BAD_VALUES = {
     r"bias has shape \(4,\), expected \(6,\)": lambda: conv2d(X, W, ones(4)),
     r"bias has shape \(6, 1\)": lambda: conv2d(X, W, ones(6, 1)),
     r"residual has shape \(2, 4, 8, 8\), which does not broadcast": lambda: conv2d(X, W, residual=X),
-    r"padding must be at least 0": lambda: conv2d(X, W, padding=-1),
+    r"the input, padded, has 0": lambda: conv2d(X, W, padding=-4),
     r"padding must be one of 'valid', 'same', 'causal', got 'full'": lambda: conv2d(X, W, padding="full"),
     r"padding must hold integers or \(before, after\) pairs": lambda: conv2d(X, W, padding=[(1, 1, 1), 0]),
     r"padding_mode must be one of .*'mirror'": lambda: conv2d(X, W, padding_mode="mirror"),
     r"reflect padding on spatial axis 0 of size 8 can be at most 7": lambda: conv2d(
         X, W, padding=8, padding_mode="reflect"
     ),
+    r"padding_mode must be one value or one for each of 2": lambda: conv2d(X, W, padding_mode=["zeros"] * 3),
+    r"circular padding cannot crop one end": lambda: conv2d(X, W, padding=[(-1, 1)], padding_mode="circular"),
     r"circular padding .* at most 8": lambda: conv2d(X, W, padding=9, padding_mode="circular"),
     r"activation must be one of .*'swish'": lambda: conv2d(X, W, activation="swish"),
     r"slope of leaky_relu must be finite": lambda: conv2d(X, W, activation=("leaky_relu", np.nan)),

@@ -14,6 +14,7 @@ import convolt
 from convolt import reference, runtime
 from convolt.arrays import numpy as host
 from convolt.problem import Conv
+from convolt.problem.arguments import PADDING_MODES
 from convolt.problem.stream_call import StreamCall
 from convolt.settings import Options
 
@@ -32,11 +33,11 @@ def pieces(stream, x, lengths, axis=2):
 def layers(draw):
     rank, transposed = draw(st.sampled_from([1, 1, 1, 2, 3])), draw(st.booleans())
     taps, stride, dilation = draw(st.integers(1, 5)), draw(st.integers(1, 4)), draw(st.integers(1, 3))
-    pair = st.tuples(st.integers(0, 6), st.integers(0, 6)).map(lambda first: [first] + [(1, 0)] * (rank - 1))
+    pair = st.tuples(st.integers(-4, 6), st.integers(-4, 6)).map(lambda first: [first, (1, 0), (-1, -1)][:rank])
     arguments = {"stride": stride, "dilation": dilation, "groups": 2}
     arguments["padding"] = draw(pair | st.sampled_from(["causal", "valid"] + ["same"] * (transposed or stride == 1)))
     if not transposed:
-        arguments["padding_mode"] = draw(st.sampled_from(["zeros", "reflect", "replicate"]))
+        arguments["padding_mode"] = [draw(st.sampled_from(PADDING_MODES[: 4 if i else 3])) for i in range(rank)]
     elif arguments["padding"] not in ("causal", "same"):
         arguments["output_padding"] = draw(st.integers(0, max(stride, dilation) - 1))
     shape = (*draw(st.sampled_from([(), (2,)])), 4, draw(st.integers(1, 24)), *[5] * (rank - 1))

@@ -32,7 +32,7 @@ def conv1d(
     dilation: Ints = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
 ) -> Array:
@@ -50,7 +50,7 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
 ) -> Array:
@@ -59,7 +59,8 @@ def conv2d(
     The filter is not flipped. N may be left out. The result is channels-last if the input or the weight is.
 
     padding: an int, an int or a (before, after) pair for each axis, "valid", "same" or "causal".
-    padding_mode: "zeros", "reflect", "replicate" or "circular".
+        A negative number crops the input.
+    padding_mode: "zeros", "reflect", "replicate" or "circular", or one of them for each axis.
     activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "leaky_relu" or ("leaky_relu", slope).
     """
     call = parse("conv2d", 2, False, stride, padding, dilation, groups, 0, padding_mode, activation)
@@ -75,7 +76,7 @@ def conv3d(
     dilation: Ints = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
 ) -> Array:
@@ -92,7 +93,7 @@ def depthwise_conv2d(
     padding: Padding = 0,
     dilation: Ints = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
 ) -> Array:
@@ -134,8 +135,8 @@ def conv_transpose2d(
 ) -> Array:
     """Transposed convolution of input (N, C, H, W) with weight (C, K / groups, R, S).
 
-    `padding` crops the output. "same" and "causal" give input * stride; "causal" crops only the end of the
-    first spatial axis. `activation` and `residual` are as in `conv2d`.
+    `padding` crops the output, or if negative extends it. "same" and "causal" give input * stride; "causal" crops
+    only the end of the first spatial axis. `activation` and `residual` are as in `conv2d`.
     """
     call = parse("conv_transpose2d", 2, True, stride, padding, dilation, groups, output_padding, "zeros", activation)
     return apply(call, (input, weight, None, bias, residual))

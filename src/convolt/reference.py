@@ -36,7 +36,7 @@ def activate(activation: Activation | None, x: Array) -> Array:
     return np.tanh(x)
 
 
-def _windows(axes: Sequence[Axis], mode: str = "zeros") -> Iterator[tuple[Any, Any, Any]]:
+def _windows(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any, Any]]:
     """For each tap: its index, the outputs at which it meets the input, and the input positions that it meets."""
     per_axis = []
     for a in axes:
@@ -44,8 +44,9 @@ def _windows(axes: Sequence[Axis], mode: str = "zeros") -> Iterator[tuple[Any, A
         for t in range(a.taps):
             outs = np.arange(a.out)
             ins = outs * a.stride + t * a.dilation - a.before
-            if mode != "zeros":
-                ins = np.pad(np.arange(a.size), (a.before, max(a.after, 0)), _NUMPY_MODES[mode])[ins + a.before]  # type: ignore[call-overload]
+            if a.mode != "zeros":
+                pads = max(a.before, 0), max(a.after, 0)
+                ins = np.pad(np.arange(a.size), pads, _NUMPY_MODES[a.mode])[ins + pads[0]]  # type: ignore[call-overload]
             inside = (ins >= 0) & (ins < a.size)
             pairs.append((t, outs[inside], ins[inside]))
         per_axis.append(pairs)
@@ -71,7 +72,7 @@ def _convolve(call: ConvCall, want: str, input: Any, weight: Any, output: Any) -
     x, y = (grouped(tensors[name]) for name in (("output", "input") if call.transposed else ("input", "output")))
     w = tensors["weight"].reshape(groups, -1, *shapes[1][1:])
     s = "dhw"[: call.rank]
-    for tap, outs, ins in _windows(axes, call.padding_mode):
+    for tap, outs, ins in _windows(axes):
         if want == "weight":
             w[tap] = np.einsum(f"ngk{s},ngc{s}->gkc", y[outs], x[ins], optimize=True)
         elif (want == "input") != call.transposed:

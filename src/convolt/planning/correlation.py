@@ -25,6 +25,10 @@ class Window(NamedTuple):
     first_tap: int = 0
     tap_step: int = 1
 
+    @classmethod
+    def of(cls, a: Axis) -> "Window":
+        return cls(a.size, a.out, a.taps, a.stride, a.dilation, a.before)
+
     @property
     def trivial(self) -> bool:
         return self.size == self.positions == self.taps == 1 and self.before == 0
@@ -90,7 +94,7 @@ def correlation(problem: Conv, shifts: bool = True) -> Correlation | None:
 
     result, epilogue = spread(problem.result), problem.epilogue.map(spread)
     if problem.role == "forward":
-        w, windows = problem.w, tuple(Window(*axis) for axis in problem.axes)
+        w, windows = problem.w, tuple(map(Window.of, problem.axes))
         if min(w.strides[3:]) < 0:  # a flipped view: walk the filter itself backwards
             for i, window in enumerate(windows):
                 w = w.narrow(3 + i, window.taps - 1, window.taps, -1)

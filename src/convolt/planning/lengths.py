@@ -44,6 +44,8 @@ def representative(call: Call, specs: Operands, out: Spec | None) -> Similar | N
     (axis,), _, _ = call.geometry(input, weight)
     if axis.out < SHORTEST or input[-1] == _longest(input[-1]):  # such round lengths seldom vary
         return None
+    if axis.size + axis.after < 1:  # every window ends before the input begins
+        return None
     if not call.transposed and axis.after < 0:  # how much input is left over matters little
         axis = axis._replace(size=axis.size - (-axis.after - 1) // 8 * 8)
     rest, alignments = int(axis.size - axis.out * axis.stride), (_alignment(axis.out), _alignment(axis.size))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
-from .records import Activation
+from .records import Activation, Modes
 from .views import Shape
 
 LARGEST = 2**31 - 1  # of any size, stride, dilation or padding
@@ -61,14 +61,25 @@ def shape(op: str, name: str, value: Any) -> Shape:
 
 
 def padding(op: str, value: Any, rank: int) -> str | Pairs:
-    """ "same", "causal", or a (before, after) pair for each axis."""
+    """ "same", "causal", or a (before, after) pair for each axis. A negative number crops."""
     if isinstance(value, str):
         word = choice(op, "padding", value, ("valid", "same", "causal"))
         return ((0, 0),) * rank if word == "valid" else word
     pairs = [tuple(v) if _listed(v) else (v, v) for v in _per_axis(op, "padding", value, rank)]
     if any(len(pair) != 2 for pair in pairs):
         raise ArgumentError(f"{op}: padding must hold integers or (before, after) pairs, got {value!r}")
-    return tuple((integer(op, "padding", a, 0), integer(op, "padding", b, 0)) for a, b in pairs)
+    return tuple((integer(op, "padding", a, -LARGEST), integer(op, "padding", b, -LARGEST)) for a, b in pairs)
+
+
+def padding_mode(op: str, value: Any, rank: int, padding: str | Pairs) -> Modes:
+    """One word if it serves all axes."""
+    modes = [choice(op, "padding_mode", v, PADDING_MODES) for v in _per_axis(op, "padding_mode", value, rank)]
+    for mode, pair in zip(modes, () if isinstance(padding, str) else padding):
+        if mode == "circular" and pair[0] * pair[1] < 0:  # libraries disagree on which elements wrap around
+            raise ArgumentError(
+                f"{op}: circular padding cannot crop one end and pad the other, got {pair}; slice first"
+            )
+    return modes[0] if len(set(modes)) == 1 else tuple(modes)
 
 
 def activation(op: str, value: Any) -> Activation | None:

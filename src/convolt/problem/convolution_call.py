@@ -7,7 +7,7 @@ from ..errors import ArgumentError
 from . import arguments
 from .calls import Operands, Resolved, broadcast, check_size, common_dtype, given, lift, result_spec
 from .geometry import convolution_axes, lifted, transposed_axes
-from .records import Activation, Axis, Conv, Epilogue, Gather, Role, Together
+from .records import Activation, Axis, Conv, Epilogue, Gather, Modes, Role, Together
 from .views import Shape, Spec, View
 
 
@@ -27,7 +27,7 @@ class ConvCall(NamedTuple):
     dilation: Shape
     groups: int | None
     output_padding: Shape
-    padding_mode: str = "zeros"
+    padding_mode: Modes = "zeros"
     activation: Activation | None = None
     wanted: tuple[str, ...] = ("output",)
     input_shape: Shape | None = None
@@ -52,16 +52,17 @@ class ConvCall(NamedTuple):
         padding_mode: Any = "zeros",
         activation: Any = None,
     ) -> "ConvCall":
+        padding = arguments.padding(name, padding, rank)
         return cls(
             name,
             rank,
             transposed,
             arguments.integers(name, "stride", stride, rank),
-            arguments.padding(name, padding, rank),
+            padding,
             arguments.integers(name, "dilation", dilation, rank),
             arguments.integer(name, "groups", groups),
             arguments.integers(name, "output_padding", output_padding, rank, least=0),
-            arguments.choice(name, "padding_mode", padding_mode, arguments.PADDING_MODES),
+            arguments.padding_mode(name, padding_mode, rank, padding),
             arguments.activation(name, activation),
         )
 
@@ -149,7 +150,8 @@ class ConvCall(NamedTuple):
         if self.transposed:
             x, y = y, x
         role: Role = "wgrad" if want == "weight" else "dgrad" if (want == "input") != self.transposed else "forward"
-        *_, stride, dilation, before = zip(*lifted(axes))
-        mode = self.padding_mode if self.padding_mode != "zeros" and any(axis.padded for axis in axes) else "zeros"
+        *_, stride, dilation, before, modes = zip(*lifted(axes))
+        used = {"zeros"} if self.padding_mode == "zeros" else {axis.mode for axis in axes if axis.padded}
+        mode = modes if len(used) > 1 else next(iter(used), "zeros")
         w = w.split(0, groups, w.shape[0] // groups)
         return Conv(role, x, w, y, stride, dilation, before, mode, epilogue, precision)

@@ -2,17 +2,17 @@
 
 from ..errors import ArgumentError
 from .arguments import LARGEST, Pairs
-from .records import Axis
+from .records import Axis, Modes, each_mode
 from .views import Shape, cdiv
 
 UNIT = Axis(size=1, out=1, taps=1, stride=1, dilation=1, before=0)
 
 
 def convolution_axes(
-    op: str, sizes: Shape, taps: Shape, stride: Shape, dilation: Shape, padding: str | Pairs, mode: str = "zeros"
+    op: str, sizes: Shape, taps: Shape, stride: Shape, dilation: Shape, padding: str | Pairs, modes: Modes = "zeros"
 ) -> tuple[Axis, ...]:
     axes = []
-    for i, (size, t, s, d) in enumerate(zip(sizes, taps, stride, dilation)):
+    for i, (size, t, s, d, mode) in enumerate(zip(sizes, taps, stride, dilation, each_mode(modes, len(sizes)))):
         span = d * (t - 1) + 1
         if not isinstance(padding, str):
             before, after = padding[i]
@@ -27,14 +27,14 @@ def convolution_axes(
                 f"{op}: the filter is larger than the padded input on spatial axis {i}: "
                 f"it spans {span} (size {t}, dilation {d}) and the input, padded, has {padded}"
             )
-        if padded > LARGEST:
-            raise ArgumentError(f"{op}: spatial axis {i} has {padded} elements when padded; the limit is 2^31 - 1")
+        if (longest := max(before, 0) + size + max(after, 0)) > LARGEST:
+            raise ArgumentError(f"{op}: spatial axis {i} has {longest} elements when padded; the limit is 2^31 - 1")
         most = {"reflect": size - 1, "circular": size}.get(mode, LARGEST if size or mode == "zeros" else 0)
         if max(before, after) > max(most, 0):
             raise ArgumentError(
                 f"{op}: {mode} padding on spatial axis {i} of size {size} can be at most {most}, got {(before, after)}"
             )
-        axes.append(Axis(size, (padded - span) // s + 1, t, s, d, before))
+        axes.append(Axis(size, (padded - span) // s + 1, t, s, d, before, mode))
     return tuple(axes)
 
 

@@ -9,6 +9,14 @@ from .views import Shape, View
 Role = Literal["forward", "dgrad", "wgrad"]
 
 
+Modes = str | tuple[str, ...]
+"""A padding mode for all spatial axes, or one for each."""
+
+
+def each_mode(modes: Modes, rank: int) -> tuple[str, ...]:
+    return (modes,) * rank if isinstance(modes, str) else modes
+
+
 class Problem(Protocol):
     @property
     def flops(self) -> int: ...
@@ -50,7 +58,10 @@ class Epilogue(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Along one spatial axis, output o with tap t reads input o * stride + t * dilation - before."""
+    """Along one spatial axis, output o with tap t reads input o * stride + t * dilation - before.
+
+    `mode` says what lies outside the input. A negative `before` crops it.
+    """
 
     size: int
     out: int
@@ -58,6 +69,7 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     before: int
+    mode: str = "zeros"
 
     @property
     def span(self) -> int:
@@ -79,6 +91,7 @@ class Conv(NamedTuple):
     x is (batch, groups * c, D, H, W), w is (groups, k, c, taps...) and y is (batch, groups * k, out...).
     "forward" writes y; "dgrad" writes x from y and w, which is also transposed convolution; "wgrad" writes w
     from x and y. The two operands share a type; the result may instead have their accumulator's.
+    `padding_mode` is one word, unless the padded axes differ: then it has one for each of the three.
     """
 
     role: Role
@@ -88,14 +101,14 @@ class Conv(NamedTuple):
     stride: Shape = (1, 1, 1)
     dilation: Shape = (1, 1, 1)
     before: Shape = (0, 0, 0)
-    padding_mode: str = "zeros"
+    padding_mode: Modes = "zeros"
     epilogue: Epilogue = Epilogue()
     precision: str = "full"
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         sizes = self.x.shape[2:], self.y.shape[2:], self.w.shape[3:]
-        return tuple(map(Axis, *sizes, self.stride, self.dilation, self.before))
+        return tuple(map(Axis, *sizes, self.stride, self.dilation, self.before, each_mode(self.padding_mode, 3)))
 
     @property
     def batch(self) -> int:
@@ -191,27 +204,31 @@ class Gemm(NamedTuple):
 
 
 class Index(NamedTuple):
-    """One source coordinate of a `Gather`: (start + the dot product of `steps` and the loop indices) / divisor."""
+    """One source coordinate of a `Gather`: (start + the dot product of `steps` and the loop indices) / divisor.
+
+    It gives zero where the divisor does not divide it. Out of range it gives zero too, or is folded back by `mode`.
+    """
 
     steps: Shape
     start: int = 0
     divisor: int = 1
+    mode: str = "zeros"
 
 
 class Gather(NamedTuple):
     """result[i] = sum over j of source[indices(i, j)]: every copy, cast, pad, packing, fill and reduction.
 
     The loop indices are the result's axes followed by axes of the sizes in `over`, which are summed in the
-    accumulator type. There is one `Index` for each source axis. A coordinate that its divisor does not divide
-    gives zero. One out of range gives zero too, or is folded back by `padding_mode`. No source gives zeros.
+    accumulator type. There is one `Index` for each source axis. No source gives zeros. A `factor`, which has an axis
+    for each loop index, multiplies every term.
     """
 
     source: View | None
     result: View
     indices: tuple[Index, ...] = ()
     over: Shape = ()
-    padding_mode: str = "zeros"
     epilogue: Epilogue = Epilogue()
+    factor: View | None = None
 
     @classmethod
     def copy(cls, source: View, result: View, epilogue: Epilogue = Epilogue()) -> "Gather":  # noqa: B008

@@ -49,7 +49,7 @@ def _pieces(begin: int, stop: int, size: int, ranks: int) -> tuple[Piece, ...]:
 
 def _window(call: ConvCall, axis: Axis, ranks: int, rank: int) -> Window:
     size, out = (axis.out, axis.size) if call.transposed else (axis.size, axis.out)
-    track = Track(call.transposed, axis.span, axis.stride, axis.before, axis.after, call.padding_mode)
+    track = Track(call.transposed, axis.span, axis.stride, axis.before, axis.after, axis.mode)
     outputs = chunk(out, ranks, rank)
     if not outputs:  # one output from zeros, to be dropped, keeps this rank in the backward pass
         return Window((), 1 if call.transposed else axis.span, (0, 0), 0)
@@ -68,7 +68,7 @@ def windows(call: ConvCall, axis: Axis, number: int, ranks: int) -> list[Window]
     found = [_window(call, axis, ranks, rank) for rank in range(ranks)]
     holders = cdiv(size, cdiv(size, ranks))
     for rank, window in enumerate(found):
-        near = {rank - 1, rank, rank + 1} | ({0, holders - 1} if call.padding_mode == "circular" else set())
+        near = {rank - 1, rank, rank + 1} | ({0, holders - 1} if axis.mode == "circular" else set())
         if far := [piece.owner for piece in window.pieces if piece.owner not in near]:
             sizes = [len(chunk(size, ranks, other)) for other in range(ranks)]
             raise ArgumentError(

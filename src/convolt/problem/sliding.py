@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError
 from .convolution_call import ConvCall
-from .records import Axis
+from .records import Axis, each_mode
 from .views import Shape, cdiv
 
 
@@ -49,9 +49,10 @@ class Track(NamedTuple):
                 f"stream: padding='same' with stride {stride} depends on the whole length; "
                 "expected 'causal', 'valid' or numbers"
             )
-        if call.padding_mode == "circular" and (before or after):
+        mode = each_mode(call.padding_mode, call.rank)[0]
+        if mode == "circular" and max(before, after) > 0:
             raise ArgumentError("stream: padding_mode='circular' needs the whole length; expected another mode")
-        return cls(call.transposed, span, stride, before, after, call.padding_mode)
+        return cls(call.transposed, span, stride, before, after, mode)
 
     @property
     def origin(self) -> int:
@@ -71,7 +72,7 @@ class Track(NamedTuple):
     @property
     def ample(self) -> int:
         """A length that this axis accepts, with which to validate the others."""
-        return self.span + self.before + abs(self.after) + 1
+        return self.span + abs(self.before) + abs(self.after) + 1
 
     @property
     def reserve(self) -> int:
@@ -105,7 +106,7 @@ class Track(NamedTuple):
         elif self.transposed:
             count = max(total * self.stride + min(self.after, 0) - start, 0)
         else:
-            count = max((total - start - self.span) // self.stride + 1, 0)
+            count = max((total + min(self.after, 0) - start - self.span) // self.stride + 1, 0)
         drop = max(min(self.first(start + count * self.pitch), total - self.reserve), 0)
         return Slide(held, start, length, count, drop)
 
@@ -149,6 +150,4 @@ def resized(shape: Shape, rank: int, length: int) -> Shape:
 
 def with_axes(call: ConvCall, axes: tuple[Axis, ...]) -> ConvCall:
     """The call with its padding spelt out so that it has these axes."""
-    padding = tuple((axis.before, max(axis.after, 0)) for axis in axes)
-    extra = tuple(max(-axis.after, 0) if call.transposed else 0 for axis in axes)
-    return call._replace(padding=padding, output_padding=extra)
+    return call._replace(padding=tuple((axis.before, axis.after) for axis in axes), output_padding=(0,) * call.rank)

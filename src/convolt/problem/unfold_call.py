@@ -20,10 +20,10 @@ def _index(start: int = 0, divisor: int = 1, *terms: tuple[int, int]) -> Index:
 _PLANES = (_index(0, 1, (0, 1)), _index(0, 1, (1, 1)))
 
 
-def unfold(image: View, columns: View, axes: Sequence[Axis], padding_mode: str = "zeros") -> Gather:
+def unfold(image: View, columns: View, axes: Sequence[Axis]) -> Gather:
     """image (batch, channels, D, H, W) into columns (batch, channels, three taps axes, three output axes)."""
     spatial = (_index(-a.before, 1, (2 + i, a.dilation), (5 + i, a.stride)) for i, a in enumerate(axes))
-    return Gather(image, columns, (*_PLANES, *spatial), padding_mode=padding_mode)
+    return Gather(image, columns, (*_PLANES, *(index._replace(mode=a.mode) for index, a in zip(spatial, axes))))
 
 
 def fold(columns: View, image: View, axes: Sequence[Axis]) -> Gather:

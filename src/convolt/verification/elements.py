@@ -73,7 +73,7 @@ def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tu
         group, c = channel // part.c, channel % part.c
         outs = [_divided(xp, i + a.before - t * a.dilation, a.stride) for a, i, t in zip(part.axes, ins, taps)]
     ins = [o * a.stride + t * a.dilation - a.before for a, o, t in zip(part.axes, outs, taps)]
-    ins = [_folded(xp, i, a.size, part.padding_mode) for a, i in zip(part.axes, ins)]
+    ins = [_folded(xp, i, a.size, a.mode) for a, i in zip(part.axes, ins)]
     places = {"x": [n, group * part.c + c, *ins], "w": [group, k, c, *taps], "y": [n, group * part.k + k, *outs]}
     return [(getattr(part, name), place) for name, place in places.items() if name != part.written]
 
@@ -89,21 +89,24 @@ def read(xp: Any, fetch: Fetch, view: View, place: Sequence[Array]) -> Array:
     return xp.where(inside, fetch(view, offsets(view, place) * inside), 0)
 
 
-def _showing(axis: Axis, mode: str, index: int) -> list[int]:
+def _showing(axis: Axis, index: int) -> list[int]:
     """The positions that show an input's, counted from the start of the padding."""
     padding = np.r_[-axis.before : 0, axis.size : axis.size + axis.after]
-    return [int(at) + axis.before for at in (index, *padding[_folded(np, padding, axis.size, mode) == index])]
+    return [
+        int(at) + max(axis.before, 0) for at in (index, *padding[_folded(np, padding, axis.size, axis.mode) == index])
+    ]
 
 
 def _through_padding(xp: Any, fetch: Fetch, part: Conv, flat: Array, precision: str) -> tuple[np.ndarray, np.ndarray]:
     """A data gradient as sums of the padded input's gradient."""
-    shape = (*part.x.shape[:2], *(a.before + a.size + max(a.after, 0) for a in part.axes))
+    shape = (*part.x.shape[:2], *(max(a.before, 0) + a.size + max(a.after, 0) for a in part.axes))
     owners, places = [], []
     for owner, (n, channel, *ins) in enumerate(zip(*unravel(np.array(flat.tolist()), part.x.shape))):
-        for place in itertools.product(*(_showing(a, part.padding_mode, i) for a, i in zip(part.axes, ins))):
+        for place in itertools.product(*(_showing(a, i) for a, i in zip(part.axes, ins))):
             owners.append(owner)
             places.append(np.ravel_multi_index((n, channel, *place), shape))
-    padded = part._replace(x=part.x._replace(shape=shape), before=(0, 0, 0), padding_mode="zeros")
+    crops = tuple(min(before, 0) for before in part.before)
+    padded = part._replace(x=part.x._replace(shape=shape), before=crops, padding_mode="zeros")
     values, tolerances = exact(xp, fetch, padded, xp.asarray(places, device=flat.device), precision)
     return np.bincount(owners, values), np.bincount(owners, tolerances)
 

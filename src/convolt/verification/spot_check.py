@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..problem import Buffer, Conv, Gather, Spec, Together, View
@@ -17,7 +16,6 @@ from .patterned import Patterned
 
 PRODUCTS, FEWEST_SAMPLES, MOST_SAMPLES = 2**22, 2, 4096
 LIVE_POSITIONS = 2048
-BORDER_ROUNDINGS = 8  # a tight workspace has a padding's borders added to the result in place
 JOINED = Buffer("joined")  # a stream's history followed by its chunk, which is nowhere in memory
 
 
@@ -76,8 +74,6 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
     workspace.inspect(written=True)
     precision = program.options.precision or "full"
     expected, tolerance = elements.exact(np, fetch, part, flat, precision, terms)
-    if program.options.workspace_limit is not None and getattr(part, "padding_mode", "zeros") != "zeros":
-        tolerance += BORDER_ROUNDINGS * float(ml_dtypes.finfo(got.dtype).eps) * abs(expected).max()
     if fault := elements.fault(part, flat, got, expected, tolerance, precision, result.shape):
         raise WrongResult(fault)
 

@@ -99,7 +99,6 @@ def _gather(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
 
 
 def gathered(nest: Nest, planner: Planner[Adapter]) -> Schedule:
-    """For a nest of at most one factor."""
     return fitted(nest, planner, _gather)[0]
 
 

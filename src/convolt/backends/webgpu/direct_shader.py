@@ -78,15 +78,15 @@ class _Cursor:
         self.limits: dict[int, tuple[str, str]] = {}
         self.guards: list[str] = []
         terms, bounded = [code.number(origin // width)], access.bounded(code.nest.sizes)
-        for axis, (steps, start, divisor) in enumerate(access.indices):
+        for axis, (steps, start, divisor, mode) in enumerate(access.indices):
             start -= self.phase * (axis == vector_axis)
             moves = (times(at, code.factor(steps[loop])) for loop, at in corner.items())
             at = code.let(total([code.number(start) if start else "0", *moves]))
             if divisor != 1:
                 self.guards.append(code.let(f"{at} % {divisor} == 0"))
                 at = code.let(f"{at} / {divisor}")
-            if axis in bounded and access.padding_mode != "zeros":
-                at = code.let(_FOLDS[access.padding_mode].format(at, code.number(access.view.shape[axis])))
+            if axis in bounded and mode != "zeros":
+                at = code.let(_FOLDS[mode].format(at, code.number(access.view.shape[axis])))
             elif axis in bounded:
                 self.limits[axis] = at, code.number(access.view.shape[axis])
             terms.append(f"({at} >> 2)" if axis == vector_axis and at != "0" else times(at, self.strides[axis]))

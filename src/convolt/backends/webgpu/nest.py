@@ -36,7 +36,6 @@ class Access(NamedTuple):
 
     view: View
     indices: tuple[Index, ...]
-    padding_mode: str = "zeros"
 
     @classmethod
     def over(cls, view: View, loops: Iterable[int], count: int) -> "Access":
@@ -55,7 +54,7 @@ class Access(NamedTuple):
     def ranges(self, sizes: Sizes) -> list[tuple[int, int]]:
         """The lowest and the highest coordinate on each axis."""
         found = []
-        for steps, start, divisor in self.indices:
+        for steps, start, divisor, _ in self.indices:
             ends = [step * (n - 1) for step, n in zip(steps, sizes) if step]
             low, high = start + sum(e for e in ends if e < 0), start + sum(e for e in ends if e > 0)
             found.append((low // divisor, high // divisor))
@@ -73,8 +72,8 @@ class Access(NamedTuple):
     def span(self, sizes: Sizes) -> tuple[int, int]:
         """The first byte touched and the one past the last, counted from the buffer's address."""
         low = high = self.view.offset
-        for ends, n, stride in zip(self.ranges(sizes), self.view.shape, self.strides):
-            offsets = [c * stride for c in _folded(*ends, n, self.padding_mode)]
+        for ends, n, stride, index in zip(self.ranges(sizes), self.view.shape, self.strides, self.indices):
+            offsets = [c * stride for c in _folded(*ends, n, index.mode)]
             low, high = low + min(offsets), high + max(offsets)
         return low * self.view.itemsize, (high + 1) * self.view.itemsize
 
@@ -167,7 +166,8 @@ def nest_of(problem: Conv | Gemm | Gather) -> Nest:
     rank = len(problem.result.shape)
     sizes = problem.result.shape + (problem.over if isinstance(problem, Gather) else (problem.k,))
     if isinstance(problem, Gather):
-        factors = [Access(problem.source, problem.indices, problem.padding_mode)] if problem.source else []
+        factors = [Access(problem.source, problem.indices)] if problem.source else []
+        factors += [Access.over(problem.factor, range(len(sizes)), len(sizes))] if problem.factor else []
     else:
         *batch, m, n, k = range(rank + 1)
         factors = [Access.over(problem.a, (*batch, m, k), k + 1), Access.over(problem.b, (*batch, k, n), k + 1)]

@@ -100,7 +100,7 @@ def vectorised(nest: Nest, access: Access, loops: Loops, padded: bool = False) -
     axis = access.vector_axis()
     if axis is None or not loops:
         return False
-    steps, start, _ = access.indices[axis]
+    steps, start, *_ = access.indices[axis]
     others = (step for loop, step in enumerate(steps) if loop != loops[-1] and nest.sizes[loop] > 1)
     whole = nest.sizes[loops[-1]] % 4 == 0 or (padded and len(loops) == 1)
     return whole and steps[loops[-1]] == 1 and math.gcd(start, 4, *others) == 4

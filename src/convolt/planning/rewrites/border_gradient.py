@@ -13,11 +13,11 @@ from .pieces import Box, cut, extents, fitted, halvings, layout, shell, within, 
 from .strips import Strip, strips
 
 
-def _untouched(a: Axis, mode: str) -> range:
+def _untouched(a: Axis) -> range:
     """The positions between those on which the strips land."""
     start, stop = 0, a.size
-    for strip in strips(a, mode):
-        if (strip.positions.start < 0) != (mode == "circular"):
+    for strip in strips(a):
+        if (strip.positions.start < 0) != (a.mode == "circular"):
             start = strip.lands.stop
         else:
             stop = strip.lands.start
@@ -47,10 +47,7 @@ def _added(strip: Strip, values: View, axis: int, start: int, total: View, resul
 
 
 def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
-    landing = [
-        [strip for strip in strips(a, problem.padding_mode) if strip.lands.start in kept]
-        for a, kept in zip(problem.axes, box[1:])
-    ]
+    landing = [[strip for strip in strips(a) if strip.lands.start in kept] for a, kept in zip(problem.axes, box[1:])]
     rows = [
         sorted([kept, *(strip.positions for strip in ends)], key=lambda r: r.start)
         for kept, ends in zip(box[1:], landing)
@@ -79,7 +76,7 @@ def _slab(problem: Conv, box: Box, planner: Planner) -> list[Schedule]:
 
 
 def _in_slabs(problem: Conv, planner: Planner) -> Schedule:
-    inner = [range(problem.batch), *(_untouched(a, problem.padding_mode) for a in problem.axes)]
+    inner = [range(problem.batch), *(_untouched(a) for a in problem.axes)]
     solved = [planner.best(problem._replace(padding_mode="zeros"))] if all(inner) else []
     for box in shell(extents(problem), inner):
         solved += _slab(problem, box, planner)

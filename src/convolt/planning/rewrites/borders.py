@@ -6,25 +6,23 @@ The forward and weight passes gather each slab of x with its padding. The data p
 import contextlib
 from collections.abc import Iterator
 
-from ...problem import Axis, Conv, Gather, Index, cdiv, temporary
+from ...problem import Conv, Gather, Index, temporary
 from ..planner import Algorithm, NoFit, Planner, Schedule, chain
 from .border_gradient import data_gradient
 from .pieces import Box, cut, extents, fitted, halvings, joined, layout, shell
-
-
-def _inner_outputs(a: Axis) -> range:
-    """Those whose windows hold no padding."""
-    return range(cdiv(a.before, a.stride), min((a.size + a.before - a.span) // a.stride + 1, a.out))
+from .strips import inner_outputs
 
 
 def _gathered(slab: Conv, planner: Planner) -> Schedule:
-    sizes = [a.before + a.size + a.after for a in slab.axes]
+    """Zero padding is left to the convolution."""
+    sizes = [a.size if a.mode == "zeros" else a.before + a.size + a.after for a in slab.axes]
     padded = temporary("border", (*slab.x.shape[:2], *sizes), slab.dtype, layout(slab.x))
-    starts = (0, 0, *(-before for before in slab.before))
-    indices = tuple(Index(tuple(int(i == j) for j in range(5)), start) for i, start in enumerate(starts))
+    left = tuple(a.before if a.mode == "zeros" else 0 for a in slab.axes)
+    reads = [(0, "zeros")] * 2 + [(before - a.before, a.mode) for before, a in zip(left, slab.axes)]
+    indices = tuple(Index(tuple(int(i == j) for j in range(5)), at, 1, mode) for i, (at, mode) in enumerate(reads))
     room = planner.beside(padded)
-    copy = room.unforced.best(Gather(slab.x, padded, indices, padding_mode=slab.padding_mode))
-    main = room.best(slab._replace(x=padded, before=(0, 0, 0), padding_mode="zeros"))
+    copy = room.unforced.best(Gather(slab.x, padded, indices))
+    main = room.best(slab._replace(x=padded, before=left, padding_mode="zeros"))
     return chain(copy, main, main=main)
 
 
@@ -49,7 +47,7 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
         yield data_gradient(problem, planner)
         return
     why = f"zero padding for the bulk, and {problem.padding_mode} borders gathered in slabs"
-    inner = [range(problem.batch), *map(_inner_outputs, problem.axes)]
+    inner = [range(problem.batch), *map(inner_outputs, problem.axes)]
     slabs = [cut(problem, box) for box in shell(extents(problem), inner)]
     bulks = _bulks(problem, inner)
     if problem.role == "wgrad" or not bulks:

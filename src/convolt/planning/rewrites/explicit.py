@@ -48,7 +48,7 @@ def _product(problem: Conv, columns: View) -> Gemm | None:
 
 def _im2col(problem: Conv, planner: Planner) -> Schedule:
     columns = _columns(problem, problem.dtype)
-    copies = [unfold(problem.x, columns, problem.axes, problem.padding_mode)]
+    copies = [unfold(problem.x, columns, problem.axes)]
     if (gemm := _product(problem, columns)) is None:
         if problem.role == "forward":
             dense = temporary(

@@ -44,7 +44,7 @@ def _outputs(problem: Conv, box: Box) -> Conv:
     reads, before = [box[0]], []
     for a, outs in zip(problem.axes, box[1:]):
         first, last = (o * a.stride - a.before for o in (outs[0], outs[-1]))
-        zeros = problem.padding_mode == "zeros"
+        zeros = a.mode == "zeros"
         reads.append(range(max(first, 0), min(last + a.span, a.size)) if zeros else range(a.size))
         before.append(reads[-1].start - first)
     return problem._replace(x=within(problem.x, reads), y=within(problem.y, box), before=tuple(before))

@@ -53,9 +53,11 @@ def test_copies_change_layout_and_keep_every_bit(shape, dtype, layouts):
 def test_padding(mode, layout):
     source, pads = random((2, 16, 5, 16), "float16"), ((0, 0), (0, 8), (2, 1), (8, 0))
     expected = np.pad(source, pads, FOLDS[mode])
-    indices = tuple(Index(tuple(row), -before) for row, (before, _) in zip(np.eye(4, dtype=int).tolist(), pads))
+    indices = tuple(
+        Index(tuple(row), -before, 1, mode) for row, (before, _) in zip(np.eye(4, dtype=int).tolist(), pads)
+    )
     like = random(expected.shape, "float16", layout)
-    for result in gathered(source, like, lambda a, b: Gather(a, b, indices, padding_mode=mode)):
+    for result in gathered(source, like, lambda a, b: Gather(a, b, indices)):
         np.testing.assert_array_equal(result, expected)
 
 

@@ -22,6 +22,7 @@ class Bound(NamedTuple):
     divisor: int
     size: int
     stride: int
+    mode: str
 
 
 class Operand(NamedTuple):
@@ -31,7 +32,11 @@ class Operand(NamedTuple):
     strides: Shape
     shift: int = 0
     bounds: tuple[Bound, ...] = ()
-    mode: str = "zeros"
+
+    @property
+    def folds(self) -> bool:
+        """Whether a padding mode brings some coordinate back inside."""
+        return any(bound.mode != "zeros" for bound in self.bounds)
 
     def distance(self, axis: int) -> float:
         """About how far apart in memory the neighbours along a loop axis are."""
@@ -44,10 +49,10 @@ def extremes(steps: Shape, sizes: Shape) -> tuple[int, int]:
     return sum(e for e in ends if e < 0), sum(e for e in ends if e > 0)
 
 
-def indexed(view: View, indices: Sequence[Index], sizes: Shape, mode: str = "zeros") -> Operand:
+def indexed(view: View, indices: Sequence[Index], sizes: Shape) -> Operand:
     """`view` read at these coordinates. Only those that can miss become bounds."""
     strides, shift, bounds = [0] * len(sizes), 0, []
-    for (steps, start, divisor), size, stride in zip(indices, view.shape, view.strides):
+    for (steps, start, divisor, mode), size, stride in zip(indices, view.shape, view.strides):
         low, high = extremes(steps, sizes)
         misses = divisor != 1 or start + low < 0 or start + high >= size
         linear = not misses or (divisor == 1 and mode == "zeros")
@@ -55,8 +60,8 @@ def indexed(view: View, indices: Sequence[Index], sizes: Shape, mode: str = "zer
             strides = [total + step * stride for total, step in zip(strides, steps)]
             shift += start * stride
         if misses:
-            bounds.append(Bound(steps, start, divisor, size, 0 if linear else stride))
-    return Operand(view, tuple(strides), shift, tuple(bounds), mode if bounds else "zeros")
+            bounds.append(Bound(steps, start, divisor, size, 0 if linear else stride, mode))
+    return Operand(view, tuple(strides), shift, tuple(bounds))
 
 
 class Nest(NamedTuple):
@@ -123,8 +128,8 @@ def _convolution(problem: Conv) -> Nest:
         if data:
             met.append(_index(rank, {position: 1, tap: -a.dilation}, a.before, a.stride))
         else:
-            met.append(_index(rank, {position: a.stride, tap: a.dilation}, -a.before))
-    windows = indexed(y if data else x, met, sizes, problem.padding_mode)
+            met.append(_index(rank, {position: a.stride, tap: a.dilation}, -a.before)._replace(mode=a.mode))
+    windows = indexed(y if data else x, met, sizes)
     w_axes, own_axes = GROUP + FILTERS + CHANNELS + TAPS, (batch, *GROUP, *(CHANNELS if data else FILTERS), *space)
     if problem.role == "wgrad":
         return Nest(sizes, w_axes, (windows, _over(y, own_axes, rank)), w, problem.epilogue)
@@ -144,7 +149,8 @@ def nest_of(problem: Conv | Gemm | Gather) -> Nest:
         operands = _over(problem.a, (*batch, m, k), k + 1), _over(problem.b, (*batch, k, n), k + 1)
     elif problem.source:
         sizes = (*problem.result.shape, *problem.over)
-        operands = (indexed(problem.source, problem.indices, sizes, problem.padding_mode),)
+        operands = (indexed(problem.source, problem.indices, sizes),)
+        operands += (Operand(problem.factor, problem.factor.strides),) if problem.factor else ()
     else:
         sizes = problem.result.shape
     return Nest(sizes, kept, operands, problem.result, problem.epilogue)

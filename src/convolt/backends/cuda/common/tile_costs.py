@@ -67,7 +67,7 @@ class Traffic:
         varying = (side for side in among if any(operand.distance(axis) for axis, _ in tiling.sides[side]))
         self.gaps = {side: tiling.distance(operand, side) * self.itemsize for side in varying}
         self.run = max([tiling.stretch(operand, self.along)[0], *(size for _, size in tiling.sides[self.along][:1])])
-        tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (2 if operand.mode == "zeros" else 6)
+        tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (6 if operand.folds else 2)
         self.each = 7 + tests
         self.depth = [size for _, size in tiling.sides[DEPTH]]
 

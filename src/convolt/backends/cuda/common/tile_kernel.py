@@ -132,7 +132,7 @@ def locate(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr
     else:
         mask = _existing(zero == 0, access, at, 15, ALL)
         for i in tl.static_range(len(access.limits)):
-            coordinate, inside = _coordinate(zero, access.limits[i], at, access.mode)
+            coordinate, inside = _coordinate(zero, access.limits[i], at, access.limits[i].mode)
             offset, mask = offset + coordinate * access.limits[i].stride, mask & inside
     pointer = access.pointer
     if access.literal != 0:

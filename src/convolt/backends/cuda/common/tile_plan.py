@@ -51,6 +51,7 @@ class Limit(NamedTuple):
     stride: Any
     bit: Const
     span: Const
+    mode: Const
 
 
 class Access(NamedTuple):
@@ -69,7 +70,6 @@ class Access(NamedTuple):
     along: Const
     width: Const
     limits: tuple[Limit, ...]
-    mode: Const
     window: Const
     literal: Const
 
@@ -131,7 +131,7 @@ class Tiling:
         for bound in operand.bounds:
             multiples.append(bound.stride)
             if bound.steps[axes[0]]:
-                if bound.steps[axes[0]] != 1 or bound.divisor != 1 or operand.mode != "zeros":
+                if bound.steps[axes[0]] != 1 or bound.divisor != 1 or operand.folds:
                     return 1
                 multiples += [bound.start, bound.size, self.sides[side][0][1], *(bound.steps[a] for a in others)]
         width = gcd(max(view.buffer.align // view.itemsize, 1), *multiples)
@@ -185,7 +185,7 @@ class Tiling:
 
     def spans(self, operand: Operand, window: int) -> list[int] | None:
         """How many bits each bound needs to list the taps that are inside it, if one word holds them all."""
-        if not window or operand.mode != "zeros" or any(b.divisor != 1 for b in operand.bounds):
+        if not window or operand.folds or any(b.divisor != 1 for b in operand.bounds):
             return None
         if any(min(b.steps) < 0 or self._reach(b.steps, b.size) >= NARROW for b in operand.bounds):
             return None
@@ -197,7 +197,9 @@ class Tiling:
         start, size = integer(bound.start, reach), integer(bound.size, reach)
         stride = integer(bound.stride, far) if bound.stride else Const(0)
         steps = self._by_side(bound.steps, reach, steps=True)
-        return Limit(steps, start, size, Const(bound.divisor), stride, Const(bit), Const(span))
+        return Limit(
+            steps, start, size, Const(bound.divisor), stride, Const(bit), Const(span), Const(MODES.index(bound.mode))
+        )
 
     def access(self, operand: Operand, lanes: tuple[int, int], window: int = 0, literal: bool = False) -> Access:
         reach = self._reach(operand.strides, abs(operand.shift) + sum(abs(b.stride) * b.size for b in operand.bounds))
@@ -215,7 +217,6 @@ class Tiling:
             Const(lanes[0]),
             Const(lanes[1] if any(operand.distance(axis) for axis, _ in self.sides[lanes[0]]) else 0),
             limits,
-            Const(MODES.index(operand.mode)),
             Const(window if spans else 0),
             Const(window if literal and strides[window][:1] not in ((), (Const(0),)) else 0),
         )

@@ -106,7 +106,7 @@ class Summing(Client):
 
     def __init__(self, problem: Conv, planner: Planner[Gpu]) -> None:
         self.problem = self.conv = problem
-        self.windows = [Window(*axis) for axis in problem.axes]
+        self.windows = [Window.of(axis) for axis in problem.axes]
         self.result, self.epilogue = _by_taps(problem.w), problem.epilogue.map(_by_taps)
         self.pieces = pieces_for(problem, transposed=True)
         self.promotes, self.flags_nans = self.pieces == 3, self.pieces > 1
@@ -152,5 +152,5 @@ class Summing(Client):
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     merges = all(view.merge(3, 6) for view in (problem.w, *problem.epilogue.views))
     aligned = problem.groups == 1 or problem.c % 8 == problem.k % 8 == 0
-    if merges and aligned and im2col.reachable([Window(*a) for a in problem.axes]):
+    if merges and aligned and im2col.reachable([Window.of(a) for a in problem.axes]):
         yield from Summing(problem, planner).schedules(planner)

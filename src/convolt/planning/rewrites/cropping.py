@@ -1,0 +1,28 @@
+"""Negative padding: the same pass over the part of x that the windows reach."""
+
+from collections.abc import Iterator
+
+from ...problem import Conv, Gather
+from ..planner import Algorithm, Planner, Schedule, chain
+from .pieces import cut, extents, shell, within
+
+
+def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+    """Every kernel copes with what a stride or `output_padding` leaves over at the end."""
+    axes = problem.axes
+    if problem.padding_mode != "zeros" or all(a.before >= 0 and -a.after < max(a.stride, a.dilation) for a in axes):
+        return
+    kept, fills = [*map(range, extents(problem))], []
+    if problem.role == "dgrad":
+        kept[1:] = [range(max(-a.before, 0), a.size + min(a.after, 0)) for a in axes]
+        for box in shell(extents(problem), kept):
+            epilogue = problem.epilogue.map(lambda view: within(view, box))  # noqa: B023 (called at once)
+            fills.append(planner.unforced.best(Gather(None, within(problem.x, box), epilogue=epilogue)))
+    if not all(kept):
+        yield chain(*fills, main=fills[0], why="no window meets the input")
+        return
+    for main in planner.variants(cut(problem, kept)):
+        yield chain(*fills, main, main=main)
+
+
+CROPPING = Algorithm("cropping", Conv, propose, wraps=True, when="instead")
