@@ -13,14 +13,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {"__name__": "example"}
+def run_example(blocks):
+    namespace = {"__name__": "example"}
     try:
-        for block in BLOCK.finditer(text):
-            lines_before = "\n" * text.count("\n", 0, block.start(1))
-            exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+        for block in blocks:
+            exec(block, namespace)
     except (convolt.DeviceError, convolt.MissingExtraError) as error:
         if "webgpu" not in str(error).lower():
             raise
@@ -28,6 +25,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     finally:
         if "convolt.torch" in sys.modules:
             convolt.torch.disable()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    placed = ("\n" * text.count("\n", 0, block.start(1)) + block[1] for block in BLOCK.finditer(text))
+    run_example(compile(source, str(page), "exec") for source in placed)
 
 
 def test_links_lead_somewhere():

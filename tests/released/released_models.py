@@ -1,0 +1,66 @@
+"""What the stored files hold. Run under release 0.1.0 and PyTorch 2.11, this wrote the PyTorch files in `files`."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import convolt
+import convolt.torch
+
+FILES = Path(__file__).parent / "files"
+
+
+class Stage(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 6, 3, stride=2), nn.GroupNorm(2, 6), nn.SiLU())
+        self.label = "stage"
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), Stage())
+
+
+class Calls(nn.Module):
+    """Every kind of call, under options that are not the default."""
+
+    def forward(self, x, w, b):
+        with convolt.options(precision="full", workspace_limit=2**20, threads=2):
+            y = convolt.conv2d(x, w, b, padding=1, padding_mode="reflect", activation=("leaky_relu", 0.2), residual=x)
+            columns = convolt.im2col(y, 2, stride=2)
+            return (
+                convolt.conv_transpose2d(y, w, b, stride=2, padding=1, output_padding=1),
+                convolt.conv1d(x[:, :, 0], w[:, :, 0], padding="causal", dilation=2),
+                convolt.gemm(columns, columns, trans_b=True, alpha=0.5),
+                convolt.col2im(columns, (6, 6), 2, stride=2),
+                convolt.grad.conv2d_weight(x, w.shape, y, padding=1),
+            )
+
+
+def gradients(x, w, b):
+    """Its graph holds the operators of two and of three results."""
+    y = convolt.conv2d(convolt.conv2d(x, w, b, padding="same"), w)
+    return torch.autograd.grad(y, (x, w, b), y)
+
+
+if __name__ == "__main__":
+    import released_models  # pickles must name this module, not __main__
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    operands = tuple(torch.randn(shape, dtype=torch.float64) for shape in ((2, 3, 6, 6), (3, 3, 3, 3), (3,)))
+    leaves = [tensor.clone().requires_grad_() for tensor in operands]
+    for name, module in ("calls", Calls()), ("gradients", make_fx(gradients)(*leaves)):
+        sizes = ({0: torch.export.Dim.DYNAMIC}, None, None) if name == "calls" else None
+        exported = torch.export.export(module, operands, dynamic_shapes=sizes)
+        for node in exported.graph.nodes:
+            node.meta.pop("stack_trace", None)  # which holds the writer's paths
+        torch.export.save(exported, FILES / f"{name}.pt2")
+    model, image = convolt.torch.fuse(released_models.network()), torch.randn(2, 3, 8, 8)
+    model(image)  # moves the running statistics
+    torch.save(model.eval(), FILES / "fused.pt")
+    with torch.no_grad():
+        values = {"operands": operands, "calls": Calls()(*operands), "image": image, "features": model(image)}
+    torch.save(values | {"gradients": gradients(*leaves), "blocks": convolt.torch.fused(model)}, FILES / "values.pt")
