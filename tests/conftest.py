@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 from support import SITES
 
 os.environ.setdefault("CONVOLT_FIRST_USE_CHECK", "0")  # a wrong kernel must fail its test, not be replaced
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # to shard over
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave the GPU's memory to the other tests
 settings.register_profile(
     "convolt", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

@@ -1,6 +1,5 @@
 """JAX arrays, on JAX's default device, beside the float64 reference and `lax.conv_general_dilated`."""
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -13,7 +12,6 @@ import convolt
 from convolt import reference
 from convolt.plans import request
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave the GPU's memory to the other tests
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 

@@ -9,10 +9,15 @@ from ..errors import ArgumentTypeError
 from ..problem import Spec
 
 
+def place_of(device: Any) -> str:
+    """A process of a cluster often has one GPU, which CUDA need not count as the first."""
+    return f"cuda:{device.local_hardware_id}" if device.platform == "gpu" else device.platform
+
+
 def spec(array: jax.Array) -> Spec:
-    traced = isinstance(array, jax.core.Tracer)
-    platform = jax.default_backend() if traced else next(iter(array.devices())).platform
-    return Spec(array.shape, array.dtype.name, device="cuda:0" if platform == "gpu" else platform)
+    held = () if isinstance(array, jax.core.Tracer) else array.sharding.addressable_devices
+    device = min(held or jax.local_devices(), key=lambda device: device.id)
+    return Spec(array.shape, array.dtype.name, device=place_of(device))
 
 
 def plain(array: jax.Array) -> jax.Array:

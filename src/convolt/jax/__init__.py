@@ -14,11 +14,13 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("convolt.jax", "jax") from error
 
 from .autodiff import apply
+from .lax import conv_general_dilated
 
 __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_general_dilated",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",

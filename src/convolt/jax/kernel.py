@@ -1,16 +1,18 @@
 """Runs a call inside an XLA program: on XLA's own buffers, workspace included, and on its stream."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.interpreters import mlir
 
-from ..problem import Call, Spec
+from ..arrays.jax import place_of
+from ..problem import Spec
 from ..runtime import Program
 from ..settings import Options
 
@@ -19,13 +21,38 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+class Job(NamedTuple):
+    """A call as JAX sees it, with the operands that are `given`.
+
+    With `tf32`, a GPU may round float32 operands to TF32 unless the options name a precision.
+    """
+
+    call: Any
+    options: Options
+    given: tuple[bool, ...] = ()
+    tf32: bool = False
+
+    def spread(self, values: Sequence[Any]) -> list[Any]:
+        """In the order of `call.operands`, with None for those not given."""
+        remaining = iter(values)
+        return [next(remaining) if given else None for given in self.given]
+
+    def result(self, arrays: Sequence[Any]) -> Spec:
+        """Validates the call, too."""
+        (result,) = self.call.resolve(_specs(self.call, self.spread(arrays))).results
+        return result
+
+    def __repr__(self) -> str:
+        return self.call.name
+
+
 def _address(buffer: Any) -> int:
     """The first field of a DLPack tensor. Unlike the array interfaces, DLPack serves every device and type."""
     capsule = buffer.__dlpack__()
     return ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor")).value
 
 
-def specs_of(call: Any, arrays: Sequence[Any], place: str | None = None) -> list[Spec | None]:
+def _specs(call: Any, arrays: Sequence[Any], place: str | None = None) -> list[Spec | None]:
     """How the kernels are to find the operands in memory."""
 
     def spec(array: Any) -> Spec:
@@ -42,35 +69,53 @@ def _order(spec: Spec) -> list[int]:
     return sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis])
 
 
-def launch(platform: str, call: Call, options: Options, arrays: Sequence[Any]) -> jax.Array:
-    """The JAX operations for a call, to be traced once the platform is known.
+def places_of(context: mlir.LoweringRuleContext, platform: str) -> list[str]:
+    """Where this process runs the program that is being lowered. No other GPU may be opened."""
+    if platform == "cpu":
+        return ["cpu"]
+    local, axes = jax.local_devices(backend=platform), context.module_context.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        devices = axes.device_assignment or ()
+    else:  # inside a shard_map, whose mesh names no devices if it is abstract
+        mesh = axes.mesh
+        devices = tuple(mesh.devices.flat if isinstance(mesh, jax.sharding.Mesh) else local[: mesh.size])
+    return [place_of(device) for device in [device for device in devices if device in local] or local[:1]]
+
+
+def launch(
+    job: Job, places: Sequence[str], *arrays: Any, callback: Callable[..., Any] = buffer_callback, load: bool = True
+) -> jax.Array:
+    """The JAX operations for a job, to be traced once its devices are known.
 
     XLA hands over row-major buffers, so any other order is a transposition, which it cancels against the caller's.
     """
-    gpu = platform == "cuda"
-    first = Program(call, specs_of(call, arrays, "cuda:0" if gpu else "cpu"), options)
+    call, options, gpu = job.call, job.options, places[0] != "cpu"
+    if gpu and job.tf32:
+        options = options._replace(precision=options.precision or "fast")
+    shapes = job.spread([jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays])
+    first = Program(call, _specs(call, shapes, places[0]), options)
     (result,), workspace_bytes = first.results, first.workspace_bytes
     if 0 in result.shape:
         return jnp.zeros(result.shape, result.dtype)
-    runner = first.runner  # compiles now, so that errors reach the caller as they are
 
     @cache
-    def runner_on(ordinal: int) -> Any:
-        if not ordinal:
-            return runner
-        within = options._replace(workspace_limit=workspace_bytes)
-        return Program(call, specs_of(call, shapes, f"cuda:{ordinal}"), within).runner
+    def runner(place: str) -> Any:
+        if place == places[0]:
+            return first.runner
+        return Program(call, _specs(call, shapes, place), options._replace(workspace_limit=workspace_bytes)).runner
+
+    for place in places if load else ():
+        runner(place)  # compiles now, so that errors reach the caller as they are
 
     def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         addresses = [_address(buffer) for buffer in (*inputs, *outputs)]
         if gpu:
-            runner_on(outputs[0].__dlpack_device__()[1])(addresses, context.stream)
+            runner(f"cuda:{outputs[0].__dlpack_device__()[1]}")(addresses, context.stream)
         else:
-            runner(addresses, 0)
+            runner("cpu")(addresses, 0)
 
-    shapes = [None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    inputs = [jnp.transpose(array, _order(spec)) for array, spec in zip(arrays, first.specs) if spec]
+    inputs = [jnp.transpose(array, _order(spec)) for array, spec in zip(arrays, filter(None, first.specs))]
     order = _order(result)
     stored = jax.ShapeDtypeStruct([result.shape[axis] for axis in order], result.dtype)
-    output, _ = buffer_callback(run, (stored, jax.ShapeDtypeStruct([max(workspace_bytes, 256)], np.uint8)))(*inputs)
+    output, _ = callback(run, (stored, jax.ShapeDtypeStruct([max(workspace_bytes, 256)], np.uint8)))(*inputs)
     return jnp.transpose(output, np.argsort(order).tolist())
