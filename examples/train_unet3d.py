@@ -6,12 +6,42 @@ python examples/train_unet3d.py --torch    # the same steps on PyTorch's kernels
 
 import argparse
 import time
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import convolt.torch
-from convolt.bench.models import UNet3d
+
+
+def stage(channels, features, stride=1):
+    return nn.Sequential(
+        nn.Conv3d(channels, features, 3, stride, 1),
+        nn.InstanceNorm3d(features, affine=True),
+        nn.LeakyReLU(),
+        nn.Conv3d(features, features, 3, 1, 1),
+        nn.InstanceNorm3d(features, affine=True),
+        nn.LeakyReLU(),
+    )
+
+
+class UNet3d(nn.Module):
+    def __init__(self, classes, features):
+        super().__init__()
+        steps = list(pairwise(features))
+        self.encoder = nn.ModuleList([stage(1, features[0]), *(stage(a, b, 2) for a, b in steps)])
+        self.up = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in reversed(steps))
+        self.decoder = nn.ModuleList(stage(2 * a, a) for a, _ in reversed(steps))
+        self.head = nn.Conv3d(features[0], classes, 1)
+
+    def forward(self, x):
+        skips = []
+        for down in self.encoder:
+            skips.append(x := down(x))
+        for up, merge, skip in zip(self.up, self.decoder, skips[-2::-1]):
+            x = merge(torch.cat([up(x), skip], 1))
+        return self.head(x)
 
 
 def volumes(count, side, device):

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import SITES
+from support import models
 from support.tensors import GPU, assert_near, needs_gpu, normal, served, widened
 from torch import nn
 
 import convolt
 from convolt import runtime, settings
 from convolt.arrays import torch as tensors
-from convolt.bench import models
 from convolt.problem import ConvCall
 from convolt.problem.blocks import BlockCall, ConvGradientCall, FoldedCall
 from convolt.torch import normalisation

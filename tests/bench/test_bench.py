@@ -9,9 +9,9 @@ import torch
 from support.sites import GPU
 
 from convolt import ArgumentError
-from convolt.bench import latency, lists, measuring, report, results, steps, suite
+from convolt.bench import latency, lists, measuring, report, suite
 from convolt.bench.cases import CPU_FLOPS, Case, Layer, Product, Setup, cases_of
-from convolt.bench.results import Row
+from convolt.bench.results import TABLE, Row
 from convolt.verification.isolation import Crashed
 
 SETUP = Setup(place="cuda", dtype="bfloat16") if GPU else Setup(threads=1)
@@ -96,10 +96,10 @@ def test_scores_take_each_side_in_its_faster_layout():
 
 def test_csv_files_keep_text_as_text_and_survive_a_cut(tmp_path):
     rows, path = [row("=cmd()", "first", 2.5, 1.25), row('b,"c"', "last", 3.0, None, "failed")], tmp_path / "rows.csv"
-    results.write(path, rows)
+    TABLE.append(path, rows)
     assert ",'=cmd()," in path.read_text()
     path.write_bytes(path.read_bytes() + b"f,cut,fwd,fir")
-    assert results.read(path) == rows
+    assert TABLE.read(path) == rows
 
 
 @pytest.mark.parametrize(
@@ -148,20 +148,6 @@ def test_an_algorithm_that_keeps_crashing_is_given_up():
     assert len(tries) == suite.MOST_CRASHES and {r.status for r in rows} == {"failed"}
     assert "died" in rows[0].note and "not tried" in rows[-1].note
     assert rows[0].peer_us == 7 and "reused" in rows[0].peer
-
-
-@pytest.mark.parametrize(("name", "mode"), [("small.train", "fuse"), ("small.infer", "stream")])
-def test_a_model_gives_the_same_output_in_each_mode(name, mode, monkeypatch):
-    builds = {
-        "fuse": (lambda: steps.models.UNet3d(features=(8, 8)), (1, 1, 4, 4, 4)),
-        "stream": (lambda **variant: steps.models.VideoDecoder(8, 2, 1, **variant), (1, 8, 2, 1, 1)),
-    }
-    build, shape = builds[mode]
-    monkeypatch.setitem(steps.WORKLOADS, name, steps.Workload(build, shape, shape, mode))
-    monkeypatch.setattr(steps, "ROUNDS", 1)
-    setup = SETUP._replace(dtype="float32")
-    eager, ours = steps.measure([steps.Trial(name, m, "last") for m in ("eager", mode)], setup)
-    torch.testing.assert_close(ours.outputs, eager.outputs, rtol=1e-3, atol=1e-3)
 
 
 def test_latency_is_measured_directly_and_under_enable(monkeypatch):

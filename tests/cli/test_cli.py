@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.commands import convolt_says
 from support.sites import GPU
-from typer.testing import CliRunner
 
 import convolt
-from convolt.cli import app
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WITHOUT_EXTRAS = """
@@ -27,12 +26,6 @@ class Absent:
 sys.meta_path.insert(0, Absent)
 runpy.run_module("convolt", None, "__main__")
 """
-
-
-def convolt_says(*words, status=0):
-    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 def test_the_demo_needs_only_the_base_install():

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.table import Table
 from ..planning import Schedule
 from .results import Row
 
+T = TypeVar("T")
 WORST_ROWS, LISTED_FAILURES = 10, 30
 
 
@@ -28,7 +29,7 @@ class Contest(NamedTuple):
         return self.peer_us / self.convolt_us
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], object]) -> dict[object, list[Row]]:
+def grouped(rows: Iterable[T], key: Callable[[T], object]) -> dict[object, list[T]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -39,7 +40,7 @@ def contests(rows: Iterable[Row], layout: str | None = None) -> list[Contest]:
     """A wrong or failed row gives us no time, but its peer's time still counts."""
     found = []
     chosen = (row for row in rows if layout in (None, row.layout))
-    for group in _grouped(chosen, lambda row: row._replace(layout="").key).values():
+    for group in grouped(chosen, lambda row: row._replace(layout="").key).values():
         if right := [(row.convolt_us, row) for row in group if row.speedup and row.convolt_us]:
             found.append(Contest(min(row.peer_us for row in group if row.peer_us), *min(right, key=lambda r: r[0])))
     return found
@@ -81,9 +82,9 @@ def _by_family(rows: Sequence[Row]) -> Table:
     layouts, floored = _layouts(rows), any(row.floor_us for row in rows)
     totals = "worst", "peer ms", "ours ms", "in total"
     made = table("family", "rows", "best" if layouts else "mean", *layouts, *totals, *["over floor"] * floored)
-    passes = _grouped(rows, lambda row: f"all {row.direction}")
+    passes = grouped(rows, lambda row: f"all {row.direction}")
     sections: list[dict[object, list[Row]]] = [
-        _grouped(rows, lambda row: row.family),
+        grouped(rows, lambda row: row.family),
         passes if len(passes) > 1 else {},
         {"all": list(rows)},
     ]
@@ -138,7 +139,7 @@ def show(console: Console, rows: Sequence[Row]) -> None:
         console.print(f"best  {times(score(rows))}  (each side in its faster layout)")
         console.print(f"first {times(score(rows, 'first'))}  (both channels-first)")
     else:
-        for dtype, group in _grouped(rows, lambda row: row.dtype).items():
+        for dtype, group in grouped(rows, lambda row: row.dtype).items():
             console.print(f"{dtype}: {times(score(group))}")
 
 
@@ -146,7 +147,7 @@ def chart(path: Path, rows: Sequence[Row]) -> None:
     """A dot for each pass of each layer and a bar for each family's geometric mean, on a logarithmic axis."""
     from matplotlib.figure import Figure
 
-    families = {name: group for name, group in _grouped(rows, lambda row: row.family).items() if score(group)}
+    families = {name: group for name, group in grouped(rows, lambda row: row.family).items() if score(group)}
     figure = Figure(figsize=(8, 1.6 + 0.45 * len(families)), layout="constrained")
     axes = figure.subplots()
     for y, group in enumerate(families.values()):

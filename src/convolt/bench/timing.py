@@ -70,7 +70,7 @@ def on_gpu(side: Side) -> float:
 
 
 @contextmanager
-def _steady_heap() -> Iterator[Callable[[], None]]:
+def steady_heap() -> Iterator[Callable[[], None]]:
     """Makes glibc give each call the memory that the last one freed. Yields a function to call between calls.
 
     glibc caches the slivers that it cuts off an aligned block, and without them the freed block is too small to use
@@ -101,7 +101,7 @@ def in_turns(sides: Sequence[Side], round_seconds: float = ROUND_SECONDS, rounds
     The first third of a turn is not counted: the last side's threads may still be spinning.
     """
     samples: list[list[float]] = [[] for _ in sides]
-    with _steady_heap() as tidy:
+    with steady_heap() as tidy:
         for _ in range(rounds):
             for side, times in zip(sides, samples):
                 turn: list[float] = []

@@ -3,24 +3,23 @@
 import contextlib
 import importlib.util
 import time
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from typer import Option
 
-from ..bench import lists, report, results
-from ..bench.cases import LAYOUTS, Case, Layer, Setup, cases_of
-from ..bench.results import Row
+from ..bench import lists, report
+from ..bench.cases import Case, Layer, Setup, cases_of
+from ..bench.networks import rows as networks
+from ..bench.networks import scores
+from ..bench.results import TABLE, Row
 from ..errors import ArgumentError
 from ..settings import Options
-from .common import chosen_backend, console, layout_name, one_of, progress, require, words
+from .common import chosen_backend, console, filtered, layout_name, one_of, progress, require, words
 
 WHAT, WHICH, HOW, OUTPUT = "What to measure", "Filters", "How to run", "Output"
 LISTS = {"layers": "layers", "gemm": "gemms", "filters": "filters"}
-T = TypeVar("T")
 Many = list[str] | None
 
 
@@ -38,18 +37,22 @@ def bench(
     name: Annotated[Many, Option(help="Names, their beginnings or patterns with *.", rich_help_panel=WHICH)] = None,
     passes: Annotated[Many, Option("--pass", help="fwd, dgrad, wgrad.", rich_help_panel=WHICH)] = None,
     layout: Annotated[Many, Option(help="first, last.", rich_help_panel=WHICH)] = None,
-    mode: Annotated[Many, Option(help="Of --models: enable, fuse, stream, compile.", rich_help_panel=WHICH)] = None,
+    mode: Annotated[Many, Option(help=f"Of --models: {', '.join(networks.MODES)}.", rich_help_panel=WHICH)] = None,
     device: Annotated[str | None, Option(help="cuda or cpu; by default the best.", rich_help_panel=HOW)] = None,
     dtype: Annotated[str | None, Option(help="bfloat16 on a GPU, float32 on a CPU.", rich_help_panel=HOW)] = None,
-    precision: Annotated[str, Option(help="For float32: full, or fast (TF32).", rich_help_panel=HOW)] = "full",
+    precision: Annotated[str | None, Option(help="For float32: full, or fast (TF32).", rich_help_panel=HOW)] = None,
     algorithm: Annotated[str | None, Option(help="Force it, on the rows it serves.", rich_help_panel=HOW)] = None,
     threads: Annotated[int | None, Option(min=1, help="CPU threads, on both sides.", rich_help_panel=HOW)] = None,
+    workers: Annotated[int | None, Option(min=1, help="Of --models: prepared at once.", rich_help_panel=HOW)] = None,
+    autotune: Annotated[str | None, Option(help="Of --models: alone, together, off.", rich_help_panel=HOW)] = None,
     peer: Annotated[Path | None, Option(help="Reuse the peer's times from this CSV.", rich_help_panel=HOW)] = None,
     timeout: Annotated[float | None, Option(min=1, help="Seconds a row may take.", rich_help_panel=HOW)] = None,
     time_limit: Annotated[float | None, Option(help="Start no row after so many seconds.", rich_help_panel=HOW)] = None,
     csv: Annotated[Path | None, Option(help="Write each row as it is measured.", rich_help_panel=OUTPUT)] = None,
     resume: Annotated[bool, Option("--resume", help="Keep the CSV file's right rows.", rich_help_panel=OUTPUT)] = False,
-    chart: Annotated[Path | None, Option(help="Draw a .png, .svg or .pdf chart.", rich_help_panel=OUTPUT)] = None,
+    chart: Annotated[
+        Path | None, Option("--chart", "--plot", help="Draw a .png, .svg or .pdf chart.", rich_help_panel=OUTPUT)
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the summary.", rich_help_panel=OUTPUT)] = False,
 ) -> None:
     """Check convolt on real layers, and time it beside PyTorch (cuDNN on a GPU)."""
@@ -59,14 +62,18 @@ def bench(
         one_of("the ending of --chart", chart.suffix, (".png", ".svg", ".pdf"))
         if not chart.parent.is_dir():
             raise ArgumentError(f"--chart: there is no folder {chart.parent}")
+    if show and networks.is_table(show):
+        return _report_networks(networks.TABLE.read(show), chart)
     if show:
-        return _report(results.read(show), chart)
+        return _report(TABLE.read(show), chart)
     if gemm + scipy + models + latency > 1:
         raise ArgumentError("choose one of --gemm, --scipy, --models and --latency")
-    unused: dict[str, object] = {"--mode": not models and mode}
+    unused: dict[str, object] = {} if models else {"--mode": mode, "--workers": workers, "--autotune": autotune}
     if models or latency:
-        unused |= {"LIST": source, "--family": family, "--pass": passes, "--peer": peer, "--resume": resume}
-        unused |= {"--chart": chart} | ({"--name": name, "--layout": layout, "--csv": csv} if latency else {})
+        unused |= {"--family": family, "--pass": passes}
+    if latency:
+        unused |= {"LIST": source, "--name": name, "--layout": layout, "--peer": peer}
+        unused |= {"--csv": csv, "--resume": resume, "--chart": chart}
     if through:
         through = one_of("--through", through, ("webgpu", "cupy", "jax"))
         unused |= {"--gemm": gemm, "--scipy": scipy, "--models": models, "--algorithm": algorithm}
@@ -81,32 +88,39 @@ def bench(
     require("torch", "convolt bench", "torch")
     place = chosen_backend(device or ("cpu" if scipy else None), ("cpu",) if scipy else ("cuda", "cpu"))
     options = Options().updated(precision=precision, algorithm=algorithm)
-    dtype = lists.type_name(dtype or ("bfloat16" if place == "cuda" else "float32"))
-    suite = "gemm" if gemm else "filters" if scipy else "layers"
-    setup = Setup(suite, place, dtype, options.precision or "full", options.algorithm, threads)
-    if suite != "gemm" and dtype.startswith("float8"):
+    dtype, layouts = dtype and lists.type_name(dtype), list(map(layout_name, words(layout)))
+    if not gemm and dtype and dtype.startswith("float8"):
         raise ArgumentError("float8 is for --gemm only")
-    timeout, layouts = timeout or (30 if place == "cuda" else 600), list(map(layout_name, words(layout)))
 
-    if models or latency:
-        from ..bench import steps
+    if models:
+        require("psutil", "--models", "bench")
+        from ..bench.networks.steps import Settings
+        from ..bench.networks.survey import AUTOTUNING, Survey
         from . import bench_models
 
-        if latency and through:
-            return _small_calls(through, setup, timeout)
-        if latency:
-            return bench_models.latencies(setup, timeout)
-        modes = ["eager", *(one_of("--mode", word, steps.MODES) for word in words(mode) or steps.OURS)]
-        trials = [trial for trial in steps.trials() if trial.mode in modes]
-        trials = _filtered(trials, "--name", words(name), lambda trial: trial.name)
-        trials = _filtered(trials, "--layout", layouts, lambda trial: trial.layout)
-        raise typer.Exit(0 if bench_models.models(trials, setup, timeout, deadline, csv) else 1)
+        trials = bench_models.chosen(source, words(name), words(mode), layouts, bool(peer))
+        tuning = one_of("--autotune", autotune or "alone", list(AUTOTUNING))
+        theirs = networks.TABLE.read(peer) if peer else []
+        settings = Settings(place, dtype, options.precision, options.algorithm, threads)
+        survey = Survey(settings, timeout or 600, deadline, workers, tuning)
+        return _report_networks(bench_models.measured(survey, trials, theirs, csv, quiet), chart)
+    suite = "gemm" if gemm else "filters" if scipy else "layers"
+    dtype = dtype or ("bfloat16" if place == "cuda" else "float32")
+    setup = Setup(suite, place, dtype, options.precision or "full", options.algorithm, threads)
+    timeout = timeout or (30 if place == "cuda" else 600)
+
+    if latency:
+        from . import bench_latency
+
+        return (
+            bench_latency.small_calls(through, setup, timeout) if through else bench_latency.latencies(setup, timeout)
+        )
     cases = _cases(source, setup)
-    cases = _filtered(cases, "--family", words(family), lambda case: case.subject.family)
-    cases = _filtered(cases, "--name", words(name), lambda case: case.subject.name)
-    cases = _filtered(cases, "--pass", words(passes), lambda case: case.direction)
-    cases = _filtered(cases, "--layout", layouts, lambda case: case.layout)
-    reused = results.read(peer) if peer else []
+    cases = filtered(cases, "--family", words(family), lambda case: case.subject.family)
+    cases = filtered(cases, "--name", words(name), lambda case: case.subject.name)
+    cases = filtered(cases, "--pass", words(passes), lambda case: case.direction)
+    cases = filtered(cases, "--layout", layouts, lambda case: case.layout)
+    reused = TABLE.read(peer) if peer else []
     _report(_measured(cases, setup, timeout, deadline, reused, csv, quiet, through), chart)
 
 
@@ -117,14 +131,6 @@ def _interface_defaults(through: str, device: str | None, dtype: str | None) -> 
     if importlib.util.find_spec("cupy") is None:
         raise ArgumentError("--through cupy needs CuPy; install the build for your CUDA, such as cupy-cuda13x")
     return one_of("with CuPy, --device", device or "cuda", ("cuda",)), dtype
-
-
-def _small_calls(through: str, setup: Setup, timeout: float) -> None:
-    from ..bench.interfaces import Interface
-
-    with contextlib.closing(Interface(through, setup, timeout)) as interface:
-        for layout in LAYOUTS:
-            console.print(f"a small channels-{layout} call: {interface.call('small_call', layout):.1f} us of host time")
 
 
 def _cases(source: str | None, setup: Setup) -> list[Case]:
@@ -142,18 +148,6 @@ def _cases(source: str | None, setup: Setup) -> list[Case]:
     return cases
 
 
-def _filtered(cases: list[T], option: str, patterns: Sequence[str], field: Callable[[T], str]) -> list[T]:
-    """The cases whose field is one of the patterns, matches one, or goes on from one after a dot."""
-    present = dict.fromkeys(field(case).lower() for case in cases)
-    kept: set[str] = set()
-    for pattern in patterns:
-        found = {text for text in present if f"{text}.".startswith(f"{pattern}.") or fnmatchcase(text, pattern)}
-        if not found:
-            raise ArgumentError(f"{option} {pattern!r} matches none of {', '.join(present)}")
-        kept |= found
-    return [case for case in cases if not patterns or field(case).lower() in kept]
-
-
 def _measured(
     cases: list[Case],
     setup: Setup,
@@ -167,7 +161,7 @@ def _measured(
     from ..bench.interfaces import Interface
     from ..bench.suite import Suite
 
-    earlier = results.read(csv) if csv and csv.exists() else []
+    earlier = TABLE.read(csv) if csv and csv.exists() else []
     chosen = Interface(through, setup, timeout, reused) if through else Suite(setup, timeout, reused)
     with contextlib.closing(chosen) as suite:
         suite.start()
@@ -178,7 +172,7 @@ def _measured(
             raise ArgumentError(f"{csv} was measured on {other}, and this is {suite.device}; choose another file")
         done = {row.key: row for row in earlier if row.speedup and setup.algorithm in (None, row.algorithm)}
         if csv:
-            results.write(csv, earlier)
+            TABLE.append(csv)
         if len(planned) < len(cases):
             console.print(f"{setup.algorithm} serves {len(planned)} of the {len(cases)} rows.")
         if not quiet:
@@ -194,7 +188,7 @@ def _measured(
                     bar.update(task, description=suite.compiler.progress if suite.compiler else case.subject.name)
                     row = suite.measure(case)
                     if csv:
-                        results.write(csv, [row], append=True)
+                        TABLE.append(csv, [row])
                     if not quiet:
                         console.print(report.line(row), soft_wrap=True)
                 rows.append(row)
@@ -211,4 +205,14 @@ def _report(rows: list[Row], chart: Path | None) -> None:
     if chart:
         report.chart(chart, rows)
     if any(row.speedup is None for row in rows):
+        raise typer.Exit(1)
+
+
+def _report_networks(rows: list[networks.NetworkRow], chart: Path | None) -> None:
+    if not rows:
+        raise ArgumentError("there are no measured rows")
+    scores.show(console, rows := scores.judged(rows))
+    if chart:
+        scores.chart(chart, rows)
+    if any(row.status != "ok" for row in rows):
         raise typer.Exit(1)

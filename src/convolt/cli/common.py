@@ -5,7 +5,8 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 import typer
 from rich.console import Console
@@ -14,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ..backends import backend
 from ..errors import ArgumentError, Error, MissingExtraError
 
+T = TypeVar("T")
 console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
 
 
@@ -52,6 +54,23 @@ def one_of(option: str, value: str, allowed: Sequence[str]) -> str:
     if (word := value.strip().lower()) not in allowed:
         raise ArgumentError(f"{option} must be one of {', '.join(allowed)}, got {value!r}")
     return word
+
+
+def filtered(
+    items: list[T], option: str, patterns: Sequence[str], field: Callable[[T], str], exact_first: bool = False
+) -> list[T]:
+    """The items whose field is one of the patterns, matches one, or goes on from one after a dot.
+
+    With `exact_first`, a pattern that is a whole field picks only that.
+    """
+    present = dict.fromkeys(field(item).lower() for item in items)
+    kept: set[str] = set()
+    for pattern in patterns:
+        found = {text for text in present if f"{text}.".startswith(f"{pattern}.") or fnmatchcase(text, pattern)}
+        if not found:
+            raise ArgumentError(f"{option} {pattern!r} matches none of {', '.join(present)}")
+        kept |= {pattern} if exact_first and pattern in found else found
+    return [item for item in items if not patterns or field(item).lower() in kept]
 
 
 def layout_name(text: str) -> str:
