@@ -92,13 +92,6 @@ def _convolve(
     return y.transpose(np.argsort(numbers.out_spec).tolist()).astype(dtype)
 
 
-def _pad(x: Any, edges: Sequence[tuple[int, int]]) -> jax.Array:
-    """Zeros around the spatial axes; a negative number crops."""
-    if not any(before or after for before, after in edges):
-        return x
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + [(before, after, 0) for before, after in edges])
-
-
 def _canonical(x: Any, w: Any, window: Window, groups: int, shape: Shape, channels_last: bool) -> jax.Array:
     """The result, of `shape`, for x (N, C, ...) and w (K, C / groups, ...)."""
     rank, (strides, padding, lhs_dilation, rhs_dilation) = x.ndim - 2, window
@@ -107,22 +100,15 @@ def _canonical(x: Any, w: Any, window: Window, groups: int, shape: Shape, channe
         call = ConvCall.parse(NAME, rank, transposed, stride, padding, rhs_dilation, groups)
         return apply(call._replace(channels_last=channels_last), (x, w, None, None, None), tf32=True)
 
-    # The dilated input's full convolution has `full` outputs; lax's result starts `before` and ends `after` inside it.
-    reach = [d * (taps - 1) for d, taps in zip(rhs_dilation, w.shape[2:])]
-    full = [d * (size - 1) + 1 + r for d, size, r in zip(lhs_dilation, x.shape[2:], reach)]
-    inside = [(r - before, r - after) for r, (before, after) in zip(reach, padding)]
+    if 0 in (*shape, *x.shape, *w.shape):
+        return jnp.zeros_like(x, shape=shape)
     if set(lhs_dilation) == {1}:
-        lengths, cropped = x.shape[2:], [(max(-before, 0), max(-after, 0)) for before, after in padding]
-    else:
-        lengths, cropped = full, [(max(before, 0), max(after, 0)) for before, after in inside]
-    if 0 in (*shape, *x.shape, *w.shape) or any(sum(crop) >= n for crop, n in zip(cropped, lengths)):
-        return jnp.zeros_like(x, shape=shape)  # no window holds an input
-    if set(lhs_dilation) == {1}:
-        x = _pad(x, [(-before, -after) for before, after in cropped])
-        return run(x, w, False, strides, [(max(before, 0), max(after, 0)) for before, after in padding])
+        return run(x, w, False, strides, padding)
 
-    # A dilated input makes a transposed convolution, whose filter is flipped and has its channels the other way round.
+    # A dilated input makes a transposed convolution. Its filter is flipped and has the channels the other way round,
+    # and its padding counts what is cropped from the full result.
     grouped = jnp.flip(w, range(2, w.ndim)).reshape(groups, -1, *w.shape[1:])
+    reaches = (dilation * (taps - 1) for dilation, taps in zip(rhs_dilation, w.shape[2:]))
+    cropped = [(reach - before, reach - after) for reach, (before, after) in zip(reaches, padding)]
     y = run(x, lax.collapse(grouped.swapaxes(1, 2), 0, 2), True, lhs_dilation, cropped)
-    y = _pad(y, [(max(-before, 0), max(-after, 0)) for before, after in inside])
     return lax.slice(y, (0,) * y.ndim, y.shape, (1, 1, *strides))
