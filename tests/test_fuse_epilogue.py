@@ -42,15 +42,15 @@ def check(wanted, x, w, bias, sets, groups=1):
 @pytest.mark.parametrize(
     ("wanted", "x", "w", "sets"),
     [
-        ({"kernel": "halo_kernel", "height": 8, "tiles": 2}, (2, 16, 3, 9, 11), (24, 16, 3, 3, 3), Sets(24, False)),
-        ({"kernel": "halo_kernel", "height": 1, "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), Sets(16, True)),
+        ({"kernel": "halo", "height": 8, "m_tiles": 2}, (2, 16, 3, 9, 11), (24, 16, 3, 3, 3), Sets(24, False)),
+        ({"kernel": "halo", "height": 1, "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), Sets(16, True)),
         (
             {"kernel": "gemm", "columns": 80, "rows": 64, "copies": False},
             (3, 16, 13, 8),
             (152, 16, 1, 1),
             Sets(152, True),
         ),
-        ({"kernel": "windows", "cluster": 2, "rows": 128}, (2, 16, 24, 32), (96, 16, 1, 1), Sets(3, False)),
+        ({"kernel": "im2col", "cluster": 2, "rows": 128}, (2, 16, 24, 32), (96, 16, 1, 1), Sets(3, False)),
     ],
     ids=["ragged patches", "narrow chunks", "blocks keep their columns", "clusters cross samples"],
 )
@@ -62,7 +62,7 @@ def test_statistics_are_those_of_the_stored_values(wanted, x, w, sets):
 def test_they_stay_accurate_when_the_mean_is_large():
     x, w = random((2, 32, 9, 20), "float16", "last"), random((32, 16, 3, 3), "float16", "last")
     w /= 8
-    check({"kernel": "halo_kernel"}, x, w, np.full(32, 2000, "float16"), Sets(2, False), groups=2)
+    check({"kernel": "halo"}, x, w, np.full(32, 2000, "float16"), Sets(2, False), groups=2)
 
 
 @pytest.mark.parametrize(

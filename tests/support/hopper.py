@@ -12,32 +12,32 @@ def launches(schedule):
     return [step for step in schedule.steps if step.kernel.__name__ in ("pipeline", "halo")]
 
 
-def _phases(spots, why):
-    if spots is None or spots.pitch is None or "phases" not in why:
+def _phases(output, why):
+    if output is None or output.pitch is None or "phases" not in why:
         return None
-    return "interleaved" if spots.interleaved.value else "side by side" if "side by side" in why else "apart"
+    return "interleaved" if output.interleaved.value else "side by side" if "side by side" in why else "apart"
 
 
 def mechanisms(schedule):
     """The schedule's tiles, and what its first Hopper kernel does."""
     arguments, why = launches(schedule)[0].arguments, schedule.why
-    kernel, work = arguments.get("P") or arguments["H"], arguments.get("work") or arguments["march"]
-    drain, patch = kernel.drain, getattr(getattr(work, "patch", None), "value", None)
+    config, params = arguments["C"], arguments.get("params") or arguments["window"]
+    store, patch = config.store, getattr(getattr(params, "patch", None), "value", None)
     found = {
-        "kernel": type(work).__module__.rpartition(".")[2],
-        "drain": ("bulk" if drain.bulk else "staged" if drain.staged else "direct") + " across" * drain.across,
-        "vector": drain.vector,
-        "tiles": kernel.tiles,
-        "transposed": "a" * kernel.a.transposed + "b" * kernel.b.transposed,
-        "phases": _phases(getattr(work, "spots", None), why),
+        "kernel": type(params).__module__.rpartition(".")[2].removesuffix("_kernel"),
+        "store": ("tma" if store.tma else "staged" if store.staged else "direct") + " m-major" * store.m_major,
+        "vector": store.vector,
+        "m_tiles": config.m_tiles,
+        "transposed": "a" * config.a.transposed + "b" * config.b.transposed,
+        "phases": _phases(getattr(params, "output", None), why),
         "split": schedule.tiles.get("splits", 1) > 1,
         "tail": "rows are split along k" in why,
-        "skips": getattr(work, "padding", None) is not None,
+        "skips": getattr(params, "padding", None) is not None,
         "merged": patch.merged > 1 if patch else "block-diagonal" in why,
         "repaired": any(step.kernel.__name__ == "recompute" for step in schedule.steps),
         "copies": any(buffer.name.endswith((" aligned", " last")) for step in schedule.steps for buffer in step.writes),
     }
-    return found | {name: getattr(kernel, name, None) for name in ("pieces", "promotes", "height")} | schedule.tiles
+    return found | {name: getattr(config, name, None) for name in ("pieces", "promotes", "height")} | schedule.tiles
 
 
 def check_using(algorithm, wanted, function, *args, **arguments):

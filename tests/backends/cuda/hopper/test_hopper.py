@@ -62,15 +62,15 @@ E4, E5, F16, F32 = "float8_e4m3fn", "float8_e5m2", "float16", "float32"
 
 
 @cases(
-    ("nt", {"transposed": "", "drain": "bulk", "copies": False}, P(330, 72, 136, fused=True)),
-    ("nn", {"transposed": "b", "drain": "staged"}, P(70, 24, 40, "nn", F16, batch=(2, 3))),
-    ("tt", {"transposed": "a", "drain": "direct", "vector": 2}, P(136, 40, 72, "tt", out_dtype=F32, fused=True)),
+    ("nt", {"transposed": "", "store": "tma", "copies": False}, P(330, 72, 136, fused=True)),
+    ("nn", {"transposed": "b", "store": "staged"}, P(70, 24, 40, "nn", F16, batch=(2, 3))),
+    ("tt", {"transposed": "a", "store": "direct", "vector": 2}, P(136, 40, 72, "tt", out_dtype=F32, fused=True)),
     ("tn cluster", {"transposed": "ab", "cluster": 2}, P(328, 96, 80, "tn")),
-    ("nt cluster", {"transposed": "", "cluster": 2, "tiles": 2}, P(600, 112, 72), slow),
-    ("unaligned", {"copies": True, "drain": "direct", "vector": 1}, P(67, 35, 21, fused=True)),
+    ("nt cluster", {"transposed": "", "cluster": 2, "m_tiles": 2}, P(600, 112, 72), slow),
+    ("unaligned", {"copies": True, "store": "direct", "vector": 1}, P(67, 35, 21, fused=True)),
     ("split", {"split": True}, P(40, 24, 1100, fused=True)),
-    ("three consumers", {"consumers": 3, "tiles": 2}, P(800, 96, 200), slow),
-    ("four tiles", {"tiles": 4}, P(1100, 64, 32, "tn"), slow),
+    ("three consumers", {"consumers": 3, "m_tiles": 2}, P(800, 96, 200), slow),
+    ("four tiles", {"m_tiles": 4}, P(1100, 64, 32, "tn"), slow),
     ("a narrow last band", {"columns": 128}, P(260, 2136, 64)),
     ("float8", {"promotes": True}, P(70, 40, 400, dtype=E4, alpha=0.25)),
     ("float8 copied", {"promotes": True, "copies": True}, P(130, 72, 100, "tn", E5, out_dtype=F16), slow),
@@ -100,19 +100,19 @@ def test_tf32_operands_are_rounded_to_nearest():
     a, b = np.full((64, 32), 1 + 0.75 * 2**-10, F32), np.ones((8, 32), F32)
     call, specs, arrays = operands(convolt.gemm, a, b, trans_b=True)
     program = SITE.program(call, specs, settings.current()._replace(algorithm="pipeline", precision="fast"))
-    assert launches(program.schedule)[0].arguments["P"].pieces == 1
+    assert launches(program.schedule)[0].arguments["C"].pieces == 1
     np.testing.assert_array_equal(run(SITE, program, arrays)[0], np.float32(32 * (1 + 2**-10)))
 
 
 @cases(
-    ("strided", {"drain": "bulk"}, L((2, 72, 13, 11), (64, 72, 3, 2), fused=True, spoil=BAD, **HALVE)),
+    ("strided", {"store": "tma"}, L((2, 72, 13, 11), (64, 72, 3, 2), fused=True, spoil=BAD, **HALVE)),
     ("skipped taps", {"skips": True}, L((2, 16, 3, 12, 16), (8, 16, 3, 1, 1), dilation=(2, 1, 1), **SAME)),
     ("skips in a cluster", {"skips": True, "cluster": 2}, L((2, 32, 4, 16, 24), (96, 32, 5, 1, 3), **SAME), slow),
     ("groups", {"repaired": True}, L((1, 24, 90), (24, 8, 3), groups=3, spoil=BAD, fused=True)),
-    ("channels first", {"drain": "bulk across"}, L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
-    ("odd planes", {"drain": "staged across", "vector": 1}, L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
-    ("short planes", {"drain": "staged across", "vector": 4}, L((3, 8, 38), (70, 8, 3), layout="first", fused=True)),
-    ("float32", {"drain": "direct across", "pieces": 3}, L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
+    ("channels first", {"store": "tma m-major"}, L((2, 16, 8, 8), (64, 16, 3, 3), layout="first", fused=True, **SAME)),
+    ("odd planes", {"store": "staged m-major", "vector": 1}, L((3, 8, 7, 7), (20, 8, 3, 3), layout="first", **SAME)),
+    ("short planes", {"store": "staged m-major", "vector": 4}, L((3, 8, 38), (70, 8, 3), layout="first", fused=True)),
+    ("float32", {"store": "direct m-major", "pieces": 3}, L((2, 5, 40), (9, 5, 3), "output", F32, "first", True, BAD)),
     ("flipped", {"transposed": "b"}, L((2, 24, 6, 9), (16, 24, 3, 2), "input", dilation=2, padding=(3, 0))),
     ("split", {"split": True}, L((1, 128, 5, 5), (16, 128, 3, 3), fused=True, **SAME), slow),
     (
@@ -133,15 +133,15 @@ def test_tf32_operands_are_rounded_to_nearest():
         L((2, 16, 37), (16, 5, 8), transposed=True, layout="first", stride=4, padding=2, fused=True),
     ),
 )
-def test_windows(wanted, problem):
-    check("pipeline", wanted | {"kernel": "windows"}, problem)
+def test_im2col(wanted, problem):
+    check("pipeline", wanted | {"kernel": "im2col"}, problem)
 
 
 @cases(
     ("patches", {"height": 8, "march": "d"}, L((1, 16, 5, 9, 10), (16, 16, 3, 3, 2), fused=True, spoil=BAD, **SAME)),
-    ("lines", {"height": 1, "drain": "staged across"}, L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
+    ("lines", {"height": 1, "store": "staged m-major"}, L((2, 8, 136), (8, 8, 9), layout="first", dilation=3, **SAME)),
     ("dilated", {"height": 8}, L((3, 24, 11, 13), (40, 24, 3, 3), "input", F16, dilation=(2, 3), padding=5)),
-    ("two tiles", {"tiles": 2, "consumers": 3}, L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
+    ("two tiles", {"m_tiles": 2, "consumers": 3}, L((2, 72, 20, 150), (16, 72, 3, 3), **SAME), slow),
     ("merged", {"merged": True, "repaired": True}, L((1, 15, 6, 20), (9, 5, 2, 3), groups=3, fused=True, spoil=BAD)),
     ("depthwise", {"merged": True, "blocks": 2}, L((1, 40, 6, 9), (40, 1, 3, 3), groups=40, spoil=BAD, **SAME)),
     ("phases", {"phases": "side by side"}, L((1, 8, 11, 12), (16, 8, 3, 3), "input", spoil=BAD, **HALVE)),
@@ -150,11 +150,11 @@ def test_windows(wanted, problem):
         {"phases": "interleaved"},
         L((1, 16, 5, 9), (16, 3, 4, 4), transposed=True, layout="first", fused=True, **HALVE),
     ),
-    ("tf32", {"drain": "direct"}, L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME)),
+    ("tf32", {"store": "direct"}, L((2, 12, 9, 9), (10, 12, 3, 3), dtype=F32, fused=True, **SAME)),
 )
 def test_halo(wanted, problem):
     with convolt.options(precision="fast"):
-        check("halo", wanted | {"kernel": "halo_kernel"}, problem)
+        check("halo", wanted | {"kernel": "halo"}, problem)
 
 
 @cases(
@@ -163,9 +163,9 @@ def test_halo(wanted, problem):
     ("cluster", {"cluster": 2}, L((2, 64, 9, 9), (96, 64, 3, 3), "weight", **SAME)),
     ("two pieces", {"pieces": 2, "repaired": True}, L((2, 8, 70), (8, 8, 3), "weight", F32, spoil=BAD[:2])),
 )
-def test_weight_gradient_by_windows(wanted, problem):
+def test_weight_gradient_by_im2col(wanted, problem):
     with convolt.options(precision="fast"):
-        check("pipeline", wanted | {"kernel": "windows_weight"}, problem)
+        check("pipeline", wanted | {"kernel": "im2col_wgrad"}, problem)
 
 
 @cases(
@@ -175,27 +175,27 @@ def test_weight_gradient_by_windows(wanted, problem):
     ("float32", {"pieces": 3}, L((2, 8, 9, 20), (8, 8, 3, 3), "weight", F32, spoil=BAD, **SAME), slow),
 )
 def test_weight_gradient_by_patches(wanted, problem):
-    check("halo", wanted | {"kernel": "halo_weight"}, problem)
+    check("halo", wanted | {"kernel": "halo_wgrad"}, problem)
 
 
 @cases(
     (
         "stem",
-        {"kernel": "halo_kernel", "repaired": True},
+        {"kernel": "halo", "repaired": True},
         L((1, 3, 14, 15), (16, 3, 5, 5), fused=True, spoil=BAD, **HALVE),
     ),
-    ("stem's weight", {"kernel": "halo_weight"}, L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
+    ("stem's weight", {"kernel": "halo_wgrad"}, L((2, 3, 14, 15), (16, 3, 5, 5), "weight", layout="first", **HALVE)),
     ("patches", {"repaired": False}, L((2, 3, 18, 27), (16, 3, 9, 9), layout="first", stride=9, fused=True), slow),
     ("patches' input", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "input", stride=4)),
     ("patches' weight", {"repaired": False}, L((2, 3, 16, 12), (16, 3, 4, 4), "weight", stride=4)),
 )
-def test_folding(wanted, problem):
+def test_space_to_depth(wanted, problem):
     assert "stride phases become channels" in check("folded", wanted, problem).why
 
 
 def test_pixels_in_pairs():
     problem = L((2, 32, 9, 12), (24, 32, 3, 3), "weight", spoil=BAD, **HALVE)
-    assert "read as one pixel" in check("folded", {"kernel": "windows_weight"}, problem).why
+    assert "read as one pixel" in check("folded", {"kernel": "im2col_wgrad"}, problem).why
 
 
 @pytest.mark.parametrize("algorithm", ["pipeline", "halo"])

@@ -1,4 +1,13 @@
-"""Kernels for sm_90, on TMA and wgmma. They read channels-last activations, and copy others first."""
+"""Kernels for sm_90, on TMA and wgmma. They read channels-last activations, and copy others first.
+
+Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles and makes its arguments.
+
+    pipeline    the persistent main loop, with four mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad
+    halo        a sliding window for thin layers, with the filter resident in shared memory
+    stages      the ring of stages and its barriers, for both
+    epilogue    the store, for both; with staging (shared memory), coords (addresses) and statistics
+    operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,28 +16,27 @@ from ....planning import Algorithm, Planner, Schedule, chain
 from ....planning.rewrites.space_to_depth import fold, pair
 from ....problem import Conv, Gemm
 from ..device import Gpu
-from . import gemm, halo, halo_weight, windows, windows_weight
-from .gemm import GEMM
-from .precision import pieces_for, serves
+from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan
+from .precision_plan import pieces_for, serves
 
-FEW_CHANNELS = 32
+FEW_CHANNELS = 32  # from here on, a pixel fills enough of a TMA row without space-to-depth
 LINE = 128  # bytes
 
 
 def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if serves(problem, planner.device):
-        yield from (windows_weight if problem.role == "wgrad" else windows).schedules(problem, planner)
+        yield from (im2col_wgrad_plan if problem.role == "wgrad" else im2col_plan).schedules(problem, planner)
 
 
 def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if serves(problem, planner.device):
         if problem.role == "wgrad":
-            yield from halo_weight.schedules(problem, planner)
+            yield from halo_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
-            yield from halo.schedules(problem, planner)
+            yield from halo_plan.schedules(problem, planner)
 
 
-def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+def _space_to_depth(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """Strided layers of few channels, and patch layers. Only the halo kernel can take a filter with zero taps."""
     folded = fold(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
     if folded is None or (folded.sparse and pieces_for(problem) > 1):
@@ -37,7 +45,8 @@ def _folded(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         return
     inner = planner.beside(folded.problem.x, folded.problem.w).without("relayout")
     before, after = ([planner.best(part) for part in parts] for parts in (folded.before, folded.after))
-    for main in halo.schedules(folded.problem, inner, problem) if folded.sparse else inner.variants(folded.problem):
+    mains = halo_plan.schedules(folded.problem, inner, problem) if folded.sparse else inner.variants(folded.problem)
+    for main in mains:
         yield chain(*before, main, *after, main=main, why="stride phases become channels")
 
 
@@ -50,20 +59,20 @@ def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
             yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
 
 
-def tallying(sets: int) -> tuple[Algorithm, ...]:
+def with_statistics(sets: int) -> tuple[Algorithm, ...]:
     """For a forward pass that `serves`, with a 16-bit channels-last result: the algorithms as they are when they also
     take each channel's statistics, over the whole batch or, with that many `sets`, in each sample."""
     return (
-        Algorithm("pipeline", Gemm, partial(gemm.tallied, sets=sets)),
-        Algorithm("pipeline", Conv, partial(windows.tallied, sets=sets)),
-        Algorithm("halo", Conv, partial(halo.schedules, sets=sets)),
+        Algorithm("pipeline", Gemm, partial(gemm_plan.schedules_with_statistics, sets=sets)),
+        Algorithm("pipeline", Conv, partial(im2col_plan.schedules_with_statistics, sets=sets)),
+        Algorithm("halo", Conv, partial(halo_plan.schedules, sets=sets)),
     )
 
 
 ALGORITHMS = (
-    GEMM,
+    Algorithm("pipeline", Gemm, gemm_plan.schedules),
     Algorithm("pipeline", Conv, _pipeline),
     Algorithm("halo", Conv, _halo),
-    Algorithm("folded", Conv, _folded),
+    Algorithm("folded", Conv, _space_to_depth),
     Algorithm("folded", Conv, _paired),
 )

@@ -1,9 +1,11 @@
 """Direct convolution for thin layers: the filter stays in shared memory, and each input row is loaded once.
 
-A warpgroup marches along one axis with a patch of the plane across it. The patch arrives with its halo, and the
-taps within the plane are the same shared memory at shifted addresses. The taps along the march are extra columns
-of one wide wgmma, so each plane feeds all the outputs that need it; then the oldest is stored and the rest move
-down. Warpgroups are independent, with a ring each, so one stores while the others multiply.
+A tile is a patch of 64 or 128 pixels by block_n output channels, which a warpgroup slides along a third axis, a plane
+at a time. The patch arrives with its halo, and the taps within the plane are the same shared memory at shifted
+addresses. The taps along the slide are extra columns of one wide wgmma, so each plane feeds all the outputs that need
+it; then the oldest is stored and the rest move down. So few channels still fill the tensor cores, and L2 serves a
+pixel once where im2col asks for it at every tap. Warpgroups are independent, with a ring of stages each, so one
+stores while the others multiply.
 """
 
 from dataclasses import dataclass
@@ -15,23 +17,37 @@ from triton.experimental import gluon
 from ....problem import cdiv, round_up
 from ..common import ptx
 from ..common.integers import divide
-from . import ring as rings
-from .columns import Spots, land
-from .drain import Crew, Drain, Target, Where, drain, store_nan_flag
-from .operands import STEP, Operand
-from .ring import Ring, advanced, await_full, begin, claim, descriptor_address, init_ring, open_ring
-from .tally import Ledger, blank, enter
+from .coords_kernel import OutputMap, map_output
+from .epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, store_nan_flag, store_subtile
+from .operands_kernel import WGMMA_K_BYTES, SmemLayout
+from .stages_kernel import (
+    BARRIER_PAIR,
+    BARRIER_REGION,
+    GLUON_BYTES,
+    WARP_ROLES,
+    PipelineState,
+    WarpRoles,
+    advance,
+    consumer_wait,
+    descriptor_address,
+    init_barriers,
+    producer_acquire,
+    prologue,
+    start_state,
+)
+from .statistics_kernel import StatisticsWorkspace, empty_statistics, store_statistics
 
-UNROLLED = 7  # taps along w
+MAX_UNROLLED_TAPS = 7  # along w, in a filter of one row
+RING_BARRIERS = tl.constexpr(32)  # where they start: after Gluon's bytes and the filter's barrier
 
 
 @dataclass(frozen=True)
-class Halo:
-    """`axes` names which of (batch, d, h) is the outer axis, the march and the patch's height; `taps` and
-    `dilations` are along the last two and w. A warpgroup has `tiles` side by side, each `height` x 64 / `height`.
+class HaloConfig:
+    """`axes` names which of (batch, d, h) is the outer axis, the slide and the patch's height; `taps` and
+    `dilations` are along the last two and w. A warpgroup has `m_tiles` side by side, each `height` x 64 / `height`.
 
-    A thread block serves `blocks` diagonal blocks of the filter, which start `channels` input channels apart, read
-    `depth` wgmma steps of them and write `columns` each. Input rows are `width` bytes.
+    A thread block serves `filter_blocks` diagonal blocks of the filter, which start `channels` input channels apart,
+    read `k_steps` wgmma steps of them and write `block_n` columns each. Input rows are `swizzle` bytes.
     """
 
     dtype: str
@@ -39,119 +55,134 @@ class Halo:
     axes: tuple[int, ...]
     taps: tuple[int, ...]
     dilations: tuple[int, ...]
-    consumers: int
+    num_consumers: int
     height: int
-    tiles: int
-    blocks: int
+    m_tiles: int
+    filter_blocks: int
     channels: int
-    depth: int
-    columns: int
-    width: int
-    drain: Drain
-    stages: int = 2
+    k_steps: int
+    block_n: int
+    swizzle: int
+    store: StoreConfig
+    num_stages: int = 2
 
     @property
-    def run(self) -> int:
+    def tile_width(self) -> int:
         return 64 // self.height
+
+    @property
+    def columns(self) -> int:
+        """That a thread block writes."""
+        return self.filter_blocks * self.block_n
 
     @property
     def box(self) -> tuple[int, int]:
         """The patch with its halo."""
-        sides = zip((self.height, self.tiles * self.run), self.taps[1:], self.dilations[1:])
+        sides = zip((self.height, self.m_tiles * self.tile_width), self.taps[1:], self.dilations[1:])
         height, width = (side + (taps - 1) * dilation for side, taps, dilation in sides)
         return height, width
 
     @property
-    def chunks(self) -> int:
-        """The copies that bring a plane's channels."""
-        return cdiv((self.blocks - 1) * self.channels * self.itemsize + self.depth * STEP, self.width)
+    def num_boxes(self) -> int:
+        """The TMA copies that bring a plane's channels."""
+        nbytes = (self.filter_blocks - 1) * self.channels * self.itemsize + self.k_steps * WGMMA_K_BYTES
+        return cdiv(nbytes, self.swizzle)
 
     @property
     def box_bytes(self) -> int:
-        return self.box[0] * self.box[1] * self.width
+        return self.box[0] * self.box[1] * self.swizzle
 
     @property
-    def chunk_bytes(self) -> int:
-        return round_up(self.box_bytes, 8 * self.width)
+    def box_pitch(self) -> int:
+        """Each box starts a swizzle pattern of 8 rows."""
+        return round_up(self.box_bytes, 8 * self.swizzle)
 
     @property
     def stage_bytes(self) -> int:
-        return self.chunks * self.chunk_bytes
+        return self.num_boxes * self.box_pitch
 
     @property
-    def wide(self) -> int:
-        """The columns of one wgmma."""
-        return self.taps[0] * self.columns
+    def wgmma_n(self) -> int:
+        return self.taps[0] * self.block_n
+
+    @property
+    def num_acc(self) -> int:
+        """A thread's accumulators."""
+        return self.m_tiles * self.filter_blocks * self.wgmma_n // 2
 
     @property
     def tap_bytes(self) -> int:
-        return self.depth * STEP * self.wide
+        return self.k_steps * WGMMA_K_BYTES * self.wgmma_n
 
     @property
-    def block_bytes(self) -> int:
+    def filter_block_bytes(self) -> int:
         return self.taps[1] * self.taps[2] * self.tap_bytes
 
     @property
-    def header(self) -> int:
-        return rings.HEADER
+    def filter_offset(self) -> int:
+        """Shared memory holds the barriers, the filter, the staging buffers and then each consumer's stages."""
+        return BARRIER_REGION
 
     @property
-    def staging(self) -> int:
-        return rings.HEADER + round_up(self.blocks * self.block_bytes, 1024)
+    def staging_offset(self) -> int:
+        return self.filter_offset + round_up(self.filter_blocks * self.filter_block_bytes, BARRIER_REGION)
 
     @property
-    def first_stage(self) -> int:
-        return self.staging + self.consumers * self.drain.nbytes
+    def stages_offset(self) -> int:
+        return self.staging_offset + self.num_consumers * self.store.nbytes
 
     @property
-    def shared(self) -> int:
-        return self.first_stage + self.consumers * self.stages * self.stage_bytes
+    def shared_bytes(self) -> int:
+        return self.stages_offset + self.num_consumers * self.num_stages * self.stage_bytes
 
     @property
-    def roles(self) -> rings.Roles:
-        return rings.ROLES[self.consumers]
+    def roles(self) -> WarpRoles:
+        return WARP_ROLES[self.num_consumers]
 
     @property
-    def a(self) -> Operand:
-        return Operand(self.dtype, self.width, False, (8 if self.height == 1 else self.box[1]) * self.width)
+    def a(self) -> SmemLayout:
+        """The next 8 pixels lie further along the row, or in a patch 8 wide, a row of the box down."""
+        return SmemLayout(self.dtype, self.swizzle, False, (8 if self.height == 1 else self.box[1]) * self.swizzle)
 
     @property
-    def b(self) -> Operand:
-        return Operand(self.dtype, 16, False, 128, 16 * self.wide)
+    def b(self) -> SmemLayout:
+        """Unswizzled core matrices of 8 columns by 16 bytes."""
+        return SmemLayout(self.dtype, 16, False, 8 * 16, 16 * self.wgmma_n)
 
     @property
-    def loops(self) -> tuple[int, int, int]:
+    def tap_loops(self) -> tuple[int, int, int]:
         """The plane's taps as a loop around an unrolled one: both counts, and the rows that an outer turn shifts."""
-        if self.taps[1] == 1 and self.taps[2] > UNROLLED:
+        if self.taps[1] == 1 and self.taps[2] > MAX_UNROLLED_TAPS:
             return self.taps[2], 1, self.dilations[2]
         return self.taps[1], self.taps[2], self.dilations[1] * self.box[1]
 
-    def a_offset(self, tile: int, block: int, tap: int, step: int) -> int:
-        chunk, within = divmod(block * self.channels * self.itemsize + step * STEP, self.width)
-        return (chunk * self.chunk_bytes + (tile * self.run + tap * self.dilations[2]) * self.width + within) // 16
+    def a_offset(self, m_tile: int, block: int, tap: int, k_step: int) -> int:
+        box, within = divmod(block * self.channels * self.itemsize + k_step * WGMMA_K_BYTES, self.swizzle)
+        pixel = m_tile * self.tile_width + tap * self.dilations[2]
+        return (box * self.box_pitch + pixel * self.swizzle + within) // 16
 
-    def b_offset(self, block: int, tap: int, step: int) -> int:
-        return (block * self.block_bytes + tap * self.tap_bytes + step * STEP * self.wide) // 16
+    def b_offset(self, block: int, tap: int, k_step: int) -> int:
+        return (block * self.filter_block_bytes + tap * self.tap_bytes + k_step * WGMMA_K_BYTES * self.wgmma_n) // 16
 
 
-class March(NamedTuple):
-    """A kernel argument. Thread blocks take turns at the filter's `slices`; each `parts` of those read the same
-    channels. A slice's `items` count (outer, segment, patch row, patch column), and a segment has `length` of the
-    `positions` along the march. `nothing` is -0.0."""
+class SlidingWindow(NamedTuple):
+    """A kernel argument. Thread blocks take turns at the filter's `slices`, `workers` for each; each `parts` of the
+    slices read the same channels. A slice's `num_tiles` count (outer, segment, patch row, patch column), and a
+    segment has `length` of the `positions` along the slide."""
 
     slices: Any
     parts: Any
     workers: int
-    items: int
+    num_tiles: int
     across: Any
     down: Any
     segments: Any
     length: int
     positions: int
     befores: tuple[int, ...]
-    nothing: float
-    spots: Spots
-    ledger: Ledger | None = None
+    negative_zero: float  # see `_shift_accumulators`
+    output: OutputMap
+    statistics: StatisticsWorkspace | None = None
 
 
 class Patch(NamedTuple):
@@ -159,148 +190,170 @@ class Patch(NamedTuple):
     plane: Any
     top: Any
     left: Any
-    column: Any
+    n: Any
 
 
 @gluon.jit
-def _item(march: March, item: tl.tensor, column: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    """An item's patch at its first output, and the input planes that it takes. Those before the input add nothing."""
-    item, left = divide(item, march.across)
-    item, top = divide(item, march.down)
-    outer, segment = divide(item, march.segments)
-    start = segment * march.length
-    first = start - march.befores[0]
-    last = tl.minimum(start + march.length, march.positions) - march.befores[0] + (H.taps[0] - 1)
-    patch = Patch(outer, start, top * H.height, left * (H.tiles * H.run), column)
-    return patch, tl.minimum(tl.maximum(first, 0), first + (H.taps[0] - 1)), last
+def _get_tile(window: SlidingWindow, index: tl.tensor, n: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A tile's patch at its first output, and the input planes that it takes. Those before the input add nothing."""
+    index, left = divide(index, window.across)
+    index, top = divide(index, window.down)
+    outer, segment = divide(index, window.segments)
+    start = segment * window.length
+    first = start - window.befores[0]
+    last = tl.minimum(start + window.length, window.positions) - window.befores[0] + (C.taps[0] - 1)
+    patch = Patch(outer, start, top * C.height, left * (C.m_tiles * C.tile_width), n)
+    return patch, tl.minimum(tl.maximum(first, 0), first + (C.taps[0] - 1)), last
 
 
 @gluon.jit
-def _place(
-    spots: Spots, patch: Patch, row: tl.tensor, column: tl.tensor, within: tl.tensor, H: tl.constexpr
+def _output_coords(
+    output: OutputMap, patch: Patch, row: tl.tensor, column: tl.tensor, within: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    own = patch.outer, patch.plane, patch.top + ((row & 63) >> (3 if H.height == 8 else 6))
-    left = patch.left + (row >> 6) * H.run + (row & (H.run - 1))
-    at = own[H.axes.index(0)], own[H.axes.index(1)], own[H.axes.index(2)], left
-    return land(spots, 0, at, patch.column + column, within)
+    own = patch.outer, patch.plane, patch.top + ((row & 63) >> (3 if C.height == 8 else 6))
+    left = patch.left + (row >> 6) * C.tile_width + (row & (C.tile_width - 1))
+    at = own[C.axes.index(0)], own[C.axes.index(1)], own[C.axes.index(2)], left
+    return map_output(output, 0, at, patch.n + column, within)
 
 
 @gluon.jit
-def _multiply(sums: tl.tuple, a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    sums = ptx.wgmma_fence(sums)
-    for _ in range(H.loops[0]):
-        for i in tl.static_range(tl.constexpr(H.loops[1] * H.depth)):
+def _multiply_plane(acc: tl.tuple, a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    acc = ptx.wgmma_fence(acc)
+    for _ in range(C.tap_loops[0]):
+        for i in tl.static_range(tl.constexpr(C.tap_loops[1] * C.k_steps)):
             issued = ()
-            for j in tl.static_range(tl.constexpr(H.tiles * H.blocks)):
-                left = a + H.a_offset(j // H.blocks, j % H.blocks, i // H.depth, i % H.depth)
-                right = b + H.b_offset(j % H.blocks, i // H.depth, i % H.depth)
-                issued = issued + ptx.wgmma(ptx.part(sums, j * H.wide // 2, H.wide // 2), left, right, True, H)
-            sums = issued
-        a += H.loops[2] * H.width // 16
-        b += H.loops[1] * H.tap_bytes // 16
+            for j in tl.static_range(tl.constexpr(C.m_tiles * C.filter_blocks)):
+                a_desc = a + C.a_offset(j // C.filter_blocks, j % C.filter_blocks, i // C.k_steps, i % C.k_steps)
+                b_desc = b + C.b_offset(j % C.filter_blocks, i // C.k_steps, i % C.k_steps)
+                issued = issued + ptx.wgmma(ptx.part(acc, j * C.wgmma_n // 2, C.wgmma_n // 2), a_desc, b_desc, True, C)
+            acc = issued
+        a += C.tap_loops[2] * C.swizzle // 16
+        b += C.tap_loops[1] * C.tap_bytes // 16
     ptx.effect("wgmma.commit_group.sync.aligned;")
-    return ptx.wgmma_wait(sums, 0)
+    return ptx.wgmma_wait(acc, 0)  # for all of them: the oldest output is stored next
 
 
 @gluon.jit
-def _moved_down(sums: tl.tuple, nothing: tl.tensor, H: tl.constexpr) -> tl.tuple:
+def _shift_accumulators(acc: tl.tuple, negative_zero: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """By additions that the assembler cannot see through: ptxas 12.8 hoists plain copies above the wgmma wait."""
-    moved = ()
-    for j in tl.static_range(tl.constexpr(H.tiles * H.blocks)):
-        kept = ptx.part(sums, (j * H.wide + H.columns) // 2, (H.wide - H.columns) // 2)
-        moved = moved + ptx.added(kept, nothing) + ptx.filled(H.columns // 2, 0.0)
-    return moved
+    shifted = ()
+    for j in tl.static_range(tl.constexpr(C.m_tiles * C.filter_blocks)):
+        kept = ptx.part(acc, (j * C.wgmma_n + C.block_n) // 2, (C.wgmma_n - C.block_n) // 2)
+        shifted = shifted + ptx.added(kept, negative_zero) + ptx.filled(C.block_n // 2, 0.0)
+    return shifted
 
 
 @gluon.jit
 def _consume(
-    march: March,
-    out: Target,
-    ring: Ring,
-    crew: Crew,
-    first: tl.tensor,
-    column: tl.tensor,
-    filter: tl.tensor,
-    H: tl.constexpr,
+    window: SlidingWindow,
+    out: Output,
+    state: PipelineState,
+    ctx: WarpContext,
+    first_tile: tl.tensor,
+    n: tl.tensor,
+    filter_desc: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     nan_probe = 0.0
-    for item in range(first, march.items, march.workers * H.consumers):
-        patch, start, stop = _item(march, item, column, H)
-        sums = ptx.filled(H.tiles * H.blocks * H.wide // 2, 0.0)
-        tally = blank(H.blocks * H.columns, H)
-        for plane in range(start, stop):
-            empty = await_full(ring)
-            sums = _multiply(sums, descriptor_address(ring.stages) + ring.index * (H.stage_bytes // 16), filter, H)
-            ptx.barrier_arrive(empty, crew.lane, 1)
-            ring = advanced(ring, H.stages)
-            done = plane + march.befores[0] - (H.taps[0] - 1)
-            if done >= patch.plane:
-                for m in tl.static_range(tl.constexpr(H.tiles)):
+    for index in range(first_tile, window.num_tiles, window.workers * C.num_consumers):
+        patch, first_plane, end_plane = _get_tile(window, index, n, C)
+        acc = ptx.filled(C.num_acc, 0.0)
+        statistics = empty_statistics(C.columns, C)
+        for plane in range(first_plane, end_plane):
+            empty_barrier = consumer_wait(state)
+            plane_desc = descriptor_address(state.buffers) + state.stage * (C.stage_bytes // 16)
+            acc = _multiply_plane(acc, plane_desc, filter_desc, C)
+            ptx.barrier_arrive(empty_barrier, ctx.lane, 1)
+            state = advance(state, C.num_stages)
+            finished = plane + window.befores[0] - (C.taps[0] - 1)  # the output whose last tap this plane was
+            if finished >= patch.plane:
+                for m in tl.static_range(tl.constexpr(C.m_tiles)):
                     oldest = ()
-                    for j in tl.static_range(tl.constexpr(H.blocks)):
-                        oldest = oldest + ptx.part(sums, (m * H.blocks + j) * H.wide // 2, H.columns // 2)
-                    if out.flags is not None:
+                    for j in tl.static_range(tl.constexpr(C.filter_blocks)):
+                        oldest = oldest + ptx.part(acc, (m * C.filter_blocks + j) * C.wgmma_n // 2, C.block_n // 2)
+                    if out.nan_flags is not None:
                         nan_probe += ptx.total(oldest)
-                    at = Patch(patch.outer, done, patch.top, patch.left, column)
-                    tally = drain(oldest, tally, out, 0, ptx.named(Where, march.spots, at, 64 * m), crew, m, H, _place)
-            sums = _moved_down(sums, march.nothing, H)
-        if H.drain.tallies:
-            enter(
-                tally,
-                march.ledger,
-                item,
-                ptx.named(Where, march.spots, patch, 0),
-                crew,
-                H.blocks * H.columns,
-                H,
-                _place,
+                    at = Patch(patch.outer, finished, patch.top, patch.left, n)
+                    statistics = store_subtile(
+                        oldest,
+                        statistics,
+                        out,
+                        0,
+                        ptx.named(Subtile, window.output, at, 64 * m),
+                        ctx,
+                        m,
+                        C,
+                        _output_coords,
+                    )
+            acc = _shift_accumulators(acc, window.negative_zero, C)
+        if C.store.statistics:
+            store_statistics(
+                statistics,
+                window.statistics,
+                index,
+                ptx.named(Subtile, window.output, patch, 0),
+                ctx,
+                C.columns,
+                C,
+                _output_coords,
             )
-    store_nan_flag(out, nan_probe, crew, H.consumers)
+    store_nan_flag(out, nan_probe, ctx, C.num_consumers)
 
 
 @gluon.jit
 def _produce(
-    march: March, tensor: tl.tensor, ring: Ring, lane: tl.tensor, first: tl.tensor, channel: tl.tensor, H: tl.constexpr
+    window: SlidingWindow,
+    tensor_map: tl.tensor,
+    state: PipelineState,
+    lane: tl.tensor,
+    first_tile: tl.tensor,
+    channel: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    for item in range(first, march.items, march.workers * H.consumers):
-        patch, start, stop = _item(march, item, 0, H)
-        for plane in range(start, stop):
-            barrier = claim(ring, H.chunks * H.box_bytes, lane == 0)
-            for i in tl.static_range(tl.constexpr(H.chunks)):
-                corner = patch.outer, plane, patch.top - march.befores[1], patch.left - march.befores[2]
-                to = ring.stages + ring.index * H.stage_bytes + i * H.chunk_bytes
-                ptx.tma_load(tensor, corner + (channel + i * H.width // H.itemsize,), to, barrier)
-            ring = advanced(ring, H.stages)
+    for index in range(first_tile, window.num_tiles, window.workers * C.num_consumers):
+        patch, first_plane, end_plane = _get_tile(window, index, 0, C)
+        for plane in range(first_plane, end_plane):
+            full_barrier = producer_acquire(state, C.num_boxes * C.box_bytes, lane == 0)
+            for i in tl.static_range(tl.constexpr(C.num_boxes)):
+                corner = patch.outer, plane, patch.top - window.befores[1], patch.left - window.befores[2]
+                to = state.buffers + state.stage * C.stage_bytes + i * C.box_pitch
+                ptx.tma_load(tensor_map, corner + (channel + i * C.swizzle // C.itemsize,), to, full_barrier)
+            state = advance(state, C.num_stages)
 
 
 @gluon.jit
-def halo(maps: tl.tuple, march: March, out: Target, H: tl.constexpr) -> None:
-    """`maps` are the input's, (outer, march, height, w, channels), and the packed filter's."""
+def halo(maps: tl.tuple, window: SlidingWindow, out: Output, C: tl.constexpr) -> None:
+    """`maps` are the input's, (outer, slide, height, w, channels), and the packed filter's.
+
+    Producer warp i feeds consumer i, and the warp after those loads the filter.
+    """
     maps = ptx.tensor_maps(maps)
-    base, warp, lane = ptx.shared_base(), ptx.warp_id(), ptx.thread_id() & 31
-    loaded, filter = base + 16, base + H.header
+    smem, warp, lane = ptx.shared_base(), ptx.warp_id(), ptx.thread_id() & 31
+    filter_barrier, filter = smem + GLUON_BYTES, smem + C.filter_offset
     if warp == 0:
-        ptx.barrier_init(loaded, 1)
-        init_ring(base + 32, H.consumers * H.stages, 4)
-    begin(maps, warp, 1, H.roles.warps, True)
-    worker, slice = divide(tl.program_id(0), march.slices)
-    consumer = tl.where(warp < 4 * H.consumers, warp >> 2, warp - 4 * H.consumers)
-    ring = open_ring(
-        base + 32 + consumer * (16 * H.stages), base + H.first_stage + consumer * (H.stages * H.stage_bytes)
+        ptx.barrier_init(filter_barrier, 1)
+        init_barriers(smem + RING_BARRIERS, C.num_consumers * C.num_stages, 4)
+    prologue(maps, warp, 1, C.roles.warps, True)
+    worker, slice = divide(tl.program_id(0), window.slices)
+    consumer = tl.where(warp < 4 * C.num_consumers, warp >> 2, warp - 4 * C.num_consumers)
+    state = start_state(
+        smem + RING_BARRIERS + consumer * (BARRIER_PAIR * C.num_stages),
+        smem + C.stages_offset + consumer * (C.num_stages * C.stage_bytes),
     )
-    first, column = consumer * march.workers + worker, slice * (H.blocks * H.columns)
-    if warp < 4 * H.consumers:
-        ptx.set_registers(H.roles.consumer)
-        ptx.barrier_wait(loaded, 0)
-        crew = Crew(consumer, warp & 3, lane, base + H.staging + consumer * H.drain.nbytes)
-        _consume(march, out, ring, crew, first, column, descriptor_address(filter), H)
+    first_tile, n = consumer * window.workers + worker, slice * C.columns
+    if warp < 4 * C.num_consumers:
+        ptx.set_registers(C.roles.consumer)
+        ptx.barrier_wait(filter_barrier, 0)  # for this block's slice of the filter, which is loaded once
+        ctx = WarpContext(consumer, warp & 3, lane, smem + C.staging_offset + consumer * C.store.nbytes)
+        _consume(window, out, state, ctx, first_tile, n, descriptor_address(filter), C)
     else:
-        ptx.set_registers(H.roles.producer)
-        if consumer < H.consumers:
-            _produce(march, maps[0], ring, lane, first, divide(slice, march.parts)[0] * (H.blocks * H.channels), H)
-        elif consumer == H.consumers:
-            ptx.barrier_expect(loaded, H.blocks * H.block_bytes, lane == 0)
-            for i in tl.static_range(tl.constexpr(H.blocks)):
-                for tap in range(H.taps[1] * H.taps[2]):
-                    at = tap * (2 * H.depth), 0, (column + i * H.columns) // 8, 0
-                    ptx.tma_load(maps[1], at, filter + i * H.block_bytes + tap * H.tap_bytes, loaded)
+        ptx.set_registers(C.roles.producer)
+        if consumer < C.num_consumers:
+            channel = divide(slice, window.parts)[0] * (C.filter_blocks * C.channels)
+            _produce(window, maps[0], state, lane, first_tile, channel, C)
+        elif consumer == C.num_consumers:
+            ptx.barrier_expect(filter_barrier, C.filter_blocks * C.filter_block_bytes, lane == 0)
+            for i in tl.static_range(tl.constexpr(C.filter_blocks)):
+                for tap in range(C.taps[1] * C.taps[2]):
+                    at = tap * (2 * C.k_steps), 0, (n + i * C.block_n) // 8, 0
+                    ptx.tma_load(maps[1], at, filter + i * C.filter_block_bytes + tap * C.tap_bytes, filter_barrier)

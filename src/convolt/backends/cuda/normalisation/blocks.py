@@ -11,8 +11,8 @@ from ....problem import Conv, Gather
 from ....problem.blocks import Block
 from .. import hopper
 from ..device import Gpu
-from ..hopper.ledgers import pieces_of
-from ..hopper.precision import serves
+from ..hopper.statistics_plan import pieces_of
+from ..hopper.precision_plan import serves
 from .forward import normalising
 
 
@@ -26,7 +26,7 @@ def _tallied(conv: Conv, sets: int, planner: Planner[Gpu]) -> list[Schedule]:
         copying = (algorithm for algorithm in planner.algorithms if algorithm.serves is Gather)
         rewrites = (RELAYOUT, AS_GEMM) if conv.groups == 1 else (RELAYOUT,)
         with contextlib.suppress(NoFit):
-            return replace(planner, algorithms=(*copying, *rewrites, *hopper.tallying(sets))).variants(conv)
+            return replace(planner, algorithms=(*copying, *rewrites, *hopper.with_statistics(sets))).variants(conv)
     return []
 
 

@@ -1,27 +1,18 @@
-"""Operands as the tensor cores take them: aligned for TMA, and float32 cut into bfloat16 pieces.
-
-Three pieces hold all 24 bits, and their six largest products give float32 accuracy. TF32 serves "fast" where the
-summed axis is contiguous; elsewhere two pieces do, which is more exact. An infinity's lower pieces are NaN,
-so every sum that it enters is flagged and recomputed.
-"""
+"""Which problems the Hopper kernels serve, and their operands as the tensor cores take them: aligned for TMA, and
+float32 in bfloat16 pieces."""
 
 from collections.abc import Sequence
-
-import triton
-import triton.language as tl
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, Gather, Gemm, View, temporary
 from ..common.gather_plan import Sum
 from ..common.iteration_space import nest_of
-from ..common.pdl import pdl_wait
-from ..common.tile_kernel import load, locate, outline
-from ..common.tile_plan import Access, Order, Output
 from ..device import Gpu
 from ..jit.launch import Launch
-from .operands import mappable
+from .operands_plan import tma_addressable
+from .precision_kernel import split
 
-MOST_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits
+MAX_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits, with room for a tile's overhang
 
 
 def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
@@ -34,7 +25,7 @@ def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
         rows = max(problem.x.size // problem.x.shape[1], problem.pixels)
     else:
         return False
-    return gpu.sm == 90 and "float64" not in (problem.dtype, problem.result.dtype) and rows < MOST_POSITIONS
+    return gpu.sm == 90 and "float64" not in (problem.dtype, problem.result.dtype) and rows < MAX_POSITIONS
 
 
 def pieces_for(problem: Conv | Gemm, transposed: bool = False) -> int:
@@ -43,28 +34,12 @@ def pieces_for(problem: Conv | Gemm, transposed: bool = False) -> int:
     return 3 if problem.precision == "full" else 2 if transposed else 1
 
 
-@triton.jit
-def split(a: Access, output: Output, walks: tl.tuple, order: Order, TILE: tl.constexpr, PIECES: tl.constexpr) -> None:
-    """A copy in which each piece takes what the ones before it left over."""
-    rows, columns = outline(walks, tl.program_id(0), order, TILE)
-    at = (0, rows, columns)
-    pdl_wait(True)
-    rest = load(a, at, (0, -2, -1))
-    for i in tl.static_range(PIECES):
-        piece = rest.to(tl.bfloat16)
-        rest -= piece.to(tl.float32)
-        if i == 2:  # bits below bfloat16's least subnormal would be lost
-            piece = tl.where(rest == 0, piece, float("nan"))
-        pointers, mask = locate(output.result, at, (0, -2, -1), 6, i * output.pitch)
-        tl.store(pointers, piece, mask)
-
-
 def prepared(
     view: View, order: Sequence[int], pieces: int, planner: Planner[Gpu], in_place: bool = True
 ) -> tuple[list[View], tuple[Schedule, ...]]:
     """The operand's pieces, contiguous along the last axis in `order`, and the steps that make them."""
     if pieces == 1:
-        if in_place and mappable(view.permute(*order)):
+        if in_place and tma_addressable(view.permute(*order)):
             return [view], ()
         copy = temporary(f"{view.buffer.name} aligned", view.shape, view.dtype, order, 16 // view.itemsize)
         return [copy], (planner.unforced.best(Gather.copy(view, copy)),)

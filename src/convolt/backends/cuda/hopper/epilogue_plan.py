@@ -1,0 +1,75 @@
+"""Chooses how the epilogue stores a result of a given layout, and makes its arguments."""
+
+from dataclasses import replace
+from functools import partial
+
+from ....problem import Epilogue, View, gcd, temporary
+from ..common.epilogue import Strided, epilogue_params, strided
+from ..jit.launch import TensorMap, Written
+from .costs import STORE_CLOCKS
+from .epilogue_kernel import Output, StoreConfig
+from .operands_plan import tma_addressable
+
+SECTOR = 32  # bytes; a store that covers only part of one is very slow, unless the rest follows while it is in L2
+CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave L2
+
+
+def output(result: View, epilogue: Epilogue, flags: View | None, written: View | None = None) -> Output:
+    """`written` is all that the kernel writes, where the result is only the first of several partial sums."""
+    stored = Strided(Written(written or result), strided(result).strides)
+    return Output(stored, epilogue_params(epilogue, "float32"), flags and Written(flags))
+
+
+def nan_flags(blocks: int, num_consumers: int) -> View:
+    """One for each consumer warp."""
+    return temporary("flags", (blocks * num_consumers * 4,), "int32")
+
+
+def _staging_residual(store: StoreConfig, residual: View | None) -> StoreConfig:
+    """A residual that lies otherwise than the result is loaded element by element."""
+    vector = residual.vector(-2 if store.m_major else -1) if residual and residual.itemsize == 2 else 0
+    return replace(store, stages_residual=True) if vector >= store.vector > 1 else store
+
+
+def choose_store(
+    result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool = False, interleaved: bool = False
+) -> StoreConfig:
+    """`result` ends in (..., w, k). Aligned runs of `run` rows are neighbours along w.
+
+    With `boxes`, it is (g, n, 1, 1, w, k), and no 64 rows span two values of n, so that TMA can store them. With
+    `interleaved`, neighbouring columns are neighbours along w instead.
+    """
+    (w, k), bias, r = result.shape[-2:], epilogue.bias, STORE_CLOCKS
+    column_bias = bias is not None and not any(s and n > 1 for n, s in zip(bias.shape[1:5], bias.strides[1:5]))
+    make = partial(StoreConfig, plain=epilogue == Epilogue(), column_bias=column_bias)
+    chunk_n, cached = min(64, max(16, 1 << (block_n - 1).bit_length())), result.nbytes < CACHED
+    n_vector, m_vector = gcd(result.vector(-1), k), gcd(result.vector(-2), w, run)
+    sectors = all(s * result.itemsize % SECTOR == 0 for n, s in zip(result.shape[:-2], result.strides) if n > 1)
+    if interleaved:
+        clocks = r.direct if sectors else r.interleaved_short_runs if 1 < run < 16 else r.interleaved_off_sectors
+        return make(False, False, 2, clocks=clocks)
+    if result.itemsize == 2 and result.vector(-1) and n_vector == 8:
+        tma, splits_sectors = boxes and chunk_n == 64 and tma_addressable(result), block_n != k and block_n % 16
+        clocks = r.tma if tma else r.staged + bool(splits_sectors) * r.split_sector / block_n
+        return _staging_residual(make(True, False, 8, chunk_n, tma, clocks=clocks), epilogue.residual)
+    if result.strides[-2] == 1 and w > 1 and run > 1:
+        if result.itemsize == 4:
+            return make(False, True, 1, clocks=r.direct if m_vector == 4 or cached else r.direct_off_sectors)
+        tma = boxes and chunk_n == 64 and tma_addressable(result.swap(-1, -2))
+        by_threads = r.m_major / m_vector if m_vector > 2 or cached else r.part_sectors
+        clocks = r.tma if tma else r.m_major_short_runs if run < 16 else by_threads
+        clocks += r.short_rows * (w < 128 and not (sectors or cached))
+        return _staging_residual(make(True, True, m_vector, chunk_n, tma, clocks=clocks), epilogue.residual)
+    if not result.vector(-1):
+        return make(False, False, 1, clocks=r.part_sectors if result.strides[-2] == 1 and k < 64 else r.scattered)
+    vector = 2 - n_vector % 2
+    return make(False, False, vector, clocks=r.direct if result.itemsize * vector == 8 else r.direct_narrow / vector)
+
+
+def tma_store_maps(result: View, store: StoreConfig) -> tuple[TensorMap, ...]:
+    """A box is a warp's 16 rows of a chunk, or the warpgroup's whole chunk if the result is m-major."""
+    if not store.tma:
+        return ()
+    boxes = result.select(2, 0).select(2, 0)
+    view, rows = (boxes.swap(2, 3), 64) if store.m_major else (boxes, 16)
+    return (TensorMap(view, (1, 1, rows, 64), 128, written=True),)

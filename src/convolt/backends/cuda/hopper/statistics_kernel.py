@@ -1,0 +1,130 @@
+"""Each column's mean and spread, taken from 16-bit results while they are staged, for a normalisation that follows.
+
+A lane reads two neighbouring columns of each chunk, down the rows that its own warp staged, so threads never meet
+and a chunk takes four registers. They hold the mean so far and the squares about it, and last from tile to tile.
+Each new value is taken less that mean, so a large mean cancels before anything is squared.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+
+from ..common import ptx
+from ..common.integers import divide
+from .stages_kernel import swizzled
+
+
+class Statistics(NamedTuple):
+    """How many rows a lane has seen, and for each chunk (mean, squares) of one column and then of the other."""
+
+    count: Any
+    chunks: Any
+
+
+class Rows(NamedTuple):
+    """Of the rows that a warp is storing: which exist, with this lane's first as bit 0; and, for the lane, whether
+    they are the first that it counts, and one over its new count."""
+
+    present: Any
+    are_first: Any
+    inverse_count: Any
+
+
+class StatisticsWorkspace(NamedTuple):
+    """A kernel argument: the pieces of the normalisation's statistics, `pitch` to a channel."""
+
+    pieces: Any
+    channels: int
+    pitch: int
+
+
+class StatisticsSchedule(NamedTuple):
+    """A kernel argument. Tiles count (set, m-block, n-block). A team has a cluster for each n-block, which keeps its
+    columns, and takes every `teams`th m-block; `parts` of the teams meet any one set."""
+
+    workspace: StatisticsWorkspace
+    num_n_blocks: Any
+    m_blocks_per_set: Any
+    teams: Any
+    parts: int
+
+
+@gluon.jit
+def empty_statistics(BLOCK_N: tl.constexpr, C: tl.constexpr) -> Statistics:
+    count, chunks = 0, ()
+    for _ in tl.static_range(0, BLOCK_N, tl.constexpr(C.store.chunk_n)):
+        chunks = chunks + (ptx.filled(4, 0.0),)
+    return Statistics(count, chunks)
+
+
+@gluon.jit
+def count_rows(
+    count: tl.tensor, sub: tl.tuple, ctx: tl.tuple, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr
+) -> tl.tuple:
+    """The new count and the `Rows`. The lanes that a narrow chunk leaves over take turns at the rows."""
+    _, exists = OUTPUT_COORDS(sub.params, sub.tile, sub.row + 16 * ctx.warp + (ctx.lane & 15), 0, ctx.lane * 0, C)
+    present = ptx.instruction("vote.sync.ballot.b32 {0}, {1}, -1;", tl.int32, exists)
+    OWN_ROWS: tl.constexpr = 0xFFFF // ((1 << 64 // C.store.chunk_n) - 1)  # every first, second or fourth of 16 bits
+    present = (present >> (ctx.lane // (C.store.chunk_n // 2))) & OWN_ROWS
+    total = count + ptx.instruction("popc.b32 {0}, {1};", tl.int32, present)
+    inverse = ptx.instruction("rcp.approx.ftz.f32 {0}, {1};", tl.float32, tl.maximum(total, 1).to(tl.float32))
+    return total, Rows(present, (count == 0) & ((present & 1) != 0), inverse)
+
+
+@gluon.jit
+def _welford(mean: tl.tensor, squares: tl.tensor, values: tl.tuple, rows: Rows) -> tl.tuple:
+    """Welford's update, for several values at once."""
+    mean = tl.where(rows.are_first, values[0], mean)
+    plain, squared = -0.0, -0.0  # adding to -0.0 compiles to nothing
+    for i in tl.static_range(len(values)):
+        difference = tl.where((rows.present & (1 << i * 16 // len(values))) != 0, values[i] - mean, 0.0)
+        plain += difference
+        squared += difference * difference
+    step = plain * rows.inverse_count
+    return mean + step, squares + (squared - step * plain)
+
+
+@gluon.jit
+def accumulate_chunk(
+    chunk: tl.tuple, buffer: tl.tensor, rows: Rows, ctx: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """A chunk's four numbers, with the warp's rows of a staging buffer added. Each load takes 128 bytes in a row."""
+    buffer += 16 * 2 * C.store.chunk_n * ctx.warp
+    left, right = (), ()
+    for i in tl.static_range(tl.constexpr(C.store.chunk_n // 4)):
+        pair = ptx.widened(ptx.load_shared(buffer + swizzled(128 * i + 4 * ctx.lane, 2 * C.store.chunk_n), 4), DTYPE)
+        left, right = left + (pair[0],), right + (pair[1],)
+    return _welford(chunk[0], chunk[1], left, rows) + _welford(chunk[2], chunk[3], right, rows)
+
+
+@gluon.jit
+def store_statistics(
+    statistics: Statistics,
+    workspace: StatisticsWorkspace,
+    entry: tl.tensor,
+    sub: tl.tuple,
+    ctx: tl.tuple,
+    BLOCK_N: tl.constexpr,
+    C: tl.constexpr,
+    OUTPUT_COORDS: tl.constexpr,
+) -> None:
+    """Store a warpgroup's statistics as its `entry`: a piece for each warp and each turn at the rows."""
+    LANES: tl.constexpr = C.store.chunk_n // 2
+    piece = (4 * entry + ctx.warp) * (32 // LANES) + ctx.lane // LANES
+    own, count = 2 * (ctx.lane % LANES), statistics.count.to(tl.float32)
+    for i in tl.static_range(len(statistics.chunks)):
+        column = i * C.store.chunk_n + own
+        index, _ = OUTPUT_COORDS(sub.params, sub.tile, sub.row, column & ~7, column & 7, C)
+        for j in tl.static_range(2):
+            numbers = count, statistics.chunks[i][2 * j], statistics.chunks[i][2 * j + 1], count
+            wanted = (column < BLOCK_N) & (index[5] < workspace.channels)
+            ptx.store(workspace.pieces + 4 * ((index[5] + j) * workspace.pitch + piece), numbers, wanted)
+
+
+@gluon.jit
+def part_of(schedule: StatisticsSchedule, index: tl.tensor) -> tl.tuple:
+    """Which of all the sets' parts a tile belongs to, and whether it is that part's last."""
+    set, m_block = divide(divide(index, schedule.num_n_blocks)[0], schedule.m_blocks_per_set)
+    part = set * schedule.parts + divide(m_block, schedule.teams)[1]
+    return part, m_block + schedule.teams.size >= schedule.m_blocks_per_set.size
