@@ -4,43 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..problem import Axis, Conv, Epilogue, Index, View, cdiv
-
-
-class Window(NamedTuple):
-    """Along one axis, position p with tap j reads the source at p * stride + j * dilation - before.
-
-    For phase r it multiplies by the filter's tap first_tap + r + j * tap_step, or by zero if there is none,
-    and adds to the result at p * phases + r - shift.
-    """
-
-    size: int
-    positions: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-    phases: int = 1
-    shift: int = 0
-    first_tap: int = 0
-    tap_step: int = 1
-
-    @classmethod
-    def of(cls, a: Axis) -> "Window":
-        return cls(a.size, a.out, a.taps, a.stride, a.dilation, a.before)
-
-    @property
-    def trivial(self) -> bool:
-        return self.size == self.positions == self.taps == 1 and self.before == 0
-
-
-def _backwards(axis: Axis, shift: int) -> Window:
-    s, k = axis.stride, axis.taps
-    if s == 1:
-        return Window(axis.out, axis.size, k, 1, axis.dilation, axis.span - 1 - axis.before, 1, 0, k - 1, -1)
-    before = (k - 1 + shift - axis.before) // s
-    first = axis.before - shift + before * s
-    return Window(axis.out, cdiv(axis.size + shift, s), (first + s - 1) // s + 1, 1, 1, before, s, shift, first, -s)
+from ..problem import Conv, Epilogue, Index, View
+from ..problem.phases import Window, all_phases
 
 
 class Correlation(NamedTuple):
@@ -104,7 +69,7 @@ def correlation(problem: Conv, shifts: bool = True) -> Correlation | None:
         axis.stride > 1 and axis.dilation > 1 and axis.taps > 1 for axis in problem.axes
     ):
         return None
-    choices = ([_backwards(axis, shift) for shift in (0, axis.before % axis.stride * shifts)] for axis in problem.axes)
+    choices = ([all_phases(axis, shift) for shift in (0, axis.before % axis.stride * shifts)] for axis in problem.axes)
     windows = tuple(min(pair, key=lambda window: window.positions * window.taps) for pair in choices)
     return Correlation(problem.y, problem.w.swap(1, 2), result, epilogue, windows)
 
@@ -117,5 +82,5 @@ def side_by_side(problem: Conv) -> Iterator[Correlation]:
     yield form
     result, last = form.result, form.windows[2]
     if last.phases in (2, 4, 8) and result.vector(4) % 2 == result.shape[4] % 2 == 0 and result.vector(4):
-        last = _backwards(problem.axes[2], 0) if last.shift % 2 else last
+        last = all_phases(problem.axes[2], 0) if last.shift % 2 else last
         yield form._replace(windows=(*form.windows[:2], last), interleaved=True)

@@ -214,6 +214,11 @@ class Index(NamedTuple):
     divisor: int = 1
     mode: str = "zeros"
 
+    @classmethod
+    def of(cls, loops: int, steps: dict[int, int], start: int = 0, divisor: int = 1, mode: str = "zeros") -> "Index":
+        """`steps` names those of the `loops` that it follows."""
+        return cls(tuple([steps.get(loop, 0) for loop in range(loops)]), start, divisor, mode)
+
 
 class Gather(NamedTuple):
     """result[i] = sum over j of source[indices(i, j)]: every copy, cast, pad, packing, fill and reduction.
@@ -234,7 +239,7 @@ class Gather(NamedTuple):
     def copy(cls, source: View, result: View, epilogue: Epilogue = Epilogue()) -> "Gather":  # noqa: B008
         """Element for element; the source's axes past the result's are summed."""
         rank = len(source.shape)
-        indices = tuple(Index(tuple(int(i == j) for j in range(rank))) for i in range(rank))
+        indices = tuple(Index.of(rank, {i: 1}) for i in range(rank))
         return cls(source, result, indices, source.shape[len(result.shape) :], epilogue=epilogue)
 
     @property

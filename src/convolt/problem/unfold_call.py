@@ -11,29 +11,20 @@ from .geometry import convolution_axes, lifted
 from .records import Axis, Gather, Index
 from .views import Shape, Spec, View
 
-
-def _index(start: int = 0, divisor: int = 1, *terms: tuple[int, int]) -> Index:
-    steps = dict(terms)
-    return Index(tuple(steps.get(i, 0) for i in range(8)), start, divisor)
-
-
-_PLANES = (_index(0, 1, (0, 1)), _index(0, 1, (1, 1)))
+_PLANES = Index.of(8, {0: 1}), Index.of(8, {1: 1})
 
 
 def unfold(image: View, columns: View, axes: Sequence[Axis]) -> Gather:
     """image (batch, channels, D, H, W) into columns (batch, channels, three taps axes, three output axes)."""
-    spatial = (_index(-a.before, 1, (2 + i, a.dilation), (5 + i, a.stride)) for i, a in enumerate(axes))
-    return Gather(image, columns, (*_PLANES, *(index._replace(mode=a.mode) for index, a in zip(spatial, axes))))
+    spatial = (Index.of(8, {2 + i: a.dilation, 5 + i: a.stride}, -a.before, mode=a.mode) for i, a in enumerate(axes))
+    return Gather(image, columns, (*_PLANES, *spatial))
 
 
 def fold(columns: View, image: View, axes: Sequence[Axis]) -> Gather:
     """The adjoint of `unfold`: each pixel sums the columns that hold it."""
-    taps, outs, over = [], [], []
-    for i, a in enumerate(axes):
-        taps.append(_index(0, 1, (5 + i, 1)))
-        outs.append(_index(a.before, a.stride, (2 + i, 1), (5 + i, -a.dilation)))
-        over.append(a.taps)
-    return Gather(columns, image, (*_PLANES, *taps, *outs), tuple(over))
+    taps = (Index.of(8, {5 + i: 1}) for i in range(len(axes)))
+    outs = (Index.of(8, {2 + i: 1, 5 + i: -a.dilation}, a.before, a.stride) for i, a in enumerate(axes))
+    return Gather(columns, image, (*_PLANES, *taps, *outs), tuple(a.taps for a in axes))
 
 
 class UnfoldCall(NamedTuple):

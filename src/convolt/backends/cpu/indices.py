@@ -4,10 +4,10 @@ The *image* is the tensor that windows slide over, and the *outputs* are those w
 the image is y, the filter is flipped, and an output index counts whole strides of x, each holding all the phases.
 """
 
-import math
 from typing import NamedTuple
 
 from ...problem import Axis, Conv, Epilogue, View, cdiv
+from ...problem.phases import phases, spacings
 from .staging import Operand, Span
 
 GROUP, BATCH, FILTER, CHANNEL = range(4)  # FILTER is the outputs' channel and CHANNEL the image's
@@ -41,14 +41,11 @@ class Sweep(NamedTuple):
 
     @classmethod
     def backward(cls, a: Axis) -> "Sweep":
-        shared = math.gcd(a.stride, a.dilation)
-        step, phases = a.stride // shared, []
-        for first in range(min(a.stride, a.size)):
-            starts = [first + a.before - a.span + 1 + tap * a.dilation for tap in range(min(step, a.taps))]
-            tap = next((tap for tap, start in enumerate(starts) if start % a.stride == 0), None)
-            reached = (0, 0, 0) if tap is None else (tap, cdiv(a.taps - tap, step), starts[tap] // a.stride)
-            phases.append(Phase(first, cdiv(a.size - first, a.stride), *reached))
-        return cls(a.out, 1, a.dilation // shared, a.stride, step, tuple(phases))
+        """Taps count along the flipped filter. Phases that no tap reaches are listed too: they must be written."""
+        reached = {p.first: (a.taps - 1 - p.last_tap, p.taps, -p.before) for p in phases(a)}
+        firsts, (tap_period, reach) = range(min(a.stride, a.size)), spacings(a)
+        every = (Phase(first, cdiv(a.size - first, a.stride), *reached.get(first, (0, 0, 0))) for first in firsts)
+        return cls(a.out, 1, reach, a.stride, tap_period, tuple(every))
 
     @property
     def outs(self) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...arrays.adapter import ALIGNMENT
 from ...problem import Buffer, round_up
-from .nest import Access, Nest
+from ...problem.iteration_space import Access, IterationSpace
 
 TYPES = {"float32": "f32", "float16": "f16"}
 
@@ -29,9 +29,9 @@ class Bound(NamedTuple):
     origin: int
 
 
-def window(access: Access, nest: Nest) -> tuple[int, int]:
+def window(access: Access, space: IterationSpace) -> tuple[int, int]:
     """The start and the length, in bytes, of the binding that an access needs."""
-    low, high = access.span(nest.sizes)
+    low, high = access.span(space.sizes)
     start = low - low % ALIGNMENT
     return start, round_up(high - start, 16)
 
@@ -50,8 +50,8 @@ class Code:
     Sizes and strides go through `number`, so a new size gives the same text and compiles nothing.
     """
 
-    def __init__(self, nest: Nest, threads: int) -> None:
-        self.nest, self.threads = nest, threads
+    def __init__(self, space: IterationSpace, threads: int) -> None:
+        self.space, self.threads = space, threads
         self.bindings: list[Binding] = []
         self.declarations: list[str] = []
         self.numbers = bytearray()
@@ -78,8 +78,8 @@ class Code:
 
     def bind(self, access: Access, vector: bool = False) -> Bound:
         """Temporaries share one buffer, and WebGPU lets a dispatch use a buffer in one way only: all are writable."""
-        view, (start, nbytes) = access.view, window(access, self.nest)
-        writable = view.buffer.nbytes is not None or view.buffer is self.nest.result.view.buffer
+        view, (start, nbytes) = access.view, window(access, self.space)
+        writable = view.buffer.nbytes is not None or view.buffer is self.space.result.view.buffer
         self.bindings.append(Binding(view.buffer, start, nbytes, writable))
         number, kind = len(self.bindings), f"vec4<{TYPES[view.dtype]}>" if vector else TYPES[view.dtype]
         mode = "read_write" if writable else "read"
@@ -114,7 +114,7 @@ class Code:
         self.line("}")
 
     def text(self) -> str:
-        half = any(access.view.dtype == "float16" for access in self.nest.accesses)
+        half = any(access.view.dtype == "float16" for access in self.space.accesses)
         return "\n".join(
             [
                 *(["enable f16;"] if half else []),

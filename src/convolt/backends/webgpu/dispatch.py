@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...problem import Buffer
+from ...problem.iteration_space import IterationSpace
 from .code import Code
-from .nest import Nest
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Dispatch:
     """`workgroups` of one shader, whose text is written only when it is needed."""
 
     name: str
-    nest: Nest
+    space: IterationSpace
     workgroups: int
     write: Callable[[], Code]
 
@@ -24,11 +24,11 @@ class Dispatch:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [access.view.buffer for access in self.nest.accesses[1:]]
+        return [access.view.buffer for access in self.space.accesses[1:]]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [self.nest.result.view.buffer]
+        return [self.space.result.view.buffer]
 
     def __str__(self) -> str:
         reads = ", ".join(sorted({buffer.name for buffer in self.reads}))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...problem import View
+from ...problem.iteration_space import Access
 from .code import Code
-from .nest import Access
 
 _LOGISTIC = "fn logistic(x: f32) -> f32 { let e = exp(-abs(x)); return select(1.0, e, x < 0.0) / (1.0 + e); }"
 
@@ -29,18 +29,18 @@ class Finisher:
     """Stores sums one at a time, or with `vector`, four neighbours at a time."""
 
     def __init__(self, code: Code, vector: bool) -> None:
-        nest = code.nest
-        bias, residual, activation, alpha, beta = nest.epilogue
+        space = code.space
+        bias, residual, activation, alpha, beta = space.epilogue
         self.code, self.activated = code, activation is not None
-        self.result = code.bind(nest.result, vector)
+        self.result = code.bind(space.result, vector)
         self.added = [
             (access, code.bind(access), "" if weight == 1 else f"{code.real(weight)} * ")
             for view, weight in ((bias, 1), (residual, beta))
             if view
-            for access in [nest.beside_result(view)]
+            for access in [space.beside_result(view)]
         ]
         if isinstance(alpha, View):
-            scale = code.bind(nest.beside_result(alpha))
+            scale = code.bind(space.beside_result(alpha))
             self.scale = code.let(f"f32({scale.name}[{code.number(scale.origin)}])") + " * "
         else:
             self.scale = "" if alpha == 1 else f"{code.real(alpha)} * "
@@ -51,7 +51,7 @@ class Finisher:
     @property
     def places(self) -> list[tuple[Access, int]]:
         """The result and what is added to it, each with the offset of its view in its binding."""
-        return [(self.code.nest.result, self.result.origin), *((a, bound.origin) for a, bound, _ in self.added)]
+        return [(self.code.space.result, self.result.origin), *((a, bound.origin) for a, bound, _ in self.added)]
 
     def store(self, guards: Sequence[str], sums: Sequence[str], offsets: Sequence[Sequence[str]]) -> None:
         """`offsets[i][j]` is where the element for `sums[j]` lies in the binding of `places[i]`."""

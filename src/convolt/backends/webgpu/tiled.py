@@ -7,10 +7,10 @@ from functools import partial
 
 from ...planning import Algorithm, NoFit, Planner, Schedule, Step, chain
 from ...problem import Conv, Gemm, cdiv, round_up
+from ...problem.iteration_space import IterationSpace, iteration_space
 from .device import Adapter
 from .direct import category, gathered
 from .dispatch import Dispatch
-from .nest import Nest, nest_of
 from .pieces import MOST_STEPS, TooLong, fitted, packed, partial_sums
 from .tiled_shader import workgroups, write
 from .tiling import Matrices, Tile, as_matrices, in_memory_order
@@ -27,13 +27,13 @@ TILES = (
 
 def _splits(m: Matrices, tile: Tile, planner: Planner[Adapter]) -> Iterator[tuple[float, int]]:
     """For each useful split of the sum: the time, and the terms in each part."""
-    nest, adapter = m.nest, planner.device
-    whole, tiles, outputs = nest.count(m.depth), workgroups(m, tile), 4 * nest.count(nest.free)
+    space, adapter = m.space, planner.device
+    whole, tiles, outputs = space.count(m.depth), workgroups(m, tile), 4 * space.count(space.free)
     fetching = sum(max(tile[i] * tile.depth / 4, 32) * m.fetch(i).instructions for i in range(2)) / tile.threads
     sums = tile.thread_rows * tile.thread_columns
     step = tile.depth * (sums + tile.thread_rows + tile.thread_columns) + fetching + 40
     edges = (400 + 12 * sums + fetching) * (2 if tile.threads > 128 else 1)  # large workgroups run alone: no overlap
-    fewest, nbytes = cdiv(whole, tile.depth * MOST_STEPS), nest.bytes
+    fewest, nbytes = cdiv(whole, tile.depth * MOST_STEPS), space.bytes
     filling = (adapter.units * waves * 128 // (tiles * tile.threads) for waves in (2, 3, 6, 12))
     for parts in sorted({fewest, *(n for n in filling if fewest < n <= whole // 64)}):
         if parts == 1 or parts * outputs + 256 <= min(planner.limit, adapter.binding_bytes):
@@ -44,18 +44,18 @@ def _splits(m: Matrices, tile: Tile, planner: Planner[Adapter]) -> Iterator[tupl
 
 
 def _schedule(m: Matrices, tile: Tile, cost: float, terms: int, planner: Planner[Adapter]) -> Schedule:
-    parts, after = cdiv(m.nest.count(m.depth), terms), tuple[Step, ...]()
+    parts, after = cdiv(m.space.count(m.depth), terms), tuple[Step, ...]()
     if parts > 1:
-        batch = [len(m.nest.sizes), *m.batch]
-        nest, adding = partial_sums(m.nest.extended(parts), [*batch, *m.rows, *m.columns])
-        m, after = m._replace(nest=nest, batch=batch), gathered(adding, planner.beside(nest.result.view)).steps
-    step = Dispatch("tiled", m.nest, workgroups(m, tile), partial(write, m, tile, terms))
+        batch = [len(m.space.sizes), *m.batch]
+        space, adding = partial_sums(m.space.extended(parts), [*batch, *m.rows, *m.columns])
+        m, after = m._replace(space=space, batch=batch), gathered(adding, planner.beside(space.result.view)).steps
+    step = Dispatch("tiled", m.space, workgroups(m, tile), partial(write, m, tile, terms))
     tiles = {"rows": tile.rows, "columns": tile.columns, "depth": tile.depth, "splits": parts}
     return Schedule((step, *after), cost, "tiles in workgroup memory feed sums in registers", tiles)
 
 
 def _best(m: Matrices, planner: Planner[Adapter]) -> list[Schedule]:
-    widest = max(round_up(m.nest.count(m.columns), 32) * 2, 32)
+    widest = max(round_up(m.space.count(m.columns), 32) * 2, 32)
     tiles = [t for t in TILES if t.shared_bytes <= planner.device.shared_bytes and t.columns < widest]
     timed = [(*min(splits), tile) for tile in tiles if (splits := list(_splits(m, tile, planner)))]
     if not timed:
@@ -63,15 +63,15 @@ def _best(m: Matrices, planner: Planner[Adapter]) -> list[Schedule]:
     return [_schedule(m, tile, cost, terms, planner) for cost, terms, tile in planner.shortlist(timed, lambda t: t[0])]
 
 
-def _solve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
-    m = as_matrices(nest)
-    found, nest = _best(m, planner), m.nest
-    if m.columns and m.fetch(1).kind != "vector" and not nest.factors[1].bounded(nest.sizes):
-        columns = in_memory_order(nest.result, m.columns)
-        packing, reading = packed(nest, [*m.batch, *m.depth, *columns])
+def _solve(space: IterationSpace, planner: Planner[Adapter]) -> list[Schedule]:
+    m = as_matrices(space)
+    found, space = _best(m, planner), m.space
+    if m.columns and m.fetch(1).kind != "vector" and not space.factors[1].bounded(space.sizes):
+        columns = in_memory_order(space.result, m.columns)
+        packing, reading = packed(space, [*m.batch, *m.depth, *columns])
         with contextlib.suppress(NoFit):
             rest = planner.beside(packing.result.view)
-            first, mains = gathered(packing, rest), _best(m._replace(nest=reading, columns=columns), rest)
+            first, mains = gathered(packing, rest), _best(m._replace(space=reading, columns=columns), rest)
             if first.cost + mains[0].cost < found[0].cost and packing.result.view.nbytes < rest.device.binding_bytes:
                 return [chain(first, main, main=main) for main in mains]
     return found
@@ -79,12 +79,12 @@ def _solve(nest: Nest, planner: Planner[Adapter]) -> list[Schedule]:
 
 def propose_convolution(problem: Conv, planner: Planner[Adapter]) -> Iterator[Schedule]:
     if problem.role != "dgrad" and problem.padding_mode == "zeros":
-        for schedule in fitted(nest_of(problem), planner, _solve):
+        for schedule in fitted(iteration_space(problem), planner, _solve):
             yield replace(schedule, category=category(problem))
 
 
 def propose_gemm(problem: Gemm, planner: Planner[Adapter]) -> list[Schedule]:
-    return fitted(nest_of(problem), planner, _solve)
+    return fitted(iteration_space(problem), planner, _solve)
 
 
 IMPLICIT_GEMM = Algorithm("implicit_gemm", Conv, propose_convolution)

@@ -11,10 +11,10 @@ import itertools
 from collections.abc import Sequence
 
 from ...problem import cdiv
+from ...problem.iteration_space import Access
 from .accumulation import Accumulators
 from .code import Code, times, total
 from .epilogue import Finisher
-from .nest import Access
 from .tiling import Loops, Matrices, Tile, vectorised
 
 
@@ -24,7 +24,7 @@ class _Walk:
     def __init__(self, code: Code, access: Access, loops: Loops, axes: Sequence[int] = ()) -> None:
         digits: list[tuple[int, list[int]]] = []
         for loop in loops[::-1]:
-            size, steps = code.nest.sizes[loop], [access.stride(loop), *(access.indices[a].steps[loop] for a in axes)]
+            size, steps = code.space.sizes[loop], [access.stride(loop), *(access.indices[a].steps[loop] for a in axes)]
             if digits and steps == [step * digits[-1][0] for step in digits[-1][1]]:
                 digits[-1] = digits[-1][0] * size, digits[-1][1]
             else:
@@ -60,11 +60,11 @@ class _Factor:
     """One factor's way from its buffer, through registers, to workgroup memory and on to the multiplications."""
 
     def __init__(self, code: Code, m: Matrices, tile: Tile, which: int, first: str, batch: str, seat: str) -> None:
-        nest, access, own = m.nest, m.nest.factors[which], m.sides[which]
+        space, access, own = m.space, m.space.factors[which], m.sides[which]
         self.code, self.tile, self.name, self.first, self.seat = code, tile, "ab"[which], first, seat
         self.fetch = fetch = m.fetch(which)
         self.length, self.share = tile[which], tile[3 + which]
-        self.bound, axes = code.bind(access, fetch.kind == "vector"), access.bounded(nest.sizes)
+        self.bound, axes = code.bind(access, fetch.kind == "vector"), access.bounded(space.sizes)
         self.limits = [code.number(access.view.shape[axis]) for axis in axes]
         self.depth_walk = _Walk(code, access, m.depth, axes)
         self.run = code.number(access.stride((m.depth if fetch.deep else own)[-1])) if fetch.kind == "run" else "0"
@@ -78,7 +78,7 @@ class _Factor:
         self.idle = f"lane < {deep * wide}" if deep * wide < tile.threads else ""
         origin, walk = _origin(code, access, self.bound.origin, m, batch, axes), _Walk(code, access, own, axes)
         together = fetch.kind != "apart"
-        last = code.number((nest.count(own) - 1) & (-4 if together and not fetch.deep else -1))
+        last = code.number((space.count(own) - 1) & (-4 if together and not fetch.deep else -1))
         fast, slow = (deep, wide) if fetch.deep_lanes else (wide, deep)
         self.quads: list[tuple[str, list[tuple[str, str]]]] = []
         for i, start in enumerate(range(0, deep * wide, tile.threads)):
@@ -147,10 +147,10 @@ def _seats(code: Code, tile: Tile, fast: int) -> list[str]:
 
 
 def _store(code: Code, m: Matrices, factors: Sequence[_Factor], batch: str, fast: int) -> None:
-    nest = m.nest
-    vector = not factors[fast].fetch.deep and vectorised(nest, nest.result, m.sides[fast])
+    space = m.space
+    vector = not factors[fast].fetch.deep and vectorised(space, space.result, m.sides[fast])
     finisher, width = Finisher(code, vector), 4 if vector else 1
-    ends = [code.number(nest.count(side)) for side in m.sides]
+    ends = [code.number(space.count(side)) for side in m.sides]
     places = [
         (_origin(code, access, origin, m, batch)[0], [_Walk(code, access, side) for side in m.sides])
         for access, origin in finisher.places
@@ -167,22 +167,22 @@ def _store(code: Code, m: Matrices, factors: Sequence[_Factor], batch: str, fast
 
 
 def workgroups(m: Matrices, tile: Tile) -> int:
-    count = m.nest.count
+    count = m.space.count
     return cdiv(count(m.rows), tile.rows) * cdiv(count(m.columns), tile.columns) * count(m.batch)
 
 
 def write(m: Matrices, tile: Tile, terms: int) -> Code:
     """A workgroup sums `terms` terms. If that is not all, the outermost batch loop numbers the parts of the sum."""
-    nest, code = m.nest, Code(m.nest, tile.threads)
+    space, code = m.space, Code(m.space, tile.threads)
     code.line(f"if group >= {code.number(workgroups(m, tile))} {{ return; }}")
-    rest, column = code.divide("group", code.number(cdiv(nest.count(m.columns), tile.columns)))
-    batch, row = code.divide(rest, code.number(cdiv(nest.count(m.rows), tile.rows)))
-    each, whole = code.number(terms), nest.count(m.depth)
-    part, _ = code.divide(batch, code.number(nest.count(m.batch[terms < whole :])))
+    rest, column = code.divide("group", code.number(cdiv(space.count(m.columns), tile.columns)))
+    batch, row = code.divide(rest, code.number(cdiv(space.count(m.rows), tile.rows)))
+    each, whole = code.number(terms), space.count(m.depth)
+    part, _ = code.divide(batch, code.number(space.count(m.batch[terms < whole :])))
     begin = code.let(f"{part} * {each}")
     length = code.let(f"min({each}, {code.number(whole)} - {begin})")
 
-    finest = [abs(nest.result.stride(side[-1])) if side else float("inf") for side in m.sides]
+    finest = [abs(space.result.stride(side[-1])) if side else float("inf") for side in m.sides]
     fast = int(finest[1] < finest[0])
     firsts, seats = (code.let(f"{row} * {tile.rows}"), code.let(f"{column} * {tile.columns}")), _seats(code, tile, fast)
     a, b = factors = [_Factor(code, m, tile, i, firsts[i], batch, seats[i]) for i in range(2)]

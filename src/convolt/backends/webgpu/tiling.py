@@ -1,10 +1,10 @@
-"""A nest of two factors seen as batched matrices, and the best way to fetch each factor's tiles."""
+"""An iteration space of two factors seen as batched matrices, and the best way to fetch each factor's tiles."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .nest import Access, Nest
+from ...problem.iteration_space import Access, IterationSpace
 
 Loops = Sequence[int]
 
@@ -55,7 +55,7 @@ class Fetch(NamedTuple):
 class Matrices(NamedTuple):
     """The loops, outermost first, that make up each index of result[batch, row, column] = Σ a[row, k] b[k, column]."""
 
-    nest: Nest
+    space: IterationSpace
     batch: Loops
     rows: Loops
     columns: Loops
@@ -66,18 +66,18 @@ class Matrices(NamedTuple):
         return self.rows, self.columns
 
     def fetch(self, factor: int) -> Fetch:
-        nest, access, own = self.nest, self.nest.factors[factor], self.sides[factor]
-        lines = _lines(nest, access, own, 32), _lines(nest, access, self.depth, 16)
+        space, access, own = self.space, self.space.factors[factor], self.sides[factor]
+        lines = _lines(space, access, own, 32), _lines(space, access, self.depth, 16)
         deep_lanes = lines[1] < lines[0]
         for deep in deep_lanes, not deep_lanes:
-            if vectorised(nest, access, self.depth if deep else own, padded=not deep):
+            if vectorised(space, access, self.depth if deep else own, padded=not deep):
                 return Fetch(deep, "vector", deep_lanes, lines[deep_lanes])
         across = own if deep_lanes else self.depth
-        run = bool(across) and across[-1] in _runs(nest, access, across)
+        run = bool(across) and across[-1] in _runs(space, access, across)
         return Fetch(not deep_lanes, "run" if run else "apart", deep_lanes, lines[deep_lanes])
 
 
-def _lines(nest: Nest, access: Access, loops: Loops, most: int) -> float:
+def _lines(space: IterationSpace, access: Access, loops: Loops, most: int) -> float:
     """The cache lines under 32 threads, `most` of which walk along these loops."""
     if not loops:
         return 33
@@ -85,24 +85,24 @@ def _lines(nest: Nest, access: Access, loops: Loops, most: int) -> float:
     for loop in loops[::-1]:
         if abs(access.stride(loop)) > 2 * stride * run or abs(access.stride(loop)) < stride * run:
             break
-        run *= nest.sizes[loop]
+        run *= space.sizes[loop]
     return min(32, max(stride, 32 / min(run, most)))
 
 
-def _runs(nest: Nest, access: Access, loops: Loops) -> list[int]:
+def _runs(space: IterationSpace, access: Access, loops: Loops) -> list[int]:
     """The loops along which any four steps share one range check."""
-    checked = access.checked(nest.sizes)
-    return [loop for loop in loops if nest.sizes[loop] % 4 == 0 and loop not in checked]
+    checked = access.checked(space.sizes)
+    return [loop for loop in loops if space.sizes[loop] % 4 == 0 and loop not in checked]
 
 
-def vectorised(nest: Nest, access: Access, loops: Loops, padded: bool = False) -> bool:
+def vectorised(space: IterationSpace, access: Access, loops: Loops, padded: bool = False) -> bool:
     """Whether four steps of these loops are one aligned vector. With `padded`, the last may pass the loops' end."""
     axis = access.vector_axis()
     if axis is None or not loops:
         return False
     steps, start, *_ = access.indices[axis]
-    others = (step for loop, step in enumerate(steps) if loop != loops[-1] and nest.sizes[loop] > 1)
-    whole = nest.sizes[loops[-1]] % 4 == 0 or (padded and len(loops) == 1)
+    others = (step for loop, step in enumerate(steps) if loop != loops[-1] and space.sizes[loop] > 1)
+    whole = space.sizes[loops[-1]] % 4 == 0 or (padded and len(loops) == 1)
     return whole and steps[loops[-1]] == 1 and math.gcd(start, 4, *others) == 4
 
 
@@ -110,36 +110,36 @@ def in_memory_order(access: Access, loops: Loops) -> list[int]:
     return sorted(loops, key=lambda loop: -abs(access.stride(loop)))
 
 
-def _with_runs(nest: Nest, access: Access, loops: Loops) -> tuple[Nest, Loops]:
+def _with_runs(space: IterationSpace, access: Access, loops: Loops) -> tuple[IterationSpace, Loops]:
     """Make a few channels the innermost loop and the rest the outermost, with the taps between.
 
     A quad then needs one range check, and the taps come back to the same memory while it is still in the cache.
     """
-    runs = _runs(nest, access, loops)
+    runs = _runs(space, access, loops)
     if not runs or len(loops) == 1:
-        return nest, loops
+        return space, loops
     loop, others = runs[-1], [other for other in loops if other != runs[-1]]
-    inner = math.gcd(nest.sizes[loop], 32 if access.stride(loop) == 1 else 4)
-    if inner == nest.sizes[loop] or (loop == loops[-1] and not access.checked(nest.sizes)):
-        return nest, [*others, loop]
-    return nest.split(loop, inner), [loop, *others, len(nest.sizes)]
+    inner = math.gcd(space.sizes[loop], 32 if access.stride(loop) == 1 else 4)
+    if inner == space.sizes[loop] or (loop == loops[-1] and not access.checked(space.sizes)):
+        return space, [*others, loop]
+    return space.split(loop, inner), [loop, *others, len(space.sizes)]
 
 
-def as_matrices(nest: Nest) -> Matrices:
+def as_matrices(space: IterationSpace) -> Matrices:
     """The longer side becomes the rows, and its factor decides the order of the sum."""
-    a, b = nest.factors
-    in_a, in_b = ({i for i in nest.free if f.stride(i)} | f.checked(nest.sizes) for f in nest.factors)
-    batch = [loop for loop in nest.free if loop in in_a & in_b]
-    rows, columns = [i for i in nest.free if i not in in_b], [i for i in nest.free if i in in_b - in_a]
-    if nest.count(columns) > nest.count(rows):
-        a, b, rows, columns, nest = b, a, columns, rows, nest._replace(factors=(b, a))
+    a, b = space.factors
+    in_a, in_b = ({i for i in space.free if f.stride(i)} | f.checked(space.sizes) for f in space.factors)
+    batch = [loop for loop in space.free if loop in in_a & in_b]
+    rows, columns = [i for i in space.free if i not in in_b], [i for i in space.free if i in in_b - in_a]
+    if space.count(columns) > space.count(rows):
+        a, b, rows, columns, space = b, a, columns, rows, space._replace(factors=(b, a))
     sides: list[Loops] = [in_memory_order(a, rows), in_memory_order(b, columns)]
-    depth: Loops = in_memory_order(a, nest.depth)
-    first = Matrices(nest, batch, sides[0], sides[1], depth).fetch(0)
+    depth: Loops = in_memory_order(a, space.depth)
+    first = Matrices(space, batch, sides[0], sides[1], depth).fetch(0)
     if first.deep:
-        nest, depth = _with_runs(nest, nest.factors[0], depth)
+        space, depth = _with_runs(space, space.factors[0], depth)
     for factor in 0, 1:
-        fetch = Matrices(nest, batch, sides[0], sides[1], depth).fetch(factor)
+        fetch = Matrices(space, batch, sides[0], sides[1], depth).fetch(factor)
         if fetch.kind == "apart" and not fetch.deep:
-            nest, sides[factor] = _with_runs(nest, nest.factors[factor], sides[factor])
-    return Matrices(nest, batch, sides[0], sides[1], depth)
+            space, sides[factor] = _with_runs(space, space.factors[factor], sides[factor])
+    return Matrices(space, batch, sides[0], sides[1], depth)

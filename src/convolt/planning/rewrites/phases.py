@@ -1,39 +1,11 @@
 """The data gradient, and so transposed convolution, as one dense convolution for each stride phase."""
 
 import itertools
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from ...problem import Axis, Conv, Gather, View, cdiv
+from ...problem import Conv, Gather, View
+from ...problem.phases import Phase, phases
 from ..planner import Algorithm, Planner, Schedule, chain
-
-
-class Phase(NamedTuple):
-    """Positions first, first + stride, ... of x are a stride-1 convolution of y.
-
-    Its filter is `taps` taps of w, from `last_tap` downwards in steps of `tap_step`.
-    """
-
-    first: int
-    positions: int
-    last_tap: int
-    tap_step: int
-    taps: int
-    dilation: int
-    before: int
-
-
-def phases(axis: Axis) -> list[Phase]:
-    """The phases that some tap reaches."""
-    shared = math.gcd(axis.stride, axis.dilation)
-    step, found = axis.stride // shared, []
-    for last in range(max(axis.taps - step, 0), axis.taps):
-        before, first = divmod(last * axis.dilation - axis.before, axis.stride)
-        if first < axis.size:
-            count = cdiv(axis.size - first, axis.stride)
-            found.append(Phase(first, count, last, step, last // step + 1, axis.dilation // shared, before))
-    return found
 
 
 def as_forward(problem: Conv, picks: tuple[Phase, ...]) -> Conv:

@@ -16,10 +16,6 @@ class Folded(NamedTuple):
     sparse: bool
 
 
-def _index(rank: int, steps: dict[int, int], start: int = 0, divisor: int = 1) -> Index:
-    return Index(tuple(steps.get(axis, 0) for axis in range(rank)), start, divisor)
-
-
 def _size(a: Axis) -> int:
     return a.size if a.stride == 1 else a.out + cdiv(a.taps, a.stride) - 1
 
@@ -54,8 +50,8 @@ def fold(problem: Conv) -> Folded | None:
         result = result._replace(epilogue=Epilogue())
 
     def spread(source: View, into: View, starts: list[int]) -> Gather:
-        spatial = (_index(9, {2 + i: s, 6 + i: 1}, start) for i, (s, start) in enumerate(zip(problem.stride, starts)))
-        return Gather(source, into, (*(_index(9, {axis: 1}) for axis in (0, 1, 5)), *spatial))
+        spatial = (Index.of(9, {2 + i: s, 6 + i: 1}, start) for i, (s, start) in enumerate(zip(problem.stride, starts)))
+        return Gather(source, into, (*(Index.of(9, {axis: 1}) for axis in (0, 1, 5)), *spatial))
 
     def split(view: View) -> View:
         for i, s in enumerate(problem.stride):
@@ -70,8 +66,8 @@ def fold(problem: Conv) -> Folded | None:
         if problem.epilogue.views or problem.epilogue.activation:
             return None
         return Folded((packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False)
-    taps = (_index(9, {3 + i: 1, 6 + i: -1}, divisor=s) for i, s in enumerate(problem.stride))
-    indices = (*(_index(9, {axis: 1}) for axis in (0, 1)), *taps, *(_index(9, {axis: 1}) for axis in (2, 6, 7, 8)))
+    taps = (Index.of(9, {3 + i: 1, 6 + i: -1}, divisor=s) for i, s in enumerate(problem.stride))
+    indices = (*(Index.of(9, {axis: 1}) for axis in (0, 1)), *taps, *(Index.of(9, {axis: 1}) for axis in (2, 6, 7, 8)))
     unfolding = Gather(filter, w, indices, problem.stride, epilogue=problem.epilogue)
     if not sparse:
         unfolding = Gather.copy(filter.narrow(5, 0, c), split(w), problem.epilogue.map(split))

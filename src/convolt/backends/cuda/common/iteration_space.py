@@ -1,10 +1,11 @@
-"""Every problem as one loop nest: result = epilogue(the sum, over some axes, of a product of operands)."""
+"""A problem's `IterationSpace` lowered to addresses: a stride for each loop, and the bounds that must be checked."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ....problem import Conv, Epilogue, Gather, Gemm, Index, View, accumulator, temporary
+from ....problem.iteration_space import extremes, iteration_space
 from ....problem.views import Shape
 
 # The loop axes of a convolution.
@@ -43,12 +44,6 @@ class Operand(NamedTuple):
         return abs(self.strides[axis] + sum(b.steps[axis] * b.stride / b.divisor for b in self.bounds))
 
 
-def extremes(steps: Shape, sizes: Shape) -> tuple[int, int]:
-    """The least and the greatest value of steps . loop indices."""
-    ends = [step * (size - 1) for step, size in zip(steps, sizes)]
-    return sum(e for e in ends if e < 0), sum(e for e in ends if e > 0)
-
-
 def indexed(view: View, indices: Sequence[Index], sizes: Shape) -> Operand:
     """`view` read at these coordinates. Only those that can miss become bounds."""
     strides, shift, bounds = [0] * len(sizes), 0, []
@@ -57,8 +52,8 @@ def indexed(view: View, indices: Sequence[Index], sizes: Shape) -> Operand:
         misses = divisor != 1 or start + low < 0 or start + high >= size
         linear = not misses or (divisor == 1 and mode == "zeros")
         if linear:
-            strides = [total + step * stride for total, step in zip(strides, steps)]
-            shift += start * stride
+            strides = [total + step * stride if step else total for total, step in zip(strides, steps)]
+            shift += start * stride if start else 0
         if misses:
             bounds.append(Bound(steps, start, divisor, size, 0 if linear else stride, mode))
     return Operand(view, tuple(strides), shift, tuple(bounds))
@@ -105,52 +100,8 @@ class Nest(NamedTuple):
         return self._replace(result=first, epilogue=Epilogue()), Gather.copy(partials, self.result, self.epilogue)
 
 
-def _index(rank: int, steps: dict[int, int], start: int = 0, divisor: int = 1) -> Index:
-    return Index(tuple(steps.get(axis, 0) for axis in range(rank)), start, divisor)
-
-
-def _over(view: View, axes: Sequence[int], rank: int) -> Operand:
-    strides = dict(zip(axes, view.strides))
-    return Operand(view, tuple(strides.get(axis, 0) for axis in range(rank)))
-
-
-def _convolution(problem: Conv) -> Nest:
-    """The positions are those of y, except in the data gradient, where they are those of x."""
-
-    def grouped(view: View) -> View:
-        return view.split(1, problem.groups, view.shape[1] // problem.groups)
-
-    x, y, w, data = grouped(problem.x), grouped(problem.y), problem.w, problem.role == "dgrad"
-    sizes = (problem.groups, problem.batch, *(x if data else y).shape[3:], *w.shape[1:])
-    (batch, *space), rank = POSITIONS, len(sizes)
-    met = [_index(rank, {axis: 1}) for axis in (batch, *GROUP, *(FILTERS if data else CHANNELS))]
-    for a, position, tap in zip(problem.axes, space, TAPS):
-        if data:
-            met.append(_index(rank, {position: 1, tap: -a.dilation}, a.before, a.stride))
-        else:
-            met.append(_index(rank, {position: a.stride, tap: a.dilation}, -a.before)._replace(mode=a.mode))
-    windows = indexed(y if data else x, met, sizes)
-    w_axes, own_axes = GROUP + FILTERS + CHANNELS + TAPS, (batch, *GROUP, *(CHANNELS if data else FILTERS), *space)
-    if problem.role == "wgrad":
-        return Nest(sizes, w_axes, (windows, _over(y, own_axes, rank)), w, problem.epilogue)
-    return Nest(sizes, own_axes, (windows, _over(w, w_axes, rank)), x if data else y, problem.epilogue.map(grouped))
-
-
 def nest_of(problem: Conv | Gemm | Gather) -> Nest:
-    """A GEMM's loop axes are (*batch, m, n, k). A data gradient must be that of zero padding."""
-    if isinstance(problem, Conv):
-        assert problem.role != "dgrad" or problem.padding_mode == "zeros"
-        return _convolution(problem)
-    kept = tuple(range(len(problem.result.shape)))
-    operands: tuple[Operand, ...] = ()
-    if isinstance(problem, Gemm):
-        sizes = (*problem.result.shape, problem.k)
-        *batch, m, n, k = range(len(sizes))
-        operands = _over(problem.a, (*batch, m, k), k + 1), _over(problem.b, (*batch, k, n), k + 1)
-    elif problem.source:
-        sizes = (*problem.result.shape, *problem.over)
-        operands = (indexed(problem.source, problem.indices, sizes),)
-        operands += (Operand(problem.factor, problem.factor.strides),) if problem.factor else ()
-    else:
-        sizes = problem.result.shape
-    return Nest(sizes, kept, operands, problem.result, problem.epilogue)
+    space = iteration_space(problem)
+    kept = tuple(index.steps.index(1) for index in space.result.indices)
+    operands = tuple(indexed(*factor, space.sizes) for factor in space.factors)
+    return Nest(space.sizes, kept, operands, space.result.view, space.epilogue)

@@ -10,11 +10,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ....problem import View, cdiv, gcd
+from ....problem.iteration_space import extremes
 from ....problem.views import ALIGNMENT, Shape
 from ..jit.launch import Const, Wide, Written
 from .epilogue import EpilogueParams, epilogue_params
 from .integers import NARROW, Divisor, divisor, integer
-from .iteration_space import Bound, Nest, Operand, extremes
+from .iteration_space import Bound, Nest, Operand
 
 MASK_BITS = 31
 MODES = ("zeros", "reflect", "replicate", "circular")
