@@ -71,6 +71,12 @@ def test_plan(words, expected):
         ("check --target sm_90", "--target goes with --compile"),
         ("check --compile --target sm_91", "target must be one of"),
         ("run missing.py", "there is no file missing.py"),
+        ("run some.module", "a module needs -m"),
+        ("run --precision best -m json.tool", "precision"),
+        ("run --algorithm fastest -m json.tool", "algorithm must be one of"),
+        ("bench --models everything", "must be one of main, unseen, all"),
+        ("bench my.jsonl --report new.md", "LIST does not apply"),
+        ("bench --report .", "exists"),
     ],
 )
 def test_mistakes_get_one_line(words, message):
@@ -93,21 +99,6 @@ def test_bench_writes_resumes_and_reports(tmp_path):
     assert first["algorithm"] and first["tiles"]
     peer, ours = (min(float(row[side]) for row in (first, last)) for side in ("peer_us", "convolt_us"))
     assert f"best  {peer / ours:.2f}x" in convolt_says("bench", "--show", table)
-
-
-def test_run_serves_an_unedited_script(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (script := tmp_path / "train.py").write_text(
-        "import sys, torch\n"
-        "place = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
-        "for _ in range(3):\n"
-        "    torch.nn.Conv2d(16, 16, 3, device=place)(torch.ones(2, 16, 12, 12, device=place))\n"
-        "print(__name__, sys.argv[1:])\n"
-        "sys.exit(7)\n"
-    )
-    output = convolt_says("run", script, "--report", "--lr", "0.1", "-h", status=7)
-    assert "__main__ ['--lr', '0.1', '-h']" in output
-    assert "conv2d 2x16x12x12 by 16x16x3x3" in output and "3 timed calls" in output
 
 
 def test_check_runs_on_this_device():

@@ -1,66 +1,62 @@
 """Counts the convolutions that a program runs under `enable()`, and times each kind once on both sides."""
 
-from dataclasses import dataclass
+import os
+import threading
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from rich.console import Console
 
-from ..torch import Observation
-from . import report, timing
+from ..torch.dropin import Observation, observe
+from . import timing
+from .tally import MOST_KINDS, Tally, Words
 
-MOST_TIMED = 500  # kinds; a program that meets a new size on every call is not slowed without end
-LISTED = 60
-
-
-@dataclass
-class Kind:
-    words: tuple[str, ...]
-    calls: int = 0
-    ours_us: float = 0
-    theirs_us: float = 0
+_for_good = ExitStack()
 
 
-def _words(program: Any) -> tuple[str, ...]:
+def _words(program: Any, place: str) -> Words:
     call, (input, weight, *_) = program.call, program.specs
     shapes = getattr(input, "shape", call.input_shape), getattr(weight, "shape", call.weight_shape)
     layer = " by ".join("x".join(map(str, shape)) for shape in shapes)
     if set(call.stride) != {1}:
         layer += f" stride {'x'.join(map(str, call.stride))}"
     wanted = "forward" if call.wanted == ("output",) else "grad " + "+".join(call.wanted)
-    return f"{call.name} {layer}", wanted, program.results[0].dtype, program.schedule.algorithm
+    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, program.schedule.algorithm, place)
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.kinds: dict[Any, Kind] = {}
+class Observer:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.tally: Tally | None = None
+        self.timed: dict[int, bool] = {}
+        self.lock = threading.Lock()
 
     def __call__(self, seen: Observation) -> None:
-        key, gpu = (seen.program.call, seen.program.specs), seen.program.device.target.startswith("sm_")
-        kind = self.kinds.get(key) or self.kinds.setdefault(key, Kind(_words(seen.program)))
-        kind.calls += 1
-        if kind.ours_us or len(self.kinds) > MOST_TIMED or (gpu and torch.cuda.is_current_stream_capturing()):
-            return
-        sides = [timing.Side(seen.ours), timing.Side(seen.theirs)]
-        for side in sides:
-            side.once()
-        kind.ours_us, kind.theirs_us = map(timing.on_gpu, sides) if gpu else timing.in_turns(sides, 0.005)
+        # The folder goes when the program ends, which a process that it left behind must survive.
+        with self.lock, suppress(FileNotFoundError):
+            self.tally = self.tally or Tally(self.folder)
+            slot = self.tally.count((seen.program.call, seen.program.specs))
+            if slot < MOST_KINDS and not self.timed.get(slot):
+                self._describe(self.tally, slot, seen)
 
-    def show(self, console: Console) -> None:
-        if not self.kinds:
-            return console.print("convolt served no convolution.")
-        kinds = sorted(self.kinds.values(), key=lambda kind: -kind.calls * kind.theirs_us)
-        table = report.table("convolution", "pass", "type", "algorithm", "calls", "torch us", "ours us", "", words=4)
-        for kind in kinds[:LISTED]:
-            times = kind.theirs_us, kind.ours_us
-            cells = [*(f"{t:.1f}" for t in times), report.times(times[0] / times[1])] if kind.ours_us else []
-            table.add_row(*kind.words, str(kind.calls), *cells)
-        console.print(table)
-        if kinds[LISTED:]:
-            console.print(f"and {len(kinds) - LISTED} more kinds")
-        if timed := [kind for kind in kinds if kind.ours_us]:
-            ours, theirs = (sum(k.calls * getattr(k, side) for k in timed) / 1e3 for side in ("ours_us", "theirs_us"))
-            console.print(
-                f"{sum(kind.calls for kind in timed)} timed calls: {theirs:.2f} ms with PyTorch's kernels, "
-                f"{ours:.2f} ms with convolt's ({report.times(theirs / ours)})"
-            )
+    def _describe(self, tally: Tally, slot: int, seen: Observation) -> None:
+        gpu = seen.program.device.target.startswith("sm_")
+        words = _words(seen.program, "cuda" if gpu else "cpu")
+        if slot not in self.timed:
+            tally.describe(slot, words)
+        self.timed[slot] = not (gpu and torch.cuda.is_current_stream_capturing())
+        if self.timed[slot]:
+            sides = [timing.Side(seen.ours), timing.Side(seen.theirs)]
+            with suppress(torch.OutOfMemoryError):  # the program had room for its own work, so it goes on
+                for side in sides:
+                    side.once()
+                tally.describe(slot, words, *(map(timing.on_gpu, sides) if gpu else timing.in_turns(sides, 0.005)))
+
+
+def start(folder: str) -> None:
+    """Observe this process until it ends."""
+    _for_good.enter_context(observe(Observer(folder)))

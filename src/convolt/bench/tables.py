@@ -97,15 +97,17 @@ class Format:
         text = "" if value is None else self.number.format(value)
         return text.replace(".", ",") if sheet.delimiter == ";" else text
 
+    def text(self, rows: Iterable[Any], below: Sheet | None = None) -> str:
+        """A whole file; or what goes on `below` one, in its own order of columns and with its separator."""
+        sheet, text = below or Sheet(list(self.columns)), io.StringIO()
+        fields = [self.columns.get(column) for column in sheet.header]
+        writer = csv.writer(text, delimiter=sheet.delimiter)
+        writer.writerows([] if below else [sheet.header])
+        writer.writerows([self._cell(getattr(row, name) if name else None, sheet) for name in fields] for row in rows)
+        return sheet.ending + text.getvalue()
+
     def append(self, path: Path, rows: Iterable[Any] = ()) -> None:
-        """Add rows in the file's own order of columns, and its separator. A new file gets a header."""
-        new = not path.exists() or not path.stat().st_size
-        sheet = Sheet(list(self.columns)) if new else load(path)
-        fields = {i: name for name, i in self._places(path, sheet, self.columns).items()}
+        if sheet := load(path) if path.exists() and path.stat().st_size else None:
+            self._places(path, sheet, self.columns)
         with path.open("a", newline="", encoding="utf-8") as file:
-            file.write(sheet.ending)
-            writer = csv.writer(file, delimiter=sheet.delimiter)
-            writer.writerows([sheet.header] * new)
-            for row in rows:
-                values = (getattr(row, fields[i]) if i in fields else None for i in range(len(sheet.header)))
-                writer.writerow(self._cell(value, sheet) for value in values)
+            file.write(self.text(rows, sheet))

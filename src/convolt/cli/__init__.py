@@ -14,4 +14,4 @@ app = typer.Typer(
 )
 for command in demo.demo, plan.plan, bench.bench, check.check:
     app.command()(plain_errors(command))
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(plain_errors(run.run))

@@ -32,6 +32,9 @@ def bench(
     models: Annotated[bool, Option("--models", help="Whole networks.", rich_help_panel=WHAT)] = False,
     latency: Annotated[bool, Option("--latency", help="Host time of a call.", rich_help_panel=WHAT)] = False,
     show: Annotated[Path | None, Option(help="Only report on this CSV file.", rich_help_panel=WHAT)] = None,
+    shared: Annotated[
+        Path | None, Option("--report", help="Write a report on this device, to send us.", rich_help_panel=WHAT)
+    ] = None,
     through: Annotated[str | None, Option(help="Layers by webgpu, cupy or jax.", rich_help_panel=WHAT)] = None,
     family: Annotated[Many, Option(help="Such as volume,depthwise.", rich_help_panel=WHICH)] = None,
     name: Annotated[Many, Option(help="Names, their beginnings or patterns with *.", rich_help_panel=WHICH)] = None,
@@ -74,6 +77,11 @@ def bench(
     if latency:
         unused |= {"LIST": source, "--name": name, "--layout": layout, "--peer": peer}
         unused |= {"--csv": csv, "--resume": resume, "--chart": chart}
+    if shared:
+        unused |= {"LIST": source, "--gemm": gemm, "--scipy": scipy, "--models": models, "--latency": latency}
+        unused |= {"--through": through, "--peer": peer, "--algorithm": algorithm, "--csv": csv, "--chart": chart}
+        if shared.exists():
+            raise ArgumentError(f"{shared} exists; choose another file")
     if through:
         through = one_of("--through", through, ("webgpu", "cupy", "jax"))
         unused |= {"--gemm": gemm, "--scipy": scipy, "--models": models, "--algorithm": algorithm}
@@ -120,6 +128,14 @@ def bench(
     cases = filtered(cases, "--name", words(name), lambda case: case.subject.name)
     cases = filtered(cases, "--pass", words(passes), lambda case: case.direction)
     cases = filtered(cases, "--layout", layouts, lambda case: case.layout)
+    if shared:
+        from . import bench_report
+
+        def measure(deadline: float) -> list[Row]:
+            return _measured(bench_report.spread(cases), setup, timeout, deadline, [], None, quiet, None)
+
+        rows = bench_report.write(shared, setup, time_limit, measure)
+        raise typer.Exit(0 if rows and all(row.speedup for row in rows) else 1)
     reused = TABLE.read(peer) if peer else []
     _report(_measured(cases, setup, timeout, deadline, reused, csv, quiet, through), chart)
 

@@ -6,9 +6,10 @@ import platform
 import time
 from collections import Counter
 from concurrent.futures import wait
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
+from rich.console import Console
 from typer import Option
 
 import convolt
@@ -27,6 +28,14 @@ TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 PACKAGES = ("numpy", "llvmlite", "triton", "cuda-bindings", "torch", "wgpu")
 LISTED_FAILURES = 8  # for each algorithm
 Many = list[str] | None
+
+
+class Checked(NamedTuple):
+    """`missed` counts the cases that are offered only at sizes too large to check."""
+
+    outcomes: list[Outcome]
+    offered: int
+    missed: int
 
 
 def check(
@@ -58,9 +67,19 @@ def check(
         Coverage(name, described, names, "one" if one_tile else "chosen" if chosen else "every")
         for described in devices
     ]
-    console.print(_versions(), soft_wrap=True)
+    console.print(versions(), soft_wrap=True)
+    found = checked(coverages, seeded, not only_compile, timeout, deadline)
+    if not found.offered:
+        raise ArgumentError("the planner offers nothing for these problems; allow more algorithms or types")
+    console.print(*(repr(described) for described in devices), sep="\n", soft_wrap=True)
+    summarise(console, found, "compile" if only_compile else "are right")
+    if len(found.outcomes) < found.offered or any(outcome.fault for outcome in found.outcomes):
+        raise typer.Exit(1)
 
-    checker = Checker(name == "cuda", not only_compile, timeout, deadline)
+
+def checked(coverages: list[Coverage], seeded: list[tasks.Task], run: bool, timeout: float, deadline: float) -> Checked:
+    """Run, or only compile, what each coverage finds new in these problems."""
+    checker = Checker(coverages[0].backend == "cuda", run, timeout, deadline)
     offered, batches = 0, []
     with contextlib.closing(checker), progress() as bar, contextlib.suppress(KeyboardInterrupt):
         planning = [(covering, task) for task in seeded for covering in coverages]
@@ -68,37 +87,34 @@ def check(
             if time.monotonic() > deadline:
                 console.print("The time limit came before all problems were planned.")
                 break
-            new = covering.to_compile(task) if only_compile else covering.to_run(task)
+            new = covering.to_run(task) if run else covering.to_compile(task)
             if batch := [Outcome(check, check.schedule) for check in new]:
                 offered += len(batch)
                 batches.append(checker.submit(batch))
-        checking = bar.add_task("compiling" if only_compile else "checking", total=offered)
+        checking = bar.add_task("checking" if run else "compiling", total=offered)
         while wait(batches, timeout=0.5).not_done:
             bar.update(checking, completed=len(checker.outcomes))
         for finished in batches:
             finished.result()
-    if not offered:
-        raise ArgumentError("the planner offers nothing for these problems; allow more algorithms or types")
-    outcomes = list(checker.outcomes)
-
-    console.print(*(repr(described) for described in devices), sep="\n", soft_wrap=True)
-    _summarise(outcomes, offered, sum(len(c.missed) for c in coverages), "compile" if only_compile else "are right")
-    if len(outcomes) < offered or any(outcome.fault for outcome in outcomes):
-        raise typer.Exit(1)
+    return Checked(list(checker.outcomes), offered, sum(len(covering.missed) for covering in coverages))
 
 
-def _versions() -> str:
-    installed = [f"convolt {convolt.__version__}", f"Python {platform.python_version()}", platform.platform()]
+def versions() -> str:
+    system = " ".join(
+        [platform.system(), platform.machine(), *platform.libc_ver()]
+    )  # a kernel's release may name its owner
+    installed = [f"convolt {convolt.__version__}", f"Python {platform.python_version()}", system.strip()]
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             installed.append(f"{package} {importlib.metadata.version(package)}")
     return ", ".join(installed)
 
 
-def _summarise(outcomes: list[Outcome], offered: int, missed: int, verdict: str) -> None:
+def summarise(console: Console, found: Checked, verdict: str = "are right") -> None:
     def key(outcome: Outcome) -> tuple[str, str]:
         return outcome.device.target, outcome.schedule.algorithm
 
+    outcomes, offered, missed = found
     failures = [outcome for outcome in outcomes if outcome.fault]
     tried, failed, listed = Counter(map(key, outcomes)), Counter(map(key, failures)), Counter[tuple[str, str]]()
     table = report.table("target", "algorithm", "checked", "failed", words=2)

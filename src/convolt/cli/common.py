@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,8 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapped(*args: Any, **kwargs: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # names come from users' files, and the locale may be ASCII
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             command(*args, **kwargs)
         except BrokenPipeError:
