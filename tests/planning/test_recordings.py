@@ -2,6 +2,7 @@
 
 import builtins
 import gc
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -183,9 +184,16 @@ def test_a_recording_serves_only_its_own_options_target_and_arrays():
         runtime.program_for(call, [x, *call_of("dense", 9049)[1][1:]], Options(), "sm_90")
 
 
-def test_no_symbol_outlives_its_recording():
-    """One that a cache kept would reach the next call that is planned. This follows the tests above."""
-    for length in range(5001, 5041, 8):
-        runtime.program_for(*call_of("depthwise", length), Options(), "sm_90")
-    gc.collect()
-    assert not any(type(thing) is symbols.Symbol for thing in gc.get_objects())
+def test_no_symbol_outlives_its_recording(monkeypatch):
+    """One that a cache kept would reach the next call that is planned."""
+
+    def alive():
+        gc.collect()
+        return [thing for thing in gc.get_objects() if type(thing) is symbols.Symbol]
+
+    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    before = alive()  # another test's traceback may hold some
+    for name, backward, length in itertools.product(LAYERS, (False, True), (5001, 5009, 5017)):
+        runtime.program_for(*call_of(name, length, backward=backward), Options(), "sm_90")
+    assert runtime.program._recordings._made
+    assert set(map(id, alive())) <= set(map(id, before))

@@ -99,8 +99,7 @@ def gluon_matmul(a, b, out, SWIZZLE: gl.constexpr, TRANSPOSE_A: gl.constexpr, MI
     total = hopper.warpgroup_mma_wait(1 if MISTAKE == "early" else 0, (total,))
     ptx.effect("bar.sync 0;")
     left.store(total.to(a.dtype))
-    if MISTAKE != "fence":
-        hopper.fence_async_shared()
+    hopper.fence_async_shared()
     tma.async_copy_shared_to_global(out, [0, 0], left)
     tma.store_wait(0)
 
@@ -132,11 +131,33 @@ def test_gluons_matmul(view, monkeypatch, swizzle, transposed):
 
 @pytest.mark.parametrize(
     ("mistake", "report"),
-    [("bytes", "deadlock"), ("overwrite", "overwritten"), ("early", "accumulator"), ("fence", "fence.proxy.async")],
+    [("bytes", "deadlock"), ("overwrite", "overwritten"), ("early", "accumulator")],
 )
 def test_mistakes_in_a_pipeline_are_reported(view, monkeypatch, mistake, report):
     with pytest.raises(emulator.Fault, match=report):
         run_gluon_matmul(view, monkeypatch, 128, False, mistake)
+
+
+@gluon.jit
+def store_box(maps, at, FENCED: gl.constexpr):
+    """In inline PTX, as our kernels are. Triton 3.8 puts a missing fence back between Gluon's own operations."""
+    (tensor,) = ptx.tensor_maps(maps)
+    box, lane = ptx.shared_base() + 128, ptx.thread_id()
+    ptx.store_shared(box + lane * 4, (lane.to(gl.float32),), lane >= 0)
+    if FENCED:
+        ptx.effect("fence.proxy.async.shared::cta;")
+    ptx.effect("bar.sync 0;")
+    ptx.tma_store(tensor, at, box)
+    ptx.stores_wait(0)
+
+
+def test_a_missing_proxy_fence_is_reported(view):
+    out = np.full((4, 8), np.nan, "float32")
+    arguments = {"maps": (TensorMap(view(out), (4, 8), written=True),), "at": (0, 0)}
+    view.run(Launch(store_box, (1,), arguments | {"FENCED": True}, warps=1, shared=1024))
+    np.testing.assert_array_equal(out.ravel(), np.arange(32))
+    with pytest.raises(emulator.Fault, match=r"no fence\.proxy\.async"):
+        view.run(Launch(store_box, (1,), arguments | {"FENCED": False}, warps=1, shared=1024))
 
 
 @gluon.jit
