@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import SITES
-from support import models
+from support import SITES, models
 from support.tensors import GPU, assert_near, needs_gpu, normal, served, widened
 from torch import nn
 

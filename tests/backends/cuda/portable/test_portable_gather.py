@@ -81,9 +81,8 @@ def test_sums(shape, order, summed):
 def test_any_gather(data):
     sizes = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=1, max_size=4))
     kept = data.draw(st.integers(1, len(sizes)))
-    index = st.builds(
-        Index, st.tuples(*[st.sampled_from([0, 0, 1, 1, 2, -1, 8])] * len(sizes)), st.integers(-2, 8), st.integers(1, 2)
-    )
+    steps = st.tuples(*[st.sampled_from([0, 0, 1, 1, 2, -1, 8])] * len(sizes))
+    index = st.builds(Index, steps, st.integers(-2, 8), st.integers(1, 2), st.just("zeros"))
     indices = tuple(data.draw(st.lists(index, min_size=1, max_size=3)))
     layouts = st.sampled_from(["first", "gaps"])
     source = random([data.draw(st.sampled_from([1, 5, 16])) for _ in indices], "float32", data.draw(layouts))

@@ -11,8 +11,8 @@ from ....problem import Conv, Gather
 from ....problem.blocks import Block
 from .. import hopper
 from ..device import Gpu
-from ..hopper.statistics_plan import pieces_of
 from ..hopper.precision_plan import serves
+from ..hopper.statistics_plan import pieces_of
 from .forward import normalising
 
 
