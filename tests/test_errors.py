@@ -162,3 +162,32 @@ for call in (
 def test_absurd_sizes_are_refused_under_caps_on_memory_and_processor_time():
     result = subprocess.run([sys.executable, "-c", ABSURD], capture_output=True, text=True, check=False)
     assert result.stdout.split() == ["refused"] * ABSURD.count("lambda"), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("mask of a numpy.MaskedArray", lambda: conv2d(np.ma.masked_less(X, 0), W)),
+        ("mask of a numpy.MaskedArray", lambda: conv2d(X, np.ma.masked_less(W, 0))),
+        ("mask of a numpy.MaskedArray", lambda: convolt.plan(conv2d, X, W)(np.ma.masked_less(X, 0), W)),
+        ("mask of a numpy.MaskedArray", lambda: convolt.stream(conv2d, W)(np.ma.masked_less(X, 0))),
+        ("mask of a torch.MaskedTensor", lambda: conv2d(torch.masked.masked_tensor(t := torch.tensor(X), t > 0), t)),
+        ("trans_a must be True or False, got 'N'", lambda: convolt.gemm(X, X, trans_a="N")),
+        ("trans_b must be True or False, got 111", lambda: convolt.gemm(X, X, trans_b=111)),
+        ("tune must be True or False", lambda: convolt.options(tune="false")),
+        ("channels_last must be True or False", lambda: convolt.Spec(X.shape, channels_last="no")),
+        ("real and imaginary parts$", lambda: conv2d(X * 1j, W)),
+        ("real and imaginary parts$", lambda: convolt.gemm(X, X, X * 1j)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_what_would_be_misread_is_refused(message, call):
+    with pytest.raises(convolt.ArgumentTypeError, match=message):
+        call()
+
+
+def test_a_tensor_given_as_a_number_is_read_at_every_call():
+    number = torch.tensor(1)
+    for size in 6, 4:
+        assert conv2d(X, W, dilation=number).shape[-1] == conv2d(X, W, dilation=(1, number)).shape[-1] == size
+        number += 1

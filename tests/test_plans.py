@@ -1,5 +1,7 @@
 """`plan` and `options`."""
 
+import copy
+import pickle
 import subprocess
 import sys
 import threading
@@ -12,7 +14,7 @@ from support.checking import operands
 from support.sites import GPU
 
 import convolt
-from convolt import Spec, reference, settings
+from convolt import Spec, plans, reference, settings
 from convolt.backends.cuda.device import TYPICAL
 
 X, W, BIAS = random((2, 4, 9, 8)), random((6, 4, 3, 3)), random((6,))
@@ -123,6 +125,61 @@ def test_bind_holds_the_weight_and_bias(array, algorithm):
     for seed in range(2):
         x = random(X.shape, seed=seed)
         assert_right(bound(array(x)), convolt.conv2d, x, W, BIAS, activation="relu")
+
+
+@pytest.mark.parametrize("algorithm", [None, "im2col"])
+def test_bind_keeps_a_copy(array, algorithm):
+    w, bias = array(W), array(BIAS)
+    with convolt.options(algorithm=algorithm):
+        bound = convolt.plan(convolt.conv2d, array(X), w, bias).bind(w, bias)
+    for _ in range(2):
+        w *= 2
+        bias += 1
+        assert_right(bound(array(X)), convolt.conv2d, X, W, BIAS)
+
+
+@pytest.mark.parametrize("written", ["out", "workspace"])
+def test_autograd_learns_that_a_plan_overwrote_a_tensor(written):
+    x, w = torch.tensor(X), torch.tensor(W)
+    plan = explicit_plan(x, w)
+    saved = torch.ones(plan.output_shape if written == "out" else plan.workspace_bytes)
+    loss = (saved * torch.ones((), requires_grad=True)).sum()
+    plan(x, w, **{written: saved})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert_right(plan(x, w, **{written: saved.clone()}), convolt.conv2d, X, W, padding=1)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda plan: pickle.loads(pickle.dumps(plan))])
+def test_a_used_plan_can_be_copied_and_pickled(array, copied):
+    bound = explicit_plan(array(X), array(W)).bind(array(W))
+    bound(array(X))
+    assert copied(bound).algorithm == "im2col"
+    assert_right(copied(bound)(array(X)), convolt.conv2d, X, W, padding=1)
+    described = convolt.plan(convolt.conv2d, Spec(X.shape), Spec(W.shape), target="sm_80")
+    assert str(copied(described)) == str(described)
+
+
+def test_a_plan_keeps_few_layouts():
+    bound = convolt.plan(convolt.conv2d, X, W).bind(W)
+    for gap in range(plans.MOST_LAYOUTS + 3):
+        x = np.pad(X, [(0, 0)] * 3 + [(0, gap)])[..., : X.shape[-1]]
+        assert_right(bound(x), convolt.conv2d, X, W)
+    assert len(bound._loaded) == plans.MOST_LAYOUTS
+
+
+@pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+def test_packed_weights_that_a_graph_reads_are_kept():
+    x, w = (torch.tensor(random(shape, "float16"), device="cuda") for shape in [(2, 64, 32, 32), (64, 64, 3, 3)])
+    bound, graph = convolt.plan(convolt.conv2d, x, w).bind(w), torch.cuda.CUDAGraph()
+    expected = bound(x)
+    with torch.cuda.graph(graph):
+        y = bound(x)
+    bound._loaded.clear()
+    _overwrites = [torch.full_like(w, torch.nan) for _ in range(64)]
+    graph.replay()
+    assert torch.equal(y, expected)
 
 
 def test_bind_holds_the_b_of_a_gemm(array):

@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -103,6 +105,29 @@ def test_gradients_flow_across_chunks(device):
     assert_near(with_gradients(streamed, *tensors), expected, 1e-12)
 
 
+@on_each_device
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_stream_sees_the_current_weights_unless_frozen(device, frozen):
+    x, w, b = (normal(*shape, device=device) for shape in [(1, 16, 60), (16, 16, 3), (16,)])
+    stream, start = convolt.stream(convolt.conv1d, w, b, padding="causal", frozen=frozen), 0
+    seen = (w.clone(), b.clone()) if frozen else (w, b)
+    for length in 8, 8, 8, 1, 30:
+        w.data.mul_(1.5), b.data.add_(1)
+        expected = F.conv1d(F.pad(x, (2, 0)), *seen)[..., start : start + length]
+        assert_near([stream(x[..., start : start + length])], [expected], 1e-12)
+        start += length
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda stream: pickle.loads(pickle.dumps(stream))])
+@pytest.mark.parametrize(("frozen", "grad"), [(False, False), (True, False), (False, True)])
+def test_a_copy_of_a_used_stream_carries_on_alone(copied, frozen, grad):
+    x, w = normal(2, 3, 20, grad=grad), normal(4, 3, 5)
+    stream = convolt.stream(convolt.conv1d, w, padding=2, frozen=frozen)
+    first = stream(x[..., :9])
+    for each in copied(stream), stream:
+        assert_near([torch.cat([first, *pieces(each, x[..., 9:], [4])], 2)], [F.conv1d(x, w, padding=2)], 1e-12)
+
+
 def test_a_compiled_step_carries_on_from_an_eager_one():
     x, w = normal(2, 3, 30), normal(4, 3, 3)
     stream = convolt.stream(convolt.conv1d, w, padding="causal", dilation=2)
@@ -158,6 +183,7 @@ def test_a_cuda_graph_replays_a_step():
         (convolt.conv1d, {"padding": "same", "stride": 2}, "padding='same'"),
         (convolt.conv1d, {"padding": 1, "padding_mode": "circular"}, "circular"),
         (convolt.conv1d, {"residual": 0}, "each chunk"),
+        (convolt.conv1d, {"frozen": "no"}, "frozen must be True or False"),
         (convolt.conv2d, {}, "weight"),
         (convolt.gemm, {}, "function"),
     ],

@@ -1,5 +1,6 @@
 """The convolution functions. Arguments mean what they mean in `torch.nn.functional`."""
 
+import numbers
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,13 +13,22 @@ Ints = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Activation = str | tuple[str, float] | None
 
-_remembered = lru_cache(maxsize=1024, typed=True)(ConvCall.parse)
+
+def _immutable(value: Any) -> bool:
+    return all(map(_immutable, value)) if isinstance(value, tuple) else isinstance(value, numbers.Number | str | None)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _remembered(*arguments: Any) -> ConvCall:
+    if not _immutable(arguments):
+        raise TypeError  # a tensor is hashed by its identity, and may hold another value next time
+    return ConvCall.parse(*arguments)
 
 
 def parse(*arguments: Any) -> ConvCall:
     try:
         return ConvCall.parse(*arguments) if compiling() else _remembered(*arguments)
-    except TypeError:  # a list cannot be a key; any other cause is raised again below
+    except TypeError:  # a list or an array cannot be a key; any other cause is raised again below
         pass
     return ConvCall.parse(*arguments)
 

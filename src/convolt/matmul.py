@@ -30,8 +30,8 @@ def gemm(
     call = GemmCall(
         arguments.real("gemm", "alpha", alpha) if scale is None else 1.0,
         arguments.real("gemm", "beta", beta),
-        bool(trans_a),
-        bool(trans_b),
+        arguments.flag("gemm", "trans_a", trans_a),
+        arguments.flag("gemm", "trans_b", trans_b),
         arguments.activation("gemm", activation),
         None if out_dtype is None else Spec((), out_dtype).dtype,
     )

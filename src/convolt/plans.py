@@ -1,5 +1,6 @@
 """`plan`: what a call will run and why, and a way to run it in the caller's own memory."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,12 @@ from .autodiff import Request
 from .errors import ArgumentError, ArgumentTypeError
 from .planning import lay_out
 from .planning.memory import hoist
-from .problem import Spec, View
+from .problem import Call, Operands, Spec, View
 from .problem.views import ALIGNMENT
 from .runtime import Program
+from .settings import Options
+
+MOST_LAYOUTS = 16  # of its arrays, for which one plan keeps a program and packed weights
 
 
 def request(function: Callable[..., Any], *args: Any, **arguments: Any) -> Request:
@@ -42,7 +46,11 @@ def plan(function: Callable[..., Any], *args: Any, target: str | None = None, **
     call, specs = request(function, *args, **arguments)
     like = next((a for a in (*args, *arguments.values()) if find(type(a))), None)
     options = settings.current() if like is None else runtime.effective(call, library_of("plan", "input", like), like)
-    return Plan(Program(call, specs, options, None if target is None else str(target).strip().lower()))
+    return _planned(call, specs, options, None if target is None else str(target).strip().lower())
+
+
+def _planned(call: Call, specs: Operands, options: Options, target: str | None, bound: Any = None) -> "Plan":
+    return Plan(Program(call, specs, options, target), bound, target)
 
 
 def _extent(spec: Spec, address: int) -> tuple[int, int]:
@@ -55,11 +63,17 @@ def _extent(spec: Spec, address: int) -> tuple[int, int]:
 class Plan:
     """One planned call. `print(plan)` says what runs and why; `plan(*arrays)` runs it, without autograd."""
 
-    def __init__(self, program: Program, bound: Mapping[str, Any] | None = None) -> None:
-        self.program, self._bound = program, dict(bound or {})
+    def __init__(self, program: Program, bound: Mapping[str, Any] | None = None, target: str | None = None) -> None:
+        """Nothing may change the arrays in `bound`."""
+        self.program, self._bound, self._target = program, dict(bound or {}), target
         self._operands = {name: spec for name, spec in zip(program.call.operands, program.specs) if spec}
         self._free = [name for name in self._operands if name not in self._bound]
         self._loaded: dict[Any, tuple[Program, Any, Any, int]] = {}
+        self.captured: dict[int, Any] = {}  # packed weights that a CUDA graph reads, by address; they are never dropped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the call and what is bound, and is planned again."""
+        return _planned, (self.program.call, self.program.specs, self.program.options, self._target, self._bound)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -111,10 +125,7 @@ class Plan:
     __repr__ = __str__
 
     def bind(self, weight: Any, bias: Any = None) -> "Plan":
-        """A plan that holds these (`b` and `bias` of a GEMM), packed once, and takes the other arrays only.
-
-        Bind again after changing their values.
-        """
+        """A plan that holds a copy of these (`b` and `bias` of a GEMM), packed once, and takes the other arrays."""
         operands, op = self._operands, self.program.call.name
         held = next((name for name in ("weight", "b") if name in operands), None)
         if held is None:
@@ -125,8 +136,10 @@ class Plan:
             )
         bound = {held: weight} | ({} if bias is None else {"bias": bias})
         for name, array in bound.items():
-            self._check(name, library_of(op, name, array).spec(array))
-        return Plan(self.program, bound)
+            library = library_of(op, name, array)
+            self._check(name, library.spec(library.plain(array)))
+            bound[name] = library.copy(array)
+        return Plan(self.program, bound, self._target)
 
     def _check(self, name: str, spec: Spec) -> None:
         planned, op = self._operands[name], self.program.call.name
@@ -147,10 +160,19 @@ class Plan:
         if out is not None or workspace is not None:
             self._check_targets(library, named, addresses, out, workspace)
             key += (out is not None and library.spec(out),)
-        if key not in self._loaded:
-            self._loaded[key] = self._load(library, like, named, list(addresses), out)
-        program, runner, _packed, packed_address = self._loaded[key]
+        if (loaded := self._loaded.get(key)) is None:
+            loaded = self._load(library, like, named, list(addresses), out)
+            if len(self._loaded) >= MOST_LAYOUTS:
+                with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
+                    del self._loaded[next(iter(self._loaded))]
+            self._loaded[key] = loaded
+        program, runner, packed, packed_address = loaded
+        if packed_address and library.capturing(like):
+            self.captured[packed_address] = packed
 
+        for written in out, workspace:
+            if written is not None:
+                library.touch(written)
         out, out_address = library.empty(program.results[0], like) if out is None else (out, library.inspect(out)[1])
         if workspace is not None:
             scratch = library.inspect(workspace)[1]

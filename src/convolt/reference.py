@@ -12,6 +12,7 @@ from .problem import ITEMSIZE, Activation, Axis, Call, ConvCall, GemmCall, Unfol
 
 Array = np.ndarray
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_LOWEST = {"gelu": -0.7517915, "gelu_tanh": -0.7524614, "silu": -1.2784645}  # where each turns from falling to rising
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 SHRINKAGE = 2.0**-12  # the share of a sum of random terms that tensor cores may lose, however long it is
 FEWEST_SUMS = 32  # whose norm is sure to be near its typical size
@@ -28,7 +29,7 @@ def activate(activation: Activation | None, x: Array) -> Array:
         case ("gelu", _):
             return x / 2 * _erfc(-x / math.sqrt(2))
         case ("gelu_tanh", _):
-            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+            return x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
         case ("silu", _):
             return x / (1 + np.exp(-x))
         case ("sigmoid", _):
@@ -131,6 +132,22 @@ def steepest(activation: Activation | None) -> float:
     return max(1.2, abs(activation.slope)) if activation else 1
 
 
+@np.errstate(all="ignore")
+def activated_tolerance(activation: Activation | None, total: Array, tolerance: Array, operands: str) -> Array:
+    """How far the activation of a sum may stray, if the sum may stray by `tolerance`. It shrinks with the result.
+
+    The function itself is allowed 8 roundings of its argument and 16 of its value, and may flush what is next to
+    subnormal to zero.
+    """
+    if activation is None:
+        return tolerance
+    exact, reach = activate(activation, total), tolerance + 8 * unit(operands) * np.abs(total)
+    ends = total - reach, total + reach
+    extremes = (activate(activation, x) for x in (*ends, np.clip(_LOWEST.get(activation.name, 0), *ends)))
+    moved = np.max([np.abs(value - exact) for value in extremes], axis=0)
+    return moved + 16 * unit(operands) * np.abs(exact) + 2**10 * float(np.finfo(accumulator(operands)).tiny)
+
+
 def spread(operands: str, result: str, terms: int, precision: str = "full") -> float:
     """How far a sum of `terms` products of this type may stray, as a share of Σ|x·w|."""
     short = (operands, precision) == ("float32", "fast") or (ITEMSIZE[operands], ITEMSIZE[result]) == (1, 2)
@@ -145,13 +162,14 @@ def tiniest(dtype: Any) -> float:
 @np.errstate(all="ignore")
 def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "full") -> list[Array]:
     """For each element of each result, how far its sum may stray: this grows with Σ|x·w| over its own window."""
-    if isinstance(call, GemmCall):
-        call = call._replace(alpha=abs(call.alpha), beta=abs(call.beta))
+    unsigned = call._replace(alpha=abs(call.alpha), beta=abs(call.beta)) if isinstance(call, GemmCall) else call
     operands = next(a for a in arrays if a is not None).dtype.name
     activation = getattr(call, "activation", None)
-    floor = (8 * unit(operands) if activation else 0) + tiniest(dtype)
-    sums = _linear(call, [None if a is None else np.abs(a) for a in _widened(arrays)])
-    return [steepest(activation) * spread(operands, dtype, terms, precision) * size + floor for size, terms in sums]
+    sums = _linear(unsigned, [None if a is None else np.abs(a) for a in _widened(arrays)])
+    found = [spread(operands, dtype, terms, precision) * size for size, terms in sums]
+    if activation:
+        found = [activated_tolerance(activation, _linear(call, _widened(arrays))[0][0], found[0], operands)]
+    return [tolerance + tiniest(dtype) for tolerance in found]
 
 
 @np.errstate(all="ignore")

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import ArgumentError, ArgumentTypeError
-from .problem.arguments import choice, integer
+from .problem.arguments import choice, flag, integer
+
+IMPORTING_PROCESS = os.getpid()  # any other is a forked child
 
 
 class Options(NamedTuple):
@@ -31,7 +33,7 @@ def _checked(name: str, value: Any) -> Any:
     if name not in Options._fields[:-1]:
         raise ArgumentTypeError(f"options: unknown option {name!r}; expected one of {', '.join(Options._fields[:-1])}")
     if name == "tune":
-        return bool(value)
+        return flag("options", name, value)
     if value is None:
         return None
     if name == "precision":

@@ -7,23 +7,26 @@ from typing import Any
 import numpy as np
 
 from . import autodiff, convolution, runtime
-from .arrays import Library
+from .arrays import Library, library_of
 from .convolution import Array
 from .errors import ArgumentError, ArgumentTypeError
 from .plans import Plan
 from .problem import ConvCall, Spec
+from .problem.arguments import flag
 from .problem.sliding import Slide, Track, resized, with_axes
 from .problem.stream_call import StreamCall
 from .problem.views import Shape
 
-MOST_PLANS = 16  # of one stream; each holds packed weights
+MOST_PLANS = 16  # of one stream; if it is frozen, each holds packed weights
 
 
-def stream(function: Callable[..., Array], weight: Array, bias: Array | None = None, **arguments: Any) -> "Stream":
+def stream(
+    function: Callable[..., Array], weight: Array, bias: Array | None = None, *, frozen: bool = False, **arguments: Any
+) -> "Stream":
     """`function(input, weight, bias, **arguments)` for an input that arrives in chunks along its first spatial axis.
 
     Call the result with each chunk and then call its `flush()`: the pieces, joined, equal the one-shot result.
-    Weights are packed once for each chunk length, so make a new stream after changing their values.
+    Each step reads the weight and bias as they are then. A `frozen` stream copies them now, and packs them only once.
     """
     if getattr(function, "__module__", None) != convolution.__name__:
         raise ArgumentTypeError(f"stream: function must be a convolution, such as convolt.conv1d, got {function!r}")
@@ -34,7 +37,13 @@ def stream(function: Callable[..., Array], weight: Array, bias: Array | None = N
     if len(shape) != call.rank + 2 or 0 in shape:
         got = f"shape {tuple(shape)}" if shape else type(weight).__name__
         raise ArgumentError(f"stream: weight must be an array of {call.rank + 2} axes, none of size 0, got {got}")
-    return Stream(call, weight, bias)
+    if frozen := flag("stream", "frozen", frozen):
+        weight, bias = _copied("weight", weight), _copied("bias", bias)
+    return Stream(call, weight, bias, frozen)
+
+
+def _copied(name: str, array: Array | None) -> Array | None:
+    return None if array is None else library_of("stream", name, array).copy(array)
 
 
 def _namespace(array: Array) -> Any:
@@ -52,12 +61,24 @@ class Stream:
     by that framework for the rest of the sequence.
     """
 
-    def __init__(self, call: ConvCall, weight: Array, bias: Array | None) -> None:
-        self._call, self._weight, self._bias = call, weight, bias
+    def __init__(self, call: ConvCall, weight: Array, bias: Array | None, frozen: bool = False) -> None:
+        self._call, self._weight, self._bias, self._frozen = call, weight, bias, frozen
         self._track = Track.of(call, int(weight.shape[2]))
         self._plans: dict[Hashable, tuple[Plan, Shape]] = {}
+        self._captured: dict[int, Any] = {}  # of all its plans
         self._buffer: tuple[Hashable, Array] = None, None
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle carries on from here with a history of its own, which gradients do not cross."""
+        history: Array = _copied("the history", self._history)
+        if history is not None and self._in_place:
+            self._cut(history, self._held, None)[...] = 0  # this room may never have been written
+        kept = {name: value for name, value in vars(self).items() if name not in ("_plans", "_captured", "_buffer")}
+        return kept | {"_history": history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_frozen": False, "_plans": {}, "_captured": {}, "_buffer": (None, None)} | state)
 
     def reset(self) -> None:
         """Forget the history; the next chunk starts a new sequence."""
@@ -124,16 +145,20 @@ class Stream:
         history = self._begin(library, chunk, weight, bias) if self._history is None else self._history
         options = runtime.effective(self._call, library, chunk)
         key = slide, chunk.dtype, getattr(residual, "shape", None), options
+        constants = {"weight": weight, "bias": bias}
         if key not in self._plans:
             whole, shape = self._whole(slide, tuple(chunk.shape))
             arrays = (chunk, weight, history, bias, residual) if whole else (chunk, None, history, None, None)
             specs = [None if array is None else library.spec(library.plain(array)) for array in arrays]
-            plan = Plan(runtime.Program(StreamCall(whole, self._call.rank, self._track, slide), specs, options))
+            program = runtime.Program(StreamCall(whole, self._call.rank, self._track, slide), specs, options)
+            plan = Plan(program, {name: a for name, a in constants.items() if a is not None and whole and self._frozen})
+            plan.captured = self._captured
             if len(self._plans) >= MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan.bind(weight, bias) if whole else plan, shape
+            self._plans[key] = plan, shape
         plan, shape = self._plans[key]
-        result = plan(chunk, history, residual) if slide.outputs else plan(chunk, history).reshape(shape)
+        given = (chunk, history, residual) if self._frozen else (chunk, weight, history, bias, residual)
+        result = plan(*given) if slide.outputs else plan(chunk, history).reshape(shape)
         self._history = history
         return result
 

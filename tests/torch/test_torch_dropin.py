@@ -1,4 +1,8 @@
 import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +11,8 @@ from support.tensors import assert_near, needs_gpu, normal, on_each_device, serv
 from torch import nn
 
 import convolt
-from convolt.torch import aten
+from convolt.arrays.torch import float32_precision
+from convolt.torch import aten, dropin
 
 
 def layer(device, dtype=torch.float32, last=False):
@@ -31,6 +36,73 @@ def test_enable_nests_and_disable_ends_it():
             convolt.torch.disable()
         grouped(*tensors)
     assert seen == [1 << 21, 1 << 20]
+
+
+def test_blocks_may_overlap_and_a_block_undoes_what_was_switched_in_it():
+    first, second = convolt.torch.enable(threads=1), convolt.torch.enable(threads=2)
+    first.__enter__(), second.__enter__()
+    first.__exit__()
+    assert dropin.in_force().threads == 2
+    with convolt.torch.enable():
+        convolt.torch.disable()
+    assert dropin.in_force().threads == 2
+    second.__exit__()
+    assert dropin.in_force() is None
+
+
+def test_no_thread_gets_less_precision_than_its_block_asked_for():
+    def fast():
+        with convolt.torch.enable(precision="fast"):
+            return dropin.in_force().precision
+
+    with ThreadPoolExecutor(1) as pool:
+        with convolt.torch.enable(precision="full"):
+            assert (pool.submit(fast).result(), fast()) == ("full", "fast")
+        assert pool.submit(fast).result() == "fast"
+
+
+def test_threads_switch_while_others_convolve():
+    script = """if True:
+        import contextlib, sys, torch, convolt
+        from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+        sys.setswitchinterval(1e-5)
+        def work(block):
+            x = torch.ones(1, 2, 5, requires_grad=True)
+            for _ in range(300):
+                with block():
+                    assert torch.autograd.grad(torch.conv1d(x, x), x)[0].eq(2).all()
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, [convolt.torch.enable, convolt.torch.enable, contextlib.nullcontext]))
+        with convolt.torch.observe(lambda seen: sys.exit("still on")):
+            work(contextlib.nullcontext)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_every_switch_of_tf32_is_honoured(monkeypatch, request):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    for flags, expected in ({}, "fast"), ({"allow_tf32": False}, "full"), ({"enabled": False}, "full"):
+        with torch.backends.cudnn.flags(**{"enabled": True, "allow_tf32": True} | flags):
+            assert float32_precision() == expected
+    assert (float32_precision(), float32_precision(gemm=True)) == ("fast", "fast")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert (float32_precision(), float32_precision(gemm=True)) == ("full", "full")
+
+
+@needs_gpu
+def test_float32_is_exact_wherever_pytorchs_would_be(monkeypatch):
+    x, w = (normal(*shape, device="cuda", dtype=torch.float32) for shape in [(2, 64, 16, 16), (64, 64, 3, 3)])
+    with convolt.torch.enable():
+        got = [torch._convolution(x, w, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, False, False, True, False)]
+        with torch.backends.cudnn.flags(enabled=False):
+            got += F.conv2d(x, w), convolt.conv2d(x, w)
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+        got += F.conv2d(x, w), convolt.conv2d(x, w)
+    assert_near(got, [F.conv2d(widened(x), widened(w))] * 5, 5e-6)
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "implict_gemm"}, {"precison": "fast"}, {"threads": 0}])

@@ -16,6 +16,7 @@ _MODULES = {
     "jaxlib.ArrayImpl": "jax",
     "convolt.Array": "webgpu",
 }
+_MASKED = {"numpy.MaskedArray": ".filled(0)", "torch.MaskedTensor": ".to_tensor(0)"}
 
 
 class Library(Protocol):
@@ -29,7 +30,13 @@ class Library(Protocol):
     def plain(self, array: Any) -> Any:
         """The array itself, or a copy if its memory does not hold its values as `spec` can describe them."""
 
+    def copy(self, array: Any) -> Any:
+        """The same values in the same order of axes, out of reach of later changes and of autograd."""
+
     def writable(self, array: Any) -> bool: ...
+
+    def touch(self, array: Any) -> None:
+        """Tell the library that a kernel overwrites the array."""
 
     def empty(self, spec: Spec, like: Any) -> tuple[Any, int]:
         """A new array on the device of `like`, from the library's allocator, and its 16-byte aligned address."""
@@ -39,6 +46,9 @@ class Library(Protocol):
 
     def stream(self, array: Any) -> int:
         """The handle of the CUDA stream that the caller works on; 0 on the host."""
+
+    def capturing(self, array: Any) -> bool:
+        """Whether that stream is being captured in a CUDA graph."""
 
     def precision(self, array: Any, gemm: bool) -> str:
         """The float32 precision that the library's own settings ask for."""
@@ -51,7 +61,11 @@ _libraries: dict[type, Library | None] = {}
 
 def library_name(kind: type) -> str | None:
     """Told by the names of the type's bases and their packages, so that no library is imported to ask."""
-    names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    names = [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__]
+    if masked := next((name for name in names if name in _MASKED), None):
+        raise ArgumentTypeError(
+            f"convolt would ignore the mask of a {masked}; fill it first, as with {_MASKED[masked]}"
+        )
     return next((_MODULES[name] for name in names if name in _MODULES), None)
 
 

@@ -5,6 +5,7 @@ it like any other memory.
 """
 
 import itertools
+import os
 import threading
 from collections import deque
 from functools import cache
@@ -26,6 +27,7 @@ _numbers = itertools.count(1)
 _buffers: dict[int, Any] = {}
 _released: deque[int] = deque()  # filled by finalisers, which must not wait for the lock
 _spare: list[int] = []
+_owner: int | None = None  # the process that loaded the drivers
 
 
 def preferred(adapters: list[Any]) -> Any:
@@ -44,6 +46,13 @@ def _open() -> Any:
 
 def opened() -> Any:
     """The `wgpu.GPUDevice`, opened on first use."""
+    global _owner
+    _owner = _owner or os.getpid()
+    if _owner != os.getpid():  # the driver's threads stayed in the parent, and any call would wait for them for ever
+        raise DeviceError(
+            "WebGPU cannot be used in a forked child of a process that has used it; "
+            'start the child with multiprocessing.get_context("spawn")'
+        )
     with _lock:
         return _open()
 

@@ -33,6 +33,15 @@ def plain(array: cupy.ndarray) -> cupy.ndarray:
     return array
 
 
+def copy(array: cupy.ndarray) -> cupy.ndarray:
+    with array.device:
+        return array.copy(order="K")
+
+
+def touch(array: cupy.ndarray) -> None:
+    pass
+
+
 def writable(array: cupy.ndarray) -> bool:
     return True
 
@@ -59,6 +68,10 @@ def scratch(nbytes: int, like: cupy.ndarray) -> tuple[Any, int]:
 
 def stream(array: cupy.ndarray) -> int:
     return cupy.cuda.get_current_stream(array.data.device_id).ptr
+
+
+def capturing(array: cupy.ndarray) -> bool:
+    return cupy.cuda.get_current_stream(array.data.device_id).is_capturing()
 
 
 def precision(array: cupy.ndarray, gemm: bool) -> str:

@@ -24,6 +24,10 @@ def plain(array: jax.Array) -> jax.Array:
     return array
 
 
+def copy(array: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(jax.numpy.copy(array))
+
+
 def writable(array: jax.Array) -> bool:
     return False
 
@@ -34,7 +38,7 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-inspect = empty = scratch = stream = _refuse
+inspect = touch = empty = scratch = stream = capturing = _refuse
 
 
 def precision(array: jax.Array, gemm: bool) -> str:

@@ -26,6 +26,14 @@ def plain(array: np.ndarray) -> np.ndarray:
     return array if array.flags.aligned and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def copy(array: np.ndarray) -> np.ndarray:
+    return np.array(plain(array), order="K")
+
+
+def touch(array: np.ndarray) -> None:
+    pass
+
+
 def writable(array: np.ndarray) -> bool:
     return array.flags.writeable and plain(array) is array
 
@@ -45,6 +53,10 @@ def scratch(nbytes: int, like: Any) -> tuple[np.ndarray, int]:
 
 def stream(array: np.ndarray) -> int:
     return 0
+
+
+def capturing(array: np.ndarray) -> bool:
+    return False
 
 
 def precision(array: np.ndarray, gemm: bool) -> str:

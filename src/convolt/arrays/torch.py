@@ -1,6 +1,7 @@
 """PyTorch tensors: its allocator, its current stream and its TF32 settings."""
 
 import math
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -69,6 +70,15 @@ def plain(array: torch.Tensor) -> torch.Tensor:
     return array.resolve_neg() if array.is_neg() else array
 
 
+def copy(array: torch.Tensor) -> torch.Tensor:
+    return array.detach().clone()
+
+
+def touch(array: torch.Tensor) -> None:
+    """Autograd then refuses a backward pass that saved the old values."""
+    torch.autograd.graph.increment_version(array)
+
+
 def writable(array: torch.Tensor) -> bool:
     return not (array.is_neg() or array.requires_grad)
 
@@ -98,11 +108,22 @@ def stream(array: torch.Tensor) -> int:
     return 0 if device < 0 else _C._cuda_getCurrentRawStream(device)
 
 
+def capturing(array: torch.Tensor) -> bool:
+    return array.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def float32_precision(gemm: bool = False) -> str:
+    """ "fast" if PyTorch's switches, as they are now, allow TF32 in a convolution or GEMM on CUDA, and else "full"."""
+    tf32 = (
+        _C._get_fp32_precision_getter("cuda", "matmul" if gemm else "conv") == "tf32"  # set by every `allow_tf32` too
+        and (gemm or _C._get_cudnn_enabled())
+        and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() != "0"  # cuDNN and cuBLAS read this themselves
+    )
+    return "fast" if tf32 else "full"
+
+
 def precision(array: torch.Tensor, gemm: bool) -> str:
-    if array.dtype is not torch.float32 or not array.is_cuda:
-        return "full"
-    # What torch.backends.cuda.matmul.fp32_precision and torch.backends.cudnn.conv.fp32_precision read
-    return "fast" if _C._get_fp32_precision_getter("cuda", "matmul" if gemm else "conv") == "tf32" else "full"
+    return float32_precision(gemm) if array.dtype is torch.float32 and array.is_cuda else "full"
 
 
 def settings(array: torch.Tensor) -> Hashable:

@@ -28,6 +28,13 @@ class Array:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles get memory of their own. Raw bytes keep the layout, which a NumPy pickle does not."""
+        return Array, (self.spec,), self.block.read(0, self.nbytes)
+
+    def __setstate__(self, data: np.ndarray) -> None:
+        self.block.write(0, data)
+
     def __getitem__(self, index: Any) -> NoReturn:
         raise ArgumentTypeError("a convolt.webgpu.Array cannot be indexed or streamed; fetch it with .numpy()")
 
@@ -55,6 +62,14 @@ def plain(array: Array) -> Array:
     return array
 
 
+def copy(array: Array) -> Array:
+    return from_numpy(array.numpy())
+
+
+def touch(array: Array) -> None:
+    pass
+
+
 def writable(array: Array) -> bool:
     return True
 
@@ -71,6 +86,10 @@ def scratch(nbytes: int, like: Array) -> tuple[Block, int]:
 
 def stream(array: Array) -> int:
     return 0
+
+
+def capturing(array: Array) -> bool:
+    return False
 
 
 def precision(array: Array, gemm: bool) -> str:

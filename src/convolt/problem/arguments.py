@@ -43,6 +43,13 @@ def _listed(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
+def flag(op: str, name: str, value: Any) -> bool:
+    """`bool` would take "false" and "N" for True."""
+    if isinstance(value, str) or _listed(value) or value not in (False, True, None):
+        raise ArgumentTypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def _per_axis(op: str, name: str, value: Any, rank: int) -> list[Any]:
     values = list(value) if _listed(value) else [value]
     if len(values) not in (1, rank):

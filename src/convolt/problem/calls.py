@@ -56,6 +56,10 @@ def check_size(op: str, name: str, shape: Shape) -> None:
 def common_dtype(op: str, named: Mapping[str, Spec], allowed: Sequence[str] = FLOATS) -> str:
     dtype = next((spec.dtype for spec in named.values() if spec.dtype in allowed), "float32")
     for name, spec in named.items():
+        if "complex" in spec.dtype:
+            raise ArgumentTypeError(
+                f"{op}: {name} has type {spec.dtype}, expected a real type; compute with its real and imaginary parts"
+            )
         if spec.dtype != dtype:
             expected = f"{dtype}, like the other arrays" if spec.dtype in allowed else f"one of {', '.join(allowed)}"
             raise ArgumentTypeError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ArgumentTypeError
 from .symbols import gcd
 
 Shape = tuple[int, ...]
@@ -63,6 +63,8 @@ class Spec:
     ) -> None:
         if any(n < 0 for n in shape) or (strides is not None and len(strides) != len(shape)):
             raise ArgumentError(f"Spec: expected sizes of 0 or more and one stride each, got {shape} and {strides}")
+        if isinstance(channels_last, str):
+            raise ArgumentTypeError(f"Spec: channels_last must be True or False, got {channels_last!r}")
         if strides is None:
             strides = dense_strides(shape, channels_last_order(len(shape)) if channels_last else None)
         name = getattr(dtype, "__name__", str(dtype)).lower().removeprefix("torch.")

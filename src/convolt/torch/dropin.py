@@ -3,9 +3,11 @@
 Both lie below autograd, autocast, vmap and tensor subclasses, so those work as before and we see only real memory.
 """
 
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,8 +34,8 @@ class Observation(NamedTuple):
     theirs: Callable[[], Any]
 
 
-_registration: Any = None
 _options: Options | None = None
+_threads: set[int] = set()  # that have convolved
 _observers: list[Callable[[Observation], None]] = []
 
 
@@ -47,6 +49,7 @@ def _serve(
     arguments: tuple[Any, ...],
     operands: tuple[Tensor | None, ...],
     key: list[Any],
+    tf32: bool = True,
 ) -> Any:
     """Our results, or None where PyTorch must answer. `key` holds the arguments that are not tensors."""
     addresses = []
@@ -60,9 +63,10 @@ def _serve(
     options = _options
     if options is None or not addresses or 0 in addresses:
         return None
-    key += options, tensors.settings(like)
+    key += options, tf32, tensors.settings(like)
     program = runtime.programs.get(found := tuple(key))
     if program is None:
+        options = options if tf32 or options.precision else options._replace(precision="full")
         call = describe(*arguments) if aten.serves(like.device) else None
         program = call and aten.program(call, operands, options)
         if program is None:
@@ -81,7 +85,9 @@ def _serve(
 def _forward(original: Callable[..., Any], *arguments: Any) -> Tensor:
     input, weight, bias, stride, padding, dilation, transposed, extra, groups = arguments[:9]
     key = [tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups]
-    output = _serve(aten.forward, original, arguments, (input, weight, None, bias, None), key)
+    tf32 = all(arguments[11:13])  # cudnn_enabled and allow_tf32, which a traced model has kept from when it was traced
+    _threads.add(threading.get_ident())
+    output = _serve(aten.forward, original, arguments, (input, weight, None, bias, None), key, tf32)
     return original(*arguments) if output is None else output
 
 
@@ -106,44 +112,92 @@ eval_frame.set_code_exec_strategy(_forward.__code__, _SKIP)
 eval_frame.set_code_exec_strategy(_backward.__code__, _SKIP)
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key in torch.DispatchKey.CPU, torch.DispatchKey.CUDA:
-            for name, kernel in ("_convolution", _forward), ("convolution_backward", _backward):
-                native = torch.library.get_kernel(f"aten::{name}", key)
-                library.impl(name, partial(kernel, partial(native.call_boxed, torch.DispatchKeySet(key))), key.name)
-    return library
+class _Override:
+    """Puts our kernels into PyTorch's dispatcher, and takes them out. The dispatcher has no lock for its readers."""
+
+    def __init__(self) -> None:
+        self.library: Any = None
+        self.retired: deque[Any] = deque(maxlen=1024)  # a thread that waits for the GIL may be about to run one
+
+    def install(self) -> None:
+        if self.library is not None:
+            return
+        self.library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key in torch.DispatchKey.CPU, torch.DispatchKey.CUDA:
+                for name, kernel in ("_convolution", _forward), ("convolution_backward", _backward):
+                    native = torch.library.get_kernel(f"aten::{name}", key)
+                    self.library.impl(
+                        name, partial(kernel, partial(native.call_boxed, torch.DispatchKeySet(key))), key.name
+                    )
+                    self.retired.append(torch.library.get_kernel(f"aten::{name}", key))
+
+    def remove(self) -> None:
+        """Once several threads have convolved, our kernels stay, and pass every call on to PyTorch's."""
+        if self.library is not None and len(_threads) < 2:
+            self.library._destroy()
+            self.library = None
 
 
-def _switch(options: Options | None) -> None:
-    global _options, _registration
-    if options is not None and _registration is None:
-        _registration = _register()
-    elif options is None and _registration is not None:
-        _registration._destroy()
-        _registration = None
+class _Switch:
+    """One call of `enable` or `disable`. The latest that stands is in force; as a block, it stands until it ends."""
+
+    def __init__(self, options: Options | None) -> None:
+        self.options, self.thread, self.block = options, threading.get_ident(), False
+        with _lock:
+            mine = [switch for switch in _switches if switch.thread == self.thread][-2:]
+            if len(mine) == 2 and not (mine[0].block or mine[1].block):  # no block's end can uncover the first
+                _switches.remove(mine[0])
+            _switches.append(self)
+            _settle()
+
+    def __enter__(self) -> None:
+        with _lock:
+            self.block = True
+            _settle()
+
+    def __exit__(self, *_: object) -> None:
+        """This also undoes what its thread has switched since, but for blocks that are still open."""
+        with _lock:
+            if self in _switches:
+                at = _switches.index(self)
+                _switches[at:] = [s for s in _switches[at + 1 :] if s.block or s.thread != self.thread]
+                _settle()
+
+
+_override, _lock = _Override(), threading.RLock()
+_switches: list[_Switch] = []
+
+
+def _settle() -> None:
+    global _options
+    options = _switches[-1].options if _switches else None
+    if options is None:
+        _options = None
+        _override.remove()
+        return
+    blocks = {s.thread: s.options.precision for s in _switches if s.block and s.options}
+    if any(precision != options.precision for thread, precision in blocks.items() if thread != _switches[-1].thread):
+        options = options._replace(precision="full")  # no thread gets less than it asked for
+    _override.install()
     _options = options
 
 
-def enable(**options: Any) -> AbstractContextManager[Any]:
+def enable(**options: Any) -> AbstractContextManager[None]:
     """Run every PyTorch convolution of this process, and its gradients, on convolt's kernels.
 
     Takes the arguments of `convolt.options`; a layer that `algorithm` cannot serve gets another. As a context
-    manager it puts back the earlier state on leaving.
+    manager it puts back the earlier state on leaving. Blocks may overlap, on any threads.
     """
     chosen = Options(strict=False).updated(**options)
     aten.check_algorithm(chosen)
-    undo = ExitStack()
-    undo.callback(_switch, _options)
-    _switch(chosen)
-    return undo
+    return _Switch(chosen)
 
 
 def disable() -> None:
     """Give convolution back to PyTorch."""
-    _switch(None)
+    _Switch(None)
 
 
 def in_force() -> Options | None:

@@ -142,9 +142,10 @@ def exact(
         for value in (alpha, bias, residual)
     )
     addends: Any = scale * total, added[0], beta * added[1]
-    tolerance = abs(scale) * tolerance + reference.spread(dtype, dtype, 0) * (sum(map(abs, addends)) + bool(activation))
+    tolerance = abs(scale) * tolerance + reference.spread(dtype, dtype, 0) * sum(map(abs, addends))
     with np.errstate(over="ignore"):
-        return reference.activate(activation, np.asarray(sum(addends))), reference.steepest(activation) * tolerance
+        total = np.asarray(sum(addends))
+        return reference.activate(activation, total), reference.activated_tolerance(activation, total, tolerance, dtype)
 
 
 def drift(part: Part, got: np.ndarray, expected: np.ndarray, precision: str) -> str:

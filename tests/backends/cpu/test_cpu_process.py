@@ -90,6 +90,23 @@ def test_pytorchs_threads_are_shared_but_not_after_fork():
     """)
 
 
+@forks
+@several_cores
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_fork_is_noticed_without_the_kernels_flag(imported):
+    """As under gVisor. A child that imports convolt itself finds its own number in `IMPORTING_PROCESS`."""
+    script(f"""
+        import torch
+        from convolt.backends.cpu import threads
+        threads._FORKED_WITHOUT_EXEC = 0
+        if {imported == "after"}:
+            os.register_at_fork(after_in_child=lambda: setattr(threads, "IMPORTING_PROCESS", os.getpid()))
+        torch.set_num_threads(2)
+        torch.ones(1 << 22).sin()
+        assert right_in_a_child()
+    """)
+
+
 def test_kernels_come_from_disk_and_damage_is_repaired(tmp_path):
     script("assert right()", CONVOLT_CACHE=str(tmp_path))
     kernels = {path: path.read_bytes() for path in (tmp_path / "cpu").iterdir()}

@@ -1,6 +1,8 @@
 """Ways in and out of the WebGPU back end: host arrays, arrays that stay on the device, and errors."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -113,3 +115,36 @@ with convolt.options(backend="webgpu"):
     environment = os.environ | dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(tmp_path / "none.json"))
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=120)
     assert "DeviceError: the webgpu back end found no adapter" in done.stderr
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda array: pickle.loads(pickle.dumps(array))])
+def test_copies_and_bound_weights_have_memory_of_their_own(webgpu, copied):
+    values = random(W.shape, layout="last")
+    x, w = webgpu.asarray(X), webgpu.asarray(values)
+    twin, bound = copied(w), convolt.plan(convolt.conv2d, x, w).bind(w)
+    w.block.write(0, np.zeros(w.nbytes, np.uint8))
+    np.testing.assert_array_equal(twin.numpy(), values)
+    np.testing.assert_allclose(copied(bound)(x).numpy(), convolt.conv2d(X, values), atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_is_told_that_it_cannot_use_the_device(webgpu):
+    script = """if True:
+        import os, signal, numpy as np, convolt
+        x = np.ones((1, 1, 4), "float32")
+        kept = convolt.webgpu.asarray(x)
+        def convolve():
+            with convolt.options(backend="webgpu"):
+                return convolt.conv1d(x, x).item()
+        convolve()
+        if os.fork() == 0:
+            signal.alarm(30)
+            for use in convolve, kept.numpy:
+                try:
+                    use()
+                except convolt.DeviceError as error:
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
+        print(os.wait()[1], convolve())
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "True", "0", "4.0"]

@@ -7,6 +7,7 @@ launch's views, and that what a kernel tells the compiler about alignment and co
 import dataclasses
 import importlib
 import itertools
+import math
 import pickle
 import sys
 import traceback
@@ -65,6 +66,17 @@ def check(pointers, mask, writing):
             assert (np.diff(runs) == itemsize).all() and not (runs[:, 0] % alignment).any(), "a vector hint is false"
 
 
+def elementwise(function):
+    """A stand-in for one of libdevice's functions, which the interpreter lacks. The last argument is a tensor."""
+
+    def call(*arguments):
+        like = arguments[-1]
+        data = function(*(a.handle.data if isinstance(a, tl.tensor) else a for a in arguments))
+        return tl.tensor(TensorHandle(data.astype(like.handle.data.dtype), like.dtype), like.type)
+
+    return call
+
+
 def patch():
     """Once for the whole process; the interpreter would otherwise do it again at every call of a function."""
     load, store = builder.create_masked_load, builder.create_masked_store
@@ -76,6 +88,8 @@ def patch():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     cuda = importlib.import_module("triton.language.extra.cuda")
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+    for name, function in ("erfc", np.vectorize(math.erfc)), ("tanh", np.tanh), ("fast_dividef", np.divide):
+        setattr(cuda.libdevice, name, elementwise(function))
     interpreter._patch_lang(patch)
     interpreter._patch_lang(tl.standard.cdiv.fn)
     interpreter_shortcuts.install()

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...settings import IMPORTING_PROCESS
 from .host import cores
 
 Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls release the GIL
@@ -34,15 +35,24 @@ def allowed() -> int:
     return torch.get_num_threads() if torch else cores()
 
 
+def _forked() -> bool:
+    """gVisor leaves the kernel's flag clear. A child's auxiliary vector, full of random addresses, is its parent's."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    if flags & _FORKED_WITHOUT_EXEC or os.getpid() != IMPORTING_PROCESS:
+        return True
+    try:
+        return Path("/proc/self/auxv").read_bytes() == Path(f"/proc/{os.getppid()}/auxv").read_bytes()
+    except OSError:  # the parent is another user's, or outside the container
+        return False
+
+
 @cache
 def _openmp(pid: int) -> Any:
     """PyTorch's OpenMP entry point. Its threads spin between operators, and would take the cores of any others.
 
     A forked child inherits OpenMP's record of those threads but not the threads, and would wait for them for ever.
     """
-    if sys.platform != "linux":
-        return None
-    if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+    if sys.platform != "linux" or _forked():
         return None
     return getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
 

@@ -8,11 +8,18 @@ from .code import Code
 
 _LOGISTIC = "fn logistic(x: f32) -> f32 { let e = exp(-abs(x)); return select(1.0, e, x < 0.0) / (1.0 + e); }"
 
-# WGSL has no erf. The normal tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
-_GELU = """let t = 1.0 / (1.0 + 0.23164189 * abs(x));
-  let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  let tail = 0.5 * series * exp(-0.5 * x * x);
+# WGSL has no erf. The normal tail is exp(-x^2 / 2) times a minimax polynomial in t, so its error is relative.
+_GELU = """let t = 1.0 / (1.0 + 0.3125 * min(abs(x), 16.0));
+  let high = ((0.029905286 * t - 0.11193139) * t + 0.09673338) * t + 0.038206473;
+  let series = (((high * t + 0.0812885) * t + 0.1174703) * t + 0.12357348) * t + 0.124754004;
+  let tail = exp(-0.5 * x * x) * t * series;
   return x * select(1.0 - tail, tail, x < 0.0);"""
+
+# WGSL's tanh promises only an absolute error. The exponential's formula cancels near zero, where a polynomial is used.
+_TANH = """let s = x * x;
+  let near = x + x * s * (((0.015640317 * s - 0.05223101) * s + 0.13313518) * s - 0.33332622);
+  let e = exp(-2.0 * abs(x));
+  return select(select(1.0 - e, e - 1.0, x < 0.0) / (1.0 + e), near, s < 0.36);"""
 
 _ACTIVATIONS = {
     "relu": "return select(x, 0.0, x < 0.0);",
@@ -21,7 +28,7 @@ _ACTIVATIONS = {
     "gelu_tanh": "return x * logistic(1.5957691216 * (x + 0.044715 * x * x * x));",
     "silu": "return x * logistic(x);",
     "sigmoid": "return logistic(x);",
-    "tanh": "return 2.0 * logistic(2.0 * x) - 1.0;",
+    "tanh": _TANH,
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import libdevice
 
 from ....problem import Epilogue, View
 from ..jit.launch import Const, Wide, Written
@@ -84,13 +85,37 @@ def _logistic(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    """1 + erf would cancel in the negative tail. In float32 that is exp(-x^2 / 2) times a minimax polynomial in t."""
+    if x.dtype == tl.float64:
+        return 0.5 * libdevice.erfc(x * -0.7071067811865476)
+    else:
+        t = libdevice.fast_dividef(1.0, 1 + 0.3125 * tl.abs(x))
+        series = ((0.029905286 * t - 0.11193139) * t + 0.09673338) * t + 0.038206473
+        series = (((series * t + 0.0812885) * t + 0.1174703) * t + 0.12357348) * t + 0.124754004
+        tail = tl.exp2(x * x * -0.7213475204444817) * t * series
+        return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The exponential's formula cancels near zero, where a minimax polynomial takes over. libdevice's would branch."""
+    if x.dtype == tl.float64:
+        return libdevice.tanh(x)
+    else:
+        s = x * x
+        near = x + x * s * (((0.015640317 * s - 0.05223101) * s + 0.13313518) * s - 0.33332622)
+        return tl.where(s < 0.36, near, 1 - libdevice.fast_dividef(2.0, 1 + tl.exp2(x * 2.8853900817779268)))
+
+
+@triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     if NAME == "relu":
         x = tl.where(x < 0, 0, x)
     elif NAME == "leaky_relu":
         x = tl.where(x < 0, x * _number(slope), x)
     elif NAME == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        x = x * _normal_cdf(x)
     elif NAME == "gelu_tanh":
         cubic = x + 0.044715 * x * x * x
         x = x * _logistic(1.5957691216057308 * cubic)
@@ -99,7 +124,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     elif NAME == "sigmoid":
         x = _logistic(x)
     elif NAME == "tanh":
-        x = 2 * _logistic(2 * x) - 1
+        x = _tanh(x)
     return x
 
 
