@@ -3,7 +3,20 @@
 from .calls import Call, Operands, Resolved
 from .convolution_call import ConvCall
 from .gemm_call import GemmCall
-from .records import Activation, Axis, Conv, Epilogue, Gather, Gemm, Index, InOrder, Problem, SummedCopy, Together
+from .records import (
+    Activation,
+    Axis,
+    Conv,
+    Epilogue,
+    Gather,
+    Gemm,
+    Index,
+    InOrder,
+    Problem,
+    SummedCopy,
+    Together,
+    WithStatistics,
+)
 from .symbols import distinct, gcd, total
 from .unfold_call import UnfoldCall
 from .views import ITEMSIZE, Buffer, Spec, View, accumulator, cdiv, round_up, temporary
@@ -30,6 +43,7 @@ __all__ = [
     "Together",
     "UnfoldCall",
     "View",
+    "WithStatistics",
     "accumulator",
     "cdiv",
     "distinct",

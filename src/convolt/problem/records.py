@@ -160,6 +160,30 @@ class Conv(NamedTuple):
         return self.x.nbytes + self.w.nbytes + self.y.nbytes + self.epilogue.bytes
 
 
+class WithStatistics(NamedTuple):
+    """A forward pass or a dgrad, and each channel's statistics of its result as stored: one set for the batch if they
+    are `pooled`, else one for each sample.
+
+    They are left in a float32 temporary (channels, sets, pieces, 4) of (count, mean, squares about the mean, unused).
+    Any piece may be empty, and is then all zeros. A set that holds an infinity may come out as NaN.
+    """
+
+    conv: Conv
+    pooled: bool
+
+    @property
+    def sets(self) -> int:
+        return 1 if self.pooled else self.conv.batch
+
+    @property
+    def flops(self) -> int:
+        return self.conv.flops
+
+    @property
+    def bytes(self) -> int:
+        return self.conv.bytes
+
+
 class Gemm(NamedTuple):
     """result (*batch, m, n) = a (*batch, m, k) @ b (*batch, k, n), with any number of batch axes."""
 

@@ -7,10 +7,14 @@ from ..planner import Algorithm, Planner, Schedule, chain
 from .pieces import cut, extents, shell, within
 
 
-def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+def crops(problem: Conv) -> bool:
     """Every kernel copes with what a stride or `output_padding` leaves over at the end."""
+    return any(a.before < 0 or -a.after >= max(a.stride, a.dilation) for a in problem.axes)
+
+
+def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     axes = problem.axes
-    if problem.padding_mode != "zeros" or all(a.before >= 0 and -a.after < max(a.stride, a.dilation) for a in axes):
+    if problem.padding_mode != "zeros" or not crops(problem):
         return
     kept, fills = [*map(range, extents(problem))], []
     if problem.role == "dgrad":

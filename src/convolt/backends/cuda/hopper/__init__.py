@@ -10,14 +10,23 @@ Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles a
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
+from ....planning.rewrites.cropping import crops
+from ....planning.rewrites.matrices import AS_GEMM
+from ....planning.rewrites.phases import as_forward
+from ....planning.rewrites.relayout import RELAYOUT
 from ....planning.rewrites.space_to_depth import fold, pair
-from ....problem import Conv, Gemm
+from ....problem import Conv, Gather, Gemm, WithStatistics
+from ....problem.phases import phases
 from ..device import Gpu
-from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan
+from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, statistics_plan
 from .precision_plan import pieces_for, serves
+from .statistics_plan import statistics_of
+
+__all__ = ["ALGORITHMS", "statistics_of"]
 
 FEW_CHANNELS = 32  # from here on, a pixel fills enough of a TMA row without space-to-depth
 LINE = 128  # bytes
@@ -36,16 +45,20 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
             yield from halo_plan.schedules(problem, planner)
 
 
-def _space_to_depth(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
     """Strided layers of few channels, and patch layers. Only the halo kernel can take a filter with zero taps."""
     folded = fold(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
     if folded is None or (folded.sparse and pieces_for(problem) > 1):
+        return
+    if sets and (problem.role != "forward" or (folded.sparse and not statistics_plan.survives_zero_taps(problem))):
         return
     if (problem.bytes + 2 * folded.problem.x.nbytes) / planner.device.bandwidth > planner.ceiling:
         return
     inner = planner.beside(folded.problem.x, folded.problem.w).without("relayout")
     before, after = ([planner.best(part) for part in parts] for parts in (folded.before, folded.after))
-    mains = halo_plan.schedules(folded.problem, inner, problem) if folded.sparse else inner.variants(folded.problem)
+    mains = (
+        halo_plan.schedules(folded.problem, inner, problem, sets) if folded.sparse else inner.variants(folded.problem)
+    )
     for main in mains:
         yield chain(*before, main, *after, main=main, why="stride phases become channels")
 
@@ -59,14 +72,29 @@ def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
             yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
 
 
-def with_statistics(sets: int) -> tuple[Algorithm, ...]:
-    """For a forward pass that `serves`, with a 16-bit channels-last result: the algorithms as they are when they also
-    take each channel's statistics, over the whole batch or, with that many `sets`, in each sample."""
-    return (
+def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    """The convolution is planned among the kernels that take statistics, and the rewrites that leave it whole."""
+    conv, result, sets = problem.conv, problem.conv.result, problem.sets
+    if result.itemsize != 2 or not (conv.x.size and conv.y.size and serves(conv, planner.device)):
+        return
+    if conv.role == "dgrad" and max(conv.stride) == 1:
+        conv = as_forward(conv, tuple(phases(axis)[0] for axis in conv.axes))
+    if crops(conv):
+        return
+    algorithms = [
+        *(algorithm for algorithm in planner.algorithms if algorithm.serves is Gather),
+        RELAYOUT,
         Algorithm("pipeline", Gemm, partial(gemm_plan.schedules_with_statistics, sets=sets)),
-        Algorithm("pipeline", Conv, partial(im2col_plan.schedules_with_statistics, sets=sets)),
+        Algorithm("pipeline", Conv, partial(im2col_plan.schedules, sets=sets)),
         Algorithm("halo", Conv, partial(halo_plan.schedules, sets=sets)),
+        Algorithm("folded", Conv, partial(_space_to_depth, sets=sets)),
+    ]
+    samples_in_turn = sets == 1 or all(
+        n == 1 or abs(s) <= result.strides[0] for n, s in zip(result.shape, result.strides)
     )
+    if conv.role == "forward" and conv.groups == 1 and samples_in_turn:
+        algorithms.append(AS_GEMM)
+    yield from replace(planner, algorithms=algorithms).variants(conv)
 
 
 ALGORITHMS = (
@@ -75,4 +103,5 @@ ALGORITHMS = (
     Algorithm("halo", Conv, _halo),
     Algorithm("folded", Conv, _space_to_depth),
     Algorithm("folded", Conv, _paired),
+    Algorithm("statistics", WithStatistics, _with_statistics, wraps=True),
 )

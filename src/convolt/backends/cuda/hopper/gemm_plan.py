@@ -37,6 +37,7 @@ class GemmPolicy(MainloopPolicy):
 
     def __init__(self, problem: Gemm, planner: Planner[Gpu]) -> None:
         self.problem = self.gemm = problem
+        self.m = problem.m
         self.pieces = pieces_for(problem)
         self.promotes, self.flags_nans = self.pieces == 3 or problem.a.itemsize == 1, self.pieces > 1
         self.result, self.epilogue = problem.result.insert(2, 1, 1), problem.epilogue.map(lambda v: v.insert(2, 1, 1))
@@ -101,6 +102,7 @@ def schedules(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
 
 
 def schedules_with_statistics(problem: Gemm, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
+    """For a product whose columns are a layer's channels, and whose rows go through its samples in turn."""
     flat = _two_batch_axes(problem)
     if flat is not None and serves(problem, planner.device):
         yield from GemmPolicy(flat, planner).schedules_with_statistics(planner, sets)

@@ -35,7 +35,7 @@ from .stages_kernel import (
     prologue,
     start_state,
 )
-from .statistics_kernel import StatisticsWorkspace, empty_statistics, store_statistics
+from .statistics_kernel import StatisticsSchedule, empty_statistics, part_of, store_statistics
 
 MAX_UNROLLED_TAPS = 7  # along w, in a filter of one row
 RING_BARRIERS = tl.constexpr(32)  # where they start: after Gluon's bytes and the filter's barrier
@@ -182,7 +182,7 @@ class SlidingWindow(NamedTuple):
     befores: tuple[int, ...]
     negative_zero: float  # see `_shift_accumulators`
     output: OutputMap
-    statistics: StatisticsWorkspace | None = None
+    statistics: StatisticsSchedule | None = None
 
 
 class Patch(NamedTuple):
@@ -254,11 +254,10 @@ def _consume(
     filter_desc: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    nan_probe = 0.0
+    nan_probe, statistics = 0.0, empty_statistics(C.columns, C)
     for index in range(first_tile, window.num_tiles, window.workers * C.num_consumers):
         patch, first_plane, end_plane = _get_tile(window, index, n, C)
         acc = ptx.filled(C.num_acc, 0.0)
-        statistics = empty_statistics(C.columns, C)
         for plane in range(first_plane, end_plane):
             empty_barrier = consumer_wait(state)
             plane_desc = descriptor_address(state.buffers) + state.stage * (C.stage_bytes // 16)
@@ -287,16 +286,10 @@ def _consume(
                     )
             acc = _shift_accumulators(acc, window.negative_zero, C)
         if C.store.statistics:
-            store_statistics(
-                statistics,
-                window.statistics,
-                index,
-                ptx.named(Subtile, window.output, patch, 0),
-                ctx,
-                C.columns,
-                C,
-                _output_coords,
-            )
+            part, is_last = part_of(window.statistics, index)
+            if is_last:
+                store_statistics(statistics, window.statistics, part, n, ctx, C.columns, C)
+                statistics = empty_statistics(C.columns, C)
     store_nan_flag(out, nan_probe, ctx, C.num_consumers)
 
 

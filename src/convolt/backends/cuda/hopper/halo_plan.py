@@ -27,6 +27,7 @@ from .operands_plan import MAX_BOX, swizzles_for
 from .pipeline_plan import MAX_BLOCK_N
 from .precision_plan import prepared
 from .stages_kernel import GLUON_BYTES, MAX_STAGES
+from .statistics_kernel import StatisticsSchedule
 
 SPARE_REGISTERS = 44  # that a consumer needs beside its accumulators
 MAX_UNROLLED_WGMMAS = 84  # bounds the code's size and the time to compile it
@@ -65,7 +66,7 @@ class Candidate(NamedTuple):
     slices: int
     workers: int
     length: int
-    pieces: View | None = None
+    statistics: StatisticsSchedule | None = None
 
 
 class HaloPlanner:
@@ -91,14 +92,16 @@ class HaloPlanner:
         if nbytes % WGMMA_K_BYTES == 0 and fewest == 1:
             yield from ((n, merge.columns) for n in (2, 4) if n <= self.num_filter_blocks and n * nbytes <= 128)
 
-    def configs(self, planner: Planner[Gpu]) -> Iterator[HaloConfig]:
+    def configs(self, planner: Planner[Gpu], by_sample: bool) -> Iterator[HaloConfig]:
+        """If tiles must go `by_sample`, the batch is the outer axis, even where that leaves nothing to slide along."""
         source, merge, interleaved = self.form.source, self.merge, self.form.interleaved
         k_steps = cdiv(merge.channels * source.itemsize, WGMMA_K_BYTES)
         for axes in itertools.permutations(range(3)):
             outer, slide, down = (self.windows[axis] for axis in axes)
             if outer.taps > 1 or outer.before or outer.size < outer.positions or slide.taps > MAX_BLOCK_N // 8:
                 continue
-            if (slide.dilation > 1 and slide.taps > 1) or (slide.positions == 1 and outer.positions > 1):
+            unwanted = axes[0] != 0 if by_sample else slide.positions == 1 and outer.positions > 1
+            if unwanted or (slide.dilation > 1 and slide.taps > 1):
                 continue
             taps, dilations = zip(*((w.taps, w.dilation) for w in (slide, down, self.windows[3])))
             heights = (1, 8) if down.positions > 2 else (1,) if down.taps > 1 or axes[0] < axes[2] else ()
@@ -159,14 +162,22 @@ class HaloPlanner:
     def with_statistics(self, c: HaloConfig, sets: int) -> Candidate | None:
         """The candidate that also takes each channel's statistics, over the batch or, with `sets`, in each sample."""
         store = statistics_plan.with_statistics(c.store)
-        if not (store and self.columns_are_channels) or self._mixes_groups or (sets > 1 and c.axes[0] != 0):
+        if store is None or not self._takes_statistics:
             return None
         registers = c.num_acc + statistics_plan.registers(store, c.columns)
         if registers + SPARE_REGISTERS > c.roles.consumer or not (found := self.candidate(replace(c, store=store))):
             return None
         tiles = math.prod(self._patches(c)) * cdiv(self.windows[c.axes[1]].positions, found.length)
-        pieces = statistics_plan.pieces(store, self.result.shape[5], sets, tiles // sets)
-        return found._replace(cost=found.cost + statistics_plan.cost(pieces), pieces=pieces)
+        teams = found.workers * c.num_consumers  # each warpgroup goes its own way
+        statistics = statistics_plan.schedule(self.result.shape[5], self.form.phases, sets, tiles // sets, 1, teams, 1)
+        return found._replace(cost=found.cost + statistics_plan.cost(statistics), statistics=statistics)
+
+    @property
+    def _takes_statistics(self) -> bool:
+        if self.columns_are_channels:
+            return not self._mixes_groups
+        repairable = not self.form.sparse or statistics_plan.survives_zero_taps(self.problem)
+        return self.problem.groups == 1 and repairable and statistics_plan.whole_rows(self.form)
 
     @property
     def _mixes_groups(self) -> bool:
@@ -221,7 +232,7 @@ class HaloPlanner:
             befores=tuple(self.windows[axis].before for axis in (*c.axes[1:], 3)),
             negative_zero=-0.0,
             output=mapping,
-            statistics=candidate.pieces and statistics_plan.workspace(candidate.pieces),
+            statistics=candidate.statistics,
         )
         blocks = candidate.slices * candidate.workers
         to_repair = to_repair or (self.problem if self._mixes_groups or form.sparse else None)
@@ -261,6 +272,6 @@ def schedules(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None = Non
             if planner.allows(way) and merge.channels * form.taps <= MAX_SUM and merge.columns <= MAX_COLUMNS:
                 plans = HaloPlanner(problem, form, merge, planner.device)
                 estimate = partial(plans.with_statistics, sets=sets) if sets else plans.candidate
-                candidates = filter(None, map(estimate, plans.configs(planner)))
+                candidates = filter(None, map(estimate, plans.configs(planner, sets > 1)))
                 for candidate in planner.shortlist(candidates, lambda c: c.cost):
                     yield planner.marked(plans.schedule(candidate, to_repair, planner), way)

@@ -10,6 +10,7 @@ from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, tem
 from ..common.integers import divisor
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, Windows
+from . import statistics_plan
 from .coords_plan import divisors, output_map, phased_output_map
 from .costs import TmaRows
 from .epilogue_kernel import StoreConfig
@@ -86,6 +87,7 @@ class Im2colPolicy(MainloopPolicy):
         self.filters, self.b_transposed = self._filters(planner)
         self.groups, _, self.n, self.c = self.filters[0].shape
         self.m = problem.batch * math.prod(window.positions for window in form.windows)
+        self.column_phases = form.phases if phase_columns else 1
         reads_next_group = self.groups > 1 and self.c * self.sources[0].itemsize % WGMMA_K_BYTES != 0
         self.promotes = self.pieces == 3
         self.flags_nans = self.pieces > 1 or reads_next_group or (phase_columns and form.sparse)
@@ -173,7 +175,15 @@ class Im2colPolicy(MainloopPolicy):
         return choose_store(result, epilogue, tiling.block_n, run, self.boxes, self.form.interleaved)
 
 
-def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+def _takes_statistics(problem: Conv, form: Correlation, phase_columns: bool) -> bool:
+    if not phase_columns:
+        return problem.groups == 1
+    repairable = not form.sparse or statistics_plan.survives_zero_taps(problem)
+    return problem.groups == 1 and repairable and statistics_plan.whole_rows(form)
+
+
+def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
+    """With `sets`, they also take each channel's statistics, over the batch or in each of that many samples."""
     apart = correlation(problem, shifts=False)
     if apart is None or any(w.trivial and w.phases > 1 for w in apart.windows):
         return
@@ -186,12 +196,9 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     )
     for form, phase_columns in forms:
         way = "abreast" if phase_columns else "apart", form.interleaved
+        if sets and not _takes_statistics(problem, form, phase_columns):
+            continue
         if planner.allows(way) and fits_im2col(form.windows) and (groups == 1 or c % 8 == 0):
-            for schedule in Im2colPolicy(problem, form, phase_columns, planner).schedules(planner):
+            policy = Im2colPolicy(problem, form, phase_columns, planner)
+            for schedule in policy.schedules_with_statistics(planner, sets) if sets else policy.schedules(planner):
                 yield planner.marked(schedule, way)
-
-
-def schedules_with_statistics(problem: Conv, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
-    form = correlation(problem, shifts=False)
-    if form and problem.groups == 1 and fits_im2col(form.windows):
-        yield from Im2colPolicy(problem, form, False, planner).schedules_with_statistics(planner, sets)

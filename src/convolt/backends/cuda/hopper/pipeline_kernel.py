@@ -296,16 +296,8 @@ def pipeline(
             if C.store.statistics:
                 part, is_last = part_of(scheduler.statistics, index)
                 if is_last:
-                    store_statistics(
-                        statistics,
-                        scheduler.statistics.workspace,
-                        (part * C.cluster_size + cluster_rank) * C.num_consumers + ctx.consumer,
-                        ptx.named(Subtile, params, tile, 0),
-                        ctx,
-                        C.block_n,
-                        C,
-                        OUTPUT_COORDS,
-                    )
+                    entry = (part * C.cluster_size + cluster_rank) * C.num_consumers + ctx.consumer
+                    store_statistics(statistics, scheduler.statistics, entry, tile.n, ctx, C.block_n, C)
                     statistics = empty_statistics(C.block_n, C)
         store_nan_flag(out, nan_probe, ctx, C.num_consumers)
         if C.store.tma:

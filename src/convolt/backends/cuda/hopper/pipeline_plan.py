@@ -116,6 +116,8 @@ class MainloopPolicy(ABC):
     pieces: int = 1
     promotes: bool = False
     flags_nans: bool = False
+    m: int  # the rows of one product of the batch; only for statistics, as is the next
+    column_phases: int = 1  # how many times the columns go through the channels
     allows: Callable[[Hashable], bool]
 
     @abstractmethod
@@ -158,7 +160,7 @@ class MainloopPolicy(ABC):
     def schedules_with_statistics(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
         """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
 
-        A batch, if there is one, must be of rows and not of groups.
+        A batch, if there is one, must be of rows or phases and not of groups.
         """
         self.allows = planner.allows
         candidates = filter(None, (self._with_statistics(tiling, sets, planner.device) for tiling in self.tilings()))
@@ -167,8 +169,8 @@ class MainloopPolicy(ABC):
     def _with_statistics(self, t: Tiling, sets: int, gpu: Gpu) -> Candidate | None:
         """Blocks keep their columns from tile to tile if they come in whole teams, one cluster for each n-block."""
         channels, team = self.result.shape[5], t.num_n_blocks * t.cluster_size
-        ragged = self.result.size // channels // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
-        if self.flags_nans or (sets > 1 and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
+        ragged = self.m // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
+        if (sets > 1 and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
             return None
         store = statistics_plan.with_statistics(self.store(t, self.result, self.epilogue))
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
@@ -178,12 +180,12 @@ class MainloopPolicy(ABC):
             return None
         m_blocks = t.num_tiles // team // sets
         teams = min(sets * m_blocks, gpu.multiprocessors * fitted[2] // team)
-        parts = min(m_blocks, teams)
-        pieces = statistics_plan.pieces(store, channels, sets, parts * t.cluster_size * t.num_consumers)
-        workspace = statistics_plan.workspace(pieces)
-        statistics = StatisticsSchedule(workspace, divisor(t.num_n_blocks), divisor(m_blocks), divisor(teams), parts)
+        warpgroups = t.cluster_size * t.num_consumers
+        statistics = statistics_plan.schedule(
+            channels, self.column_phases, sets, m_blocks, t.num_n_blocks, teams, warpgroups
+        )
         counts = self._counts(t, store, 1, fitted[0], fitted[2], gpu)
-        return Candidate(counts.time(gpu) + statistics_plan.cost(pieces), counts, t, store, 1, *fitted, statistics)
+        return Candidate(counts.time(gpu) + statistics_plan.cost(statistics), counts, t, store, 1, *fitted, statistics)
 
     def _partials(self, splits: int) -> View:
         """Room for the parts of a split sum, along a last axis."""

@@ -1,8 +1,9 @@
 """Each column's mean and spread, taken from 16-bit results while they are staged, for a normalisation that follows.
 
-A lane reads two neighbouring columns of each chunk, down the rows that its own warp staged, so threads never meet
+A lane reads two neighbouring columns of each chunk, down the rows that its own warp staged, so no thread waits
 and a chunk takes four registers. They hold the mean so far and the squares about it, and last from tile to tile.
-Each new value is taken less that mean, so a large mean cancels before anything is squared.
+Each new value is taken less that mean, so a large mean cancels before anything is squared. When a warpgroup leaves a
+set, its threads merge what they hold into one piece for each column, so a set has a few hundred whatever its size.
 """
 
 from typing import Any, NamedTuple
@@ -31,19 +32,17 @@ class Rows(NamedTuple):
     inverse_count: Any
 
 
-class StatisticsWorkspace(NamedTuple):
-    """A kernel argument: the pieces of the normalisation's statistics, `pitch` to a channel."""
+class StatisticsSchedule(NamedTuple):
+    """A kernel argument. There are `pitch` `pieces` for each channel, and columns count (`phases`, `channels`).
+
+    Tiles count (set, m-block, n-block). A team has a member for each n-block, which keeps its columns, and takes every
+    `teams`th m-block; `parts` of the teams meet any one set.
+    """
 
     pieces: Any
-    channels: int
     pitch: int
-
-
-class StatisticsSchedule(NamedTuple):
-    """A kernel argument. Tiles count (set, m-block, n-block). A team has a cluster for each n-block, which keeps its
-    columns, and takes every `teams`th m-block; `parts` of the teams meet any one set."""
-
-    workspace: StatisticsWorkspace
+    phases: int
+    channels: Any
     num_n_blocks: Any
     m_blocks_per_set: Any
     teams: Any
@@ -99,27 +98,57 @@ def accumulate_chunk(
 
 
 @gluon.jit
+def _exchange(values: tl.tuple, ctx: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """The four floats of each of the warpgroup's threads that has the same columns as this one."""
+    LANES: tl.constexpr = C.store.chunk_n // 2
+    ptx.sync(1 + ctx.consumer, 128)  # for all four warps to finish with the staging buffer
+    ptx.store_shared(ctx.staging + 16 * (32 * ctx.warp + ctx.lane), values, True)
+    ptx.sync(1 + ctx.consumer, 128)  # for their values
+    everyone = ()
+    for first in tl.static_range(0, 128, LANES):
+        everyone = everyone + (
+            ptx.widened(ptx.load_shared(ctx.staging + 16 * (first + ctx.lane % LANES), 16), tl.float32),
+        )
+    return everyone
+
+
+@gluon.jit
+def _merged(counts: tl.tuple, chunks: tl.tuple, COLUMN: tl.constexpr) -> tl.tuple:
+    """One column's piece from those of several threads, by Chan's update."""
+    count, mean, squares = counts[0][0], chunks[0][2 * COLUMN], chunks[0][2 * COLUMN + 1]
+    for i in tl.static_range(1, len(counts)):
+        difference = chunks[i][2 * COLUMN] - mean
+        step = difference * (counts[i][0] / tl.maximum(count + counts[i][0], 1.0))
+        squares += chunks[i][2 * COLUMN + 1] + step * (difference * count)
+        mean = tl.where(count == 0, chunks[i][2 * COLUMN], mean + step)
+        count += counts[i][0]
+    return count, mean, squares, count
+
+
+@gluon.jit
 def store_statistics(
     statistics: Statistics,
-    workspace: StatisticsWorkspace,
+    schedule: StatisticsSchedule,
     entry: tl.tensor,
-    sub: tl.tuple,
+    n: tl.tensor,
     ctx: tl.tuple,
     BLOCK_N: tl.constexpr,
     C: tl.constexpr,
-    OUTPUT_COORDS: tl.constexpr,
 ) -> None:
-    """Store a warpgroup's statistics as its `entry`: a piece for each warp and each turn at the rows."""
-    LANES: tl.constexpr = C.store.chunk_n // 2
-    piece = (4 * entry + ctx.warp) * (32 // LANES) + ctx.lane // LANES
-    own, count = 2 * (ctx.lane % LANES), statistics.count.to(tl.float32)
+    """Store a warpgroup's statistics of the columns from `n` on, as its `entry` among all the sets' pieces."""
+    if C.store.tma:
+        ptx.stores_wait(0)  # for TMA to read the staging buffer, through which the threads now meet
+    counts = _exchange(ptx.filled(4, statistics.count.to(tl.float32)), ctx, C)
+    own = 2 * (32 * ctx.warp + ctx.lane)
     for i in tl.static_range(len(statistics.chunks)):
+        chunks = _exchange(statistics.chunks[i], ctx, C)
         column = i * C.store.chunk_n + own
-        index, _ = OUTPUT_COORDS(sub.params, sub.tile, sub.row, column & ~7, column & 7, C)
+        phase, channel = divide(n + column, schedule.channels)
+        wanted = (own < C.store.chunk_n) & (column < BLOCK_N) & (phase < schedule.phases)
         for j in tl.static_range(2):
-            numbers = count, statistics.chunks[i][2 * j], statistics.chunks[i][2 * j + 1], count
-            wanted = (column < BLOCK_N) & (index[5] < workspace.channels)
-            ptx.store(workspace.pieces + 4 * ((index[5] + j) * workspace.pitch + piece), numbers, wanted)
+            piece = (channel + j) * schedule.pitch + entry * schedule.phases + phase
+            ptx.store(schedule.pieces + 4 * piece, _merged(counts, chunks, j), wanted)
+    ptx.sync(1 + ctx.consumer, 128)  # for the last reads, before a warp stages its next rows
 
 
 @gluon.jit

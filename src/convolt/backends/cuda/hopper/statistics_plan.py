@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from ....planning import Schedule
-from ....problem import View, cdiv, temporary
+from ....planning.correlation import Correlation
+from ....problem import Conv, View, cdiv, temporary
+from ..common.integers import divisor
 from ..jit.launch import Written
 from .costs import PIECES_MEGABYTE, STORE_CLOCKS
 from .epilogue_kernel import StoreConfig
-from .statistics_kernel import StatisticsWorkspace
+from .statistics_kernel import StatisticsSchedule
 
 NAME = "statistics"
 
@@ -24,21 +26,41 @@ def registers(store: StoreConfig, block_n: int) -> int:
     return 4 + 4 * cdiv(block_n, store.chunk_n) if store.statistics else 0
 
 
-def pieces(store: StoreConfig, channels: int, sets: int, entries: int) -> View:
-    """Room for this many `entries` of warpgroups in each set. A warpgroup's 128 threads hold two columns each."""
-    return temporary(NAME, (channels, sets, entries * 256 // store.chunk_n, 4), "float32")
+def whole_rows(form: Correlation) -> bool:
+    """Whether a row that holds the phases side by side has all of them or none, so that its columns share a count."""
+    return all(w.shift == 0 and size % w.phases == 0 for w, size in zip(form.windows, form.result.shape[2:5]))
 
 
-def cost(pieces: View) -> float:
+def survives_zero_taps(problem: Conv) -> bool:
+    """Whether statistics may be taken before the NaN repair, in a kernel that adds taps of zero to this problem.
+
+    Such a tap makes a NaN only of an infinity or a NaN in the source. If every element of the source reaches all the
+    channels of its sample through real taps too, and nothing bounds the sums, those statistics are lost either way.
+    """
+    if problem.role == "forward":
+        reached = all(a.before >= 0 and a.after >= 0 and a.taps >= a.stride for a in problem.axes)
+    else:
+        reached = all(max(a.before, a.after) < a.taps for a in problem.axes)
+    return reached and problem.groups == max(problem.dilation) == 1 and problem.epilogue.activation is None
+
+
+def schedule(
+    channels: int, phases: int, sets: int, m_blocks: int, n_blocks: int, teams: int, warpgroups: int
+) -> StatisticsSchedule:
+    """Each set has `m_blocks`, at which `teams` take turns; `warpgroups` of a team share each column."""
+    parts = min(m_blocks, teams)
+    pieces = temporary(NAME, (channels, sets, parts * warpgroups * phases, 4), "float32")
+    sizes = map(divisor, (channels, n_blocks, m_blocks, teams))
+    return StatisticsSchedule(Written(pieces), sets * pieces.shape[2], phases, *sizes, parts)
+
+
+def cost(statistics: StatisticsSchedule) -> float:
+    pieces = statistics.pieces.view
     return PIECES_MEGABYTE * pieces.nbytes / 1e6 if pieces.size < 2**31 else float("inf")
 
 
-def workspace(pieces: View) -> StatisticsWorkspace:
-    return StatisticsWorkspace(Written(pieces), pieces.shape[0], pieces.shape[1] * pieces.shape[2])
-
-
-def pieces_of(schedule: Schedule) -> View:
-    """What the one kernel of a schedule that takes statistics leaves for the normalisation."""
+def statistics_of(schedule: Schedule) -> View:
+    """The pieces that a schedule for a `WithStatistics` leaves in its workspace, for a later step to merge."""
     steps: Any = schedule.steps
     written = (value for step in steps for value in step.flat.passed if isinstance(value, Written))
     return next(value.view for value in written if value.view.buffer.name == NAME)

@@ -1,0 +1,168 @@
+"""Statistics from the Hopper kernels' epilogue, against those of the stored values in float64."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import SITES, random
+from support.hopper import MULTIPROCESSORS, mechanisms
+
+from convolt import ArgumentError, reference
+from convolt.arrays import numpy as host
+from convolt.backends.cuda.hopper import statistics_of
+from convolt.problem import ConvCall, Spec, WithStatistics
+from convolt.runtime import Program
+from convolt.settings import Options
+from convolt.verification import guarded
+
+SITE = SITES["hopper"]
+HALVE = {"stride": 2, "padding": 1}
+DOUBLE = {"transposed": True, "stride": 2}
+
+
+class StatisticsCall(NamedTuple):
+    conv: ConvCall
+    pooled: bool
+    name: str = "conv"
+
+    def resolve(self, specs, precision, out):
+        resolved = self.conv.resolve(specs, precision, out)
+        return resolved._replace(problem=WithStatistics(resolved.problem, self.pooled))
+
+
+def call_of(rank, pooled, transposed=False, **arguments):
+    return StatisticsCall(ConvCall.parse("conv", rank, transposed, **arguments)._replace(channels_last=True), pooled)
+
+
+def run(wanted, arrays, pooled, sliced=False, **arguments):
+    """The result, which is checked here, and the pieces."""
+    call = call_of(arrays[0].ndim - 2, pooled, **arguments)
+    specs = [a if a is None else host.spec(a) for a in arrays]
+    (out,) = call.conv.resolve(specs).results
+    if sliced:  # some channels of a concatenation
+        out = Spec(out.shape, out.dtype, [s if s == 1 else 2 * s for s in out.strides])
+    program = SITE.program(call, specs, Options(), out)
+    program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
+    program.adopt(next(s for s in program.candidates(exhaustive=True) if wanted.items() <= mechanisms(s).items()))
+    view, pieces = statistics_of(program.schedule), []
+
+    def execute(program, blocks, starts):
+        SITE.execute(program, blocks, starts)
+        start = starts[-1] + program.schedule.layout.offsets[view.buffer]
+        pieces.append(np.ndarray(view.shape, "float32", blocks[-1], start).astype("float64"))
+
+    (y,) = guarded.run(program, arrays, execute)
+    guarded.compare(
+        [y], reference.evaluate(call.conv, arrays), reference.tolerances(call.conv, arrays, out.dtype, "full")
+    )
+    return y, pieces[0]
+
+
+def merged(pieces):
+    """Each channel's and set's count, mean and standard deviation."""
+    counts, means, squares, _ = np.moveaxis(pieces, 3, 0)
+    count = counts.sum(2)
+    mean = (counts * means).sum(2) / count
+    return count, mean, np.sqrt((squares + counts * (means - mean[..., None]) ** 2).sum(2) / count)
+
+
+def check(y, pieces, pooled):
+    values = y.astype("float64").swapaxes(0, 1).reshape(y.shape[1], 1 if pooled else len(y), -1)
+    count, mean, deviation = merged(pieces)
+    assert (count == values.shape[2]).all()
+    assert (abs(mean - values.mean(2)) <= 2e-7 * abs(mean) + 1e-6 * values.std(2)).all()
+    np.testing.assert_allclose(deviation, values.std(2), rtol=2e-5)
+
+
+def layer(x, w, dtype="bfloat16"):
+    return [random(x, dtype, "last"), random(w, dtype, "last"), None, None, None]
+
+
+CASES = {
+    "ragged patches": (
+        {"kernel": "halo", "height": 8, "m_tiles": 2},
+        *((2, 16, 3, 9, 11), (24, 16, 3, 3, 3), False, {"padding": 1}),
+    ),
+    "narrow chunks": ({"kernel": "halo", "height": 1, "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), True, {}),
+    "one axis": ({"kernel": "halo"}, (3, 16, 700), (32, 16, 3), False, {"sliced": True}),
+    "blocks keep their columns": (
+        {"kernel": "gemm", "columns": 80, "rows": 64},
+        (3, 16, 13, 8),
+        (152, 16, 1, 1),
+        True,
+        {},
+    ),
+    "samples of a product": (
+        {"kernel": "gemm", "store": "tma"},
+        (3, 16, 16, 8),
+        (64, 16, 1, 1),
+        False,
+        {"sliced": True},
+    ),
+    "clusters cross samples": (
+        {"kernel": "im2col", "cluster": 2, "rows": 128},
+        (2, 16, 24, 32),
+        (96, 16, 1, 1),
+        False,
+        {},
+    ),
+    "stem": ({"kernel": "halo", "repaired": True}, (2, 3, 14, 15), (16, 3, 3, 3), False, HALVE),
+    "flipped": ({"kernel": "im2col"}, (2, 16, 7, 9), (16, 24, 3, 2), True, {"transposed": True}),
+    "phases apart": ({"phases": "apart"}, (2, 16, 5, 9), (16, 24, 3, 4), True, DOUBLE | {"padding": 1}),
+    "phases as columns": ({"kernel": "im2col", "phases": "side by side"}, (2, 16, 8, 8), (16, 24, 2, 2), False, DOUBLE),
+    "phases that lack taps": (
+        {"kernel": "halo", "phases": "side by side", "repaired": True},
+        *((2, 16, 5, 9), (16, 8, 3, 3), False, DOUBLE | {"padding": 1, "output_padding": 1}),
+    ),
+}
+
+
+@pytest.mark.parametrize(("wanted", "x", "w", "pooled", "arguments"), CASES.values(), ids=CASES)
+def test_statistics_are_those_of_the_stored_values(wanted, x, w, pooled, arguments):
+    check(*run(wanted, layer(x, w), pooled, **arguments), pooled)
+
+
+def test_they_follow_bias_and_residual_and_stay_accurate_when_the_mean_is_large():
+    x, w, *_ = layer((2, 32, 9, 20), (32, 16, 3, 3), "float16")
+    bias, residual = np.full(32, 2000, "float16"), random((2, 32, 7, 18), "float16", "last")
+    check(*run({"kernel": "halo"}, [x, w / np.float16(8), None, bias, residual], False, groups=2), False)
+
+
+def test_an_infinity_in_a_stem_spoils_only_its_own_sample():
+    wanted, x, w, pooled, arguments = CASES["stem"]
+    arrays = layer(x, w)
+    arrays[0][1, 2, 13, 14] = np.inf
+    y, pieces = run(wanted, arrays, pooled, **arguments)
+    check(y[:1], pieces[:, :1], pooled)
+    assert not np.isfinite(y[1].astype("float32")).all((1, 2)).any()
+
+
+def planned(x, w, pooled, dtype="bfloat16", **arguments):
+    specs = [Spec(x, dtype, channels_last=True), Spec(w, dtype, channels_last=True), None, None, None]
+    return Program(call_of(len(x) - 2, pooled, **arguments), specs, Options(), "sm_90").schedule
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "pooled", "arguments"),
+    [
+        ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), False, {"padding": 1}),
+        ((256, 3, 224, 224), (64, 3, 7, 7), True, {"stride": 2, "padding": 3}),
+        ((256, 64, 56, 56), (256, 64, 1, 1), True, {}),
+        ((1, 512, 256, 256), (512, 512, 4, 4), False, DOUBLE | {"padding": 1}),
+    ],
+)
+def test_a_set_has_a_piece_for_each_warpgroup_at_most(x, w, pooled, arguments):
+    assert statistics_of(planned(x, w, pooled, **arguments)).shape[2] <= 3 * 132
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "arguments"),
+    [
+        ((64, 64, 56, 56), (256, 64, 1, 1), {"dtype": "float32"}),
+        ((2, 64, 56, 56), (64, 64, 3, 3), {"padding": 1, "padding_mode": "reflect"}),
+        ((2, 64, 56, 56), (64, 64, 1, 1), DOUBLE),  # the last row of the result lacks a phase
+    ],
+)
+def test_what_no_epilogue_can_count_is_refused(x, w, arguments):
+    with pytest.raises(ArgumentError, match="no algorithm serves"):
+        planned(x, w, True, **arguments)
