@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...planning import Planner, Schedule
+from ...planning.rewrites import depth_to_space
 from ...planning.rewrites.explicit import COL2IM
 from ...problem import Conv
 from .device import Gpu
@@ -15,7 +16,7 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """
     columns = problem.pixels * problem.taps * problem.x.itemsize
     cheap = (problem.bytes + 2 * columns) / planner.device.bandwidth < planner.ceiling
-    if problem.x.itemsize > 2 and problem.x.shape[1] == 1 < problem.k and cheap:
+    if problem.x.itemsize > 2 and problem.x.shape[1] == 1 < problem.k and cheap and not depth_to_space.suits(problem):
         yield from COL2IM.propose(problem, planner)
 
 

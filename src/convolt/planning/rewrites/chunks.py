@@ -13,7 +13,7 @@ def propose(problem: Whole, planner: Planner) -> Iterator[Schedule]:
     """One sample of each size of chunk is planned, and then all the chunks of the size that promises most."""
     if planner.limit == 0 or getattr(problem, "padding_mode", "zeros") != "zeros":
         return
-    planner, estimates, worthwhile = planner.without(CHUNKS.name), {}, WORTH_CUTTING * planner.ceiling
+    planner, estimates, worthwhile = planner.without(CHUNKS.name, "many_phases"), {}, WORTH_CUTTING * planner.ceiling
     for shape in halvings(problem):
         number = count(problem, shape)
         if number > MOST_STEPS:

@@ -1,11 +1,20 @@
 """The data gradient, and so transposed convolution, as one dense convolution for each stride phase."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from functools import partial
 
 from ...problem import Conv, Gather, View
-from ...problem.phases import Phase, phases
+from ...problem.phases import Phase, phases, spacings
 from ..planner import Algorithm, Planner, Schedule, chain
+
+MOST_PHASES = 16  # past these, `depth_to_space` takes all of them in one step
+
+
+def phase_count(problem: Conv) -> int:
+    """Of a data gradient: the most phases that its taps can reach."""
+    return math.prod(min(spacings(axis)[0], axis.taps) for axis in problem.axes)
 
 
 def as_forward(problem: Conv, picks: tuple[Phase, ...]) -> Conv:
@@ -24,23 +33,27 @@ def as_forward(problem: Conv, picks: tuple[Phase, ...]) -> Conv:
     return forward._replace(epilogue=problem.epilogue.map(cut), precision=problem.precision)
 
 
-def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
-    if problem.role != "dgrad" or problem.padding_mode != "zeros":
+def propose(problem: Conv, planner: Planner, many: bool = False) -> Iterator[Schedule]:
+    if problem.role != "dgrad" or problem.padding_mode != "zeros" or (phase_count(problem) > MOST_PHASES) != many:
         return
-    parts = [as_forward(problem, picks) for picks in itertools.product(*map(phases, problem.axes))]
+    each = [phases(axis) for axis in problem.axes]
+    count, parts = math.prod(map(len, each)), (as_forward(problem, picks) for picks in itertools.product(*each))
+    covered = math.prod(sum(phase.positions for phase in axis) for axis in each) == math.prod(problem.x.shape[2:])
     planner = planner.without("relayout")  # a copy made once serves all the phases
-    if len(parts) == 1 and parts[0].y.size == problem.x.size:
-        for inner in planner.variants(parts[0]):
+    if count == 1 and covered:
+        for inner in planner.variants(next(parts)):
             yield chain(inner, main=inner, why="a forward pass with the filter flipped")
         return
-    solved: list[Schedule] = []
+    solved, cheapest = list[Schedule](), math.inf
     for part in parts:
         solved.append(planner.best(part))
-        if min(schedule.cost for schedule in solved) * len(parts) > 2 * planner.ceiling:
+        if (cheapest := min(cheapest, solved[-1].cost)) * count > 2 * planner.ceiling:
             return
-    if sum(part.y.size for part in parts) < problem.x.size:  # no tap reaches the other positions
+    if not covered:  # no tap reaches the other positions
         solved.insert(0, planner.unforced.best(Gather(None, problem.x, epilogue=problem.epilogue)))
-    yield chain(*solved, main=solved[-1], why=f"one dense convolution for each of {len(parts)} stride phases")
+    yield chain(*solved, main=solved[-1], why=f"one dense convolution for each of {count} stride phases")
 
 
 PHASES = Algorithm("phases", Conv, propose, wraps=True)
+# The last resort, where the workspace has no room for columns.
+MANY_PHASES = Algorithm("many_phases", Conv, partial(propose, many=True), wraps=True, when="over_workspace")
