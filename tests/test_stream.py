@@ -19,6 +19,7 @@ from convolt.problem import Conv
 from convolt.problem.arguments import PADDING_MODES
 from convolt.problem.stream_call import StreamCall
 from convolt.settings import Options
+from convolt.verification import guarded
 
 
 def pieces(stream, x, lengths, axis=2):
@@ -155,9 +156,7 @@ def test_a_step_runs_on_every_back_end(site, function, held, length):
     call = StreamCall(stream._whole(slide, x.shape)[0], 1, stream._track, slide)
     arrays = np.ascontiguousarray(x[..., held:]), w, history
     program = site.program(call, [*map(host.spec, arrays), None, None], Options())
-    y, workspace = np.full((2, 4, length), np.nan, "float32"), np.zeros(program.workspace_bytes + 16, np.uint8)
-    blocks = [array.reshape(-1).view(np.uint8) for array in (*arrays, y, workspace)]
-    site.execute(program, blocks, [0] * len(blocks))
+    y, history = guarded.run(program, arrays, updated=["history"])
     np.testing.assert_allclose(y, function(x, w, padding="causal")[..., held:], atol=1e-5)
     np.testing.assert_array_equal(history[..., :held], x[..., -held:])
 

@@ -38,7 +38,7 @@ def _blaming(program):
 def run(site, program, arrays):
     """The program's results. Nothing but they and the stated workspace may change."""
     with _blaming(program):
-        return guarded.run(program, arrays, site.execute)
+        return guarded.run(program, arrays, program.runner)
 
 
 def describe(program):

@@ -65,13 +65,10 @@ def product(monkeypatch):
 
 
 def test_a_kernel_that_fails_is_replaced(product, monkeypatch):
-    def run(program, blocks, starts):
-        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
-
     faulty = miscompile(product)
     arrays, expected, tolerances = guarded.oracle(tasks.Task(product.call, product.specs))
     with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
-        guarded.compare(guarded.run(product, arrays, run), expected, tolerances)
+        guarded.compare(guarded.run(product, arrays, product.runner), expected, tolerances)
 
     monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
     monkeypatch.setattr(spot_check, "verify", None)

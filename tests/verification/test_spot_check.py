@@ -15,7 +15,7 @@ from convolt.plans import request
 from convolt.problem.arguments import PADDING_MODES
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import guarded, patterned, spot_check
+from convolt.verification import buffers, guarded, spot_check
 
 LAYER = Layer("", "", (3, 6, 60, 50), (4, 3, 3, 2), (2, 1), (1, 0), (1, 2), (0, 0), 2, False)
 
@@ -84,7 +84,7 @@ def test_expanded_and_overlapping_gradients_pass():
 )
 def test_each_kind_of_fault_is_caught(slot, change, start, message, piece, monkeypatch):
     """The input and its gradient span four pieces, or lie in one."""
-    monkeypatch.setattr(patterned, "PIECE", piece * patterned.PERIOD)
+    monkeypatch.setattr(buffers, "PIECE", piece * buffers.PERIOD)
     case = Case(LAYER._replace(input=(12, 6, 60, 50)), "float32", "wgrad")
     program = Program(case.call._replace(wanted=("input", "weight", "bias")), case.specs(), Options())
     spot_check.verify(program)

@@ -1,5 +1,6 @@
 """The checkers must pass what is right and, above all, catch what is wrong."""
 
+import ctypes
 import os
 import time
 
@@ -48,7 +49,7 @@ def test_single_elements_equal_the_reference():
 @pytest.mark.parametrize("direction", ["fwd", "dgrad", "wgrad"])
 @pytest.mark.parametrize("layer", [GROUPED, TRANSPOSED], ids=["grouped", "transposed"])
 def test_sampling_finds_one_wrong_element(layer, direction, monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_SAMPLES", 8)
+    monkeypatch.setattr(elements, "MOST_SAMPLES", 8)
     case, rng = Case(layer, "float32", direction), np.random.default_rng(0)
     arrays = [spec and rng.standard_normal(spec.shape, np.float32) for spec in case.specs()]
     operands = [None if array is None else torch.from_numpy(array).to(PLACE) for array in arrays]
@@ -64,8 +65,8 @@ def test_sampling_finds_one_wrong_element(layer, direction, monkeypatch):
 def test_a_write_past_the_result_is_caught():
     task = task_of(convolt.gemm, Spec((3, 4)), Spec((4, 5)))
 
-    def overrun(program, blocks, starts):
-        blocks[2][starts[2] + 3 * 5 * 4] = 0
+    def overrun(addresses, stream):
+        ctypes.memset(addresses[2] + 3 * 5 * 4, 0, 1)
 
     with pytest.raises(guarded.WrongResult, match="beside output"):
         guarded.run(Program(task.call, task.specs, Options()), guarded.oracle(task).arrays, overrun)
@@ -99,3 +100,10 @@ def test_a_crash_or_a_hang_costs_one_call():
         assert worker.call(abs, -3) == 3
     finally:
         worker.close()
+
+
+def test_a_write_into_a_gap_of_the_result_is_caught():
+    task = task_of(convolt.gemm, Spec((3, 4)), Spec((4, 5)))
+    program = Program(task.call, task.specs, Options(), out=Spec((3, 5), strides=(6, 1)))
+    with pytest.raises(guarded.WrongResult, match="between the elements of output"):
+        guarded.run(program, guarded.oracle(task).arrays, lambda addresses, _: ctypes.memset(addresses[2] + 20, 0, 1))

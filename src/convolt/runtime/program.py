@@ -14,7 +14,7 @@ from ..errors import ArgumentError, ArgumentTypeError, DeviceError, Error
 from ..planning import NoFit, Planner, Schedule, Step, lay_out, lengths
 from ..planning.planner import Route
 from ..planning.recordings import Recordings
-from ..problem import Buffer, Call, ConvCall, Operands, Spec
+from ..problem import Buffer, Call, ConvCall, Operands, Spec, View
 from ..settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
@@ -67,6 +67,12 @@ class Program:
         self.device = self.backend.device(place, target, options.threads)
         self.staged = place == "cpu" and target is None and self.device.target != "cpu"
         self.adopt(self.candidates(guide=self.guide(out))[0])
+
+    @property
+    def views(self) -> list[View]:
+        """The operands that are given and then the results, each whole."""
+        specs = filter(None, (*self.specs, *self.results))
+        return [View(buffer, spec.dtype, spec.shape, spec.strides) for buffer, spec in zip(self.buffers, specs)]
 
     def guide(self, out: Spec | None = None) -> Route | None:
         """On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""

@@ -1,4 +1,7 @@
-"""Single elements of a problem's result in float64, by gathering their terms. `xp` is NumPy or torch."""
+"""The sampled checker: single elements of a problem's result in float64, by gathering their terms.
+
+`xp` is NumPy or torch. The index arithmetic is its own, so that it shares no mistake with the kernels' iteration space.
+"""
 
 import itertools
 import math
@@ -15,6 +18,7 @@ Part = Conv | Gemm | Gather
 Fetch = Callable[[View, Array], Array]
 """The float64 values of a view's array at these offsets from its first element."""
 
+MOST_SAMPLES = 4096
 CHUNK = 2**23  # products gathered at a time
 TYPICAL_SHARE = 2.0**-7  # of the root of the sum of the squared products
 LONG = 1024  # terms; in so many, the operands' own roundings average out
@@ -33,6 +37,11 @@ def picks(shape: Sequence[int], count: int) -> np.ndarray:
         flat = flat * size + np.where(rng.random(count) < on_border, ends, anywhere)
     flat[:2] = 0, math.prod(shape) - 1
     return flat
+
+
+def affordable(shape: Sequence[int], terms: int, products: int, fewest: int) -> np.ndarray:
+    """As many `picks` of `terms` terms each as take about so many `products`."""
+    return picks(shape, min(max(products // max(terms, 1), fewest), MOST_SAMPLES))
 
 
 def summed(part: Part) -> tuple[int, ...]:
@@ -158,15 +167,17 @@ def drift(part: Part, got: np.ndarray, expected: np.ndarray, precision: str) -> 
 
 
 def fault(
+    xp: Any,
+    fetch: Fetch,
     part: Part,
     flat: Array,
     got: np.ndarray,
-    expected: np.ndarray,
-    tolerance: np.ndarray,
     precision: str,
     shape: Sequence[int],
+    terms: Array = None,
 ) -> str:
     """What is wrong with these sampled elements of a problem's result; nothing if they are right."""
+    expected, tolerance = exact(xp, fetch, part, flat, precision, terms)
     misfit = reference.misfit(got, expected, tolerance + reference.tiniest(got.dtype))
     if misfit[worst := misfit.argmax()] <= 1:
         _, once = np.unique(flat.tolist(), return_index=True)  # corners are picked many times

@@ -23,8 +23,8 @@ from ..problem import Call, GemmCall
 from ..runtime import Program, compile_programs
 from ..settings import cache_folder
 from . import coverage, normalisation, spot_check
+from .buffers import GuardedBuffer
 from .coverage import Setting
-from .patterned import Patterned
 from .tasks import Task
 
 MOST_TRIES = 8
@@ -68,7 +68,7 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
         return in_a_line(error)
     checker, sound = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check, False
     try:
-        Patterned.scratch(program, 0).inspect(written=False)
+        GuardedBuffer.workspace(program, 0).inspect(written=False)
         sound = True
         checker.verify(_stand_in(program, schedule))
     except (MemoryError, Error) as error:

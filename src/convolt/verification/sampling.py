@@ -1,4 +1,4 @@
-"""Checks PyTorch results too large for the reference: chosen elements, in float64, on the tensors' own device."""
+"""The sampled check of a PyTorch result that is there already, on the tensors' own device."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ..arrays import torch as tensors
 from ..problem import Call, View
 from . import elements
 
-MOST_SAMPLES, FEWEST_SAMPLES = 4096, 24
+FEWEST_SAMPLES = 24
 PRODUCTS = {"cuda": 2**27, "cpu": 2**20}  # how many a check may gather, if that leaves enough samples
 
 
@@ -41,11 +41,10 @@ def fault(
     def fetch(view: View, offsets: Tensor) -> Tensor:
         return held[view.buffer].as_strided((view.offset + view.reach[1] + 1,), (1,))[offsets].double()
 
-    count = min(max(PRODUCTS[got.device.type] // math.prod(elements.summed(part)), FEWEST_SAMPLES), MOST_SAMPLES)
-    flat = torch.from_numpy(elements.picks(got.shape, count)).to(got.device)
+    picked = elements.affordable(got.shape, math.prod(elements.summed(part)), PRODUCTS[got.device.type], FEWEST_SAMPLES)
+    flat = torch.from_numpy(picked).to(got.device)
     if other is not None:
-        disputed = _disputed(got, other, count // 2)
+        disputed = _disputed(got, other, len(flat) // 2)
         flat[-len(disputed) :] = disputed
     values = elements.read(torch, fetch, part.result, elements.unravel(flat, part.result.shape)).to(got.dtype)
-    expected, tolerance = elements.exact(torch, fetch, part, flat, precision)
-    return elements.fault(part, flat, tensors.to_numpy(values), expected, tolerance, precision, got.shape)
+    return elements.fault(torch, fetch, part, flat, tensors.to_numpy(values), precision, got.shape)

@@ -11,10 +11,9 @@ from ..problem.sliding import resized
 from ..problem.stream_call import StreamCall
 from ..runtime import Program
 from . import elements
-from .guarded import WrongResult
-from .patterned import Patterned
+from .buffers import Patterned, WrongResult
 
-PRODUCTS, FEWEST_SAMPLES, MOST_SAMPLES = 2**22, 2, 4096
+PRODUCTS, FEWEST_SAMPLES = 2**22, 2
 LIVE_POSITIONS = 2048
 JOINED = Buffer("joined")  # a stream's history followed by its chunk, which is nowhere in memory
 
@@ -52,7 +51,10 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
         view.buffer: Patterned(program, view, seed if seed < operands else None, live.get(view.buffer))
         for seed, view in enumerate(wholes)
     }
-    workspace, named = Patterned.scratch(program, program.workspace_bytes), {view.buffer.name: view for view in wholes}
+    workspace, named = (
+        Patterned.workspace(program, program.workspace_bytes),
+        {view.buffer.name: view for view in wholes},
+    )
     addresses = [array.address for array in (*arrays.values(), workspace)]
     program.load(program.schedule.steps)(addresses, workspace.block.stream)
 
@@ -67,21 +69,18 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
         return elements.read(np, fetch, history, at) + elements.read(np, fetch, named["input"], later)
 
     length, result = math.prod(elements.summed(part)) if terms is None else len(terms), part.result
-    flat = elements.picks(result.shape, min(max(PRODUCTS // max(length, 1), FEWEST_SAMPLES), MOST_SAMPLES))
+    flat = elements.affordable(result.shape, length, PRODUCTS, FEWEST_SAMPLES)
     got = arrays[result.buffer].samples(elements.offsets(result, elements.unravel(flat, result.shape)))
     for buffer in arrays.keys() - {result.buffer}:
         arrays[buffer].inspect(buffer in written)
     workspace.inspect(written=True)
-    precision = program.options.precision or "full"
-    expected, tolerance = elements.exact(np, fetch, part, flat, precision, terms)
-    if fault := elements.fault(part, flat, got, expected, tolerance, precision, result.shape):
+    if fault := elements.fault(np, fetch, part, flat, got, program.options.precision or "full", result.shape, terms):
         raise WrongResult(fault)
 
 
 def verify(program: Program) -> None:
     """Raises `WrongResult` unless the samples of each result of the program's schedule are right."""
-    specs = filter(None, (*program.specs, *program.results))
-    wholes = [View(buffer, spec.dtype, spec.shape, spec.strides) for buffer, spec in zip(program.buffers, specs)]
+    wholes = program.views
     parts: list[Any] = list(program.problem.parts) if isinstance(program.problem, Together) else [program.problem]
     if isinstance(program.call, StreamCall):
         parts = _streamed(program.call, {v.buffer.name: v for v in wholes}, program.options.precision or "full")
