@@ -43,6 +43,6 @@ runtime.Program.checker = verification.vet
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "jax", "webgpu"):
+    if name in ("torch", "jax", "webgpu", "signal"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'convolt' has no attribute {name!r}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...planning.rewrites import REWRITES
 from .depthwise import DEPTHWISE
+from .fir import FIR
 from .gather import GATHER
 from .gemm import GEMM
 from .host import Host, cores, native
@@ -18,7 +19,7 @@ from .winograd import WINOGRAD
 
 __all__ = ["ALGORITHMS", "device", "load", "seconds", "source"]
 
-ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD, THIN)
+ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD, THIN, FIR)
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Host:

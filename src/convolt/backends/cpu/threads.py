@@ -58,7 +58,7 @@ def _openmp(pid: int) -> Any:
 
 
 @cache
-def _pool(pid: int) -> ThreadPoolExecutor:
+def pool(pid: int) -> ThreadPoolExecutor:
     """One for each process, so that a forked child starts its own."""
     return ThreadPoolExecutor(os.cpu_count(), "convolt")
 
@@ -72,15 +72,15 @@ def together(worker: Any, frame: int, count: int, microseconds: float) -> None:
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start, as at exit: this one takes every task
             for _ in range(min(count, int(microseconds / _POOL_WORTH)) - 1):
-                helpers.append(_pool(os.getpid()).submit(worker, frame))
+                helpers.append(pool(os.getpid()).submit(worker, frame))
         worker(frame)
-        _wait(helpers)
+        wait(helpers)
     except BaseException:  # even on Ctrl-C, the caller's memory must outlive the helpers' work
-        _wait(helpers)
+        wait(helpers)
         raise
 
 
-def _wait(helpers: list[Future[None]]) -> None:
+def wait(helpers: list[Future[None]]) -> None:
     for helper in helpers:
         if not helper.cancel():
             helper.result()

@@ -1,0 +1,115 @@
+"""`convolt.signal.convolve` beside the fastest method of `scipy.signal`, or of `cupyx.scipy.signal` on a GPU."""
+
+import importlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import signal
+from ..problem.views import Shape
+
+DTYPES = ("float32", "float64")
+SECONDS = 0.03  # for which a contestant is called again and again
+HOPELESS = 2  # a peer's method that is this many times slower than another is not timed again
+# Products a microsecond that the peer's direct method is far from reaching. It is skipped only where, even at this
+# rate, it would lose to the peer's FFT; it would run for minutes there.
+BEYOND_DIRECT = {
+    ("cpu", 1): 1e5,
+    ("cpu", 2): 1e3,
+    ("cpu", 3): 1e3,
+    ("cuda", 1): 2e7,
+    ("cuda", 2): 2e7,
+    ("cuda", 3): 2e7,
+}
+
+_FILTERS = {
+    (1_000,): (3, 31, 255),
+    (100_000,): (3, 31, 255, 2_047, 48_001, 100_000),
+    (2_000_000,): (3, 31, 255, 2_047, 48_001, 100_000),
+    (128, 128): (3, 7, 31),
+    (1080, 1920): (3, 7, 15, 31, 127),
+    (32, 32, 32): (3, 7),
+    (40, 80, 80): ((31, 63, 63),),
+    (64, 160, 160): (3, 7, 15, (31, 63, 63)),
+}
+_LARGER_FILTERS = {  # a GPU is hardly busy with those above
+    (20_000_000,): (3, 31, 255, 2_047, 100_000),
+    (4096, 4096): (3, 7, 31),
+    (128, 400, 400): (3, 7, (31, 63, 63)),
+}
+
+
+class Case(NamedTuple):
+    input: Shape
+    taps: Shape
+    dtype: str
+
+    @property
+    def mode(self) -> str:
+        return "full" if len(self.input) == 1 else "same"
+
+
+class Row(NamedTuple):
+    input: str
+    filter: str
+    dtype: str
+    mode: str
+    convolt_us: float
+    peer_us: float
+    peer_method: str
+    speedup: float
+
+
+def cases(place: str) -> Iterator[Case]:
+    for shape, filters in (_FILTERS | _LARGER_FILTERS if place == "cuda" else _FILTERS).items():
+        for taps in filters:
+            yield from (Case(shape, taps if isinstance(taps, tuple) else (taps,) * len(shape), d) for d in DTYPES)
+
+
+def microseconds(run: Callable[[], Any], wait: Callable[[], Any], enough: float = math.inf) -> float:
+    """The shortest wall-clock time of a call and the wait for its result. Two calls over `enough` end the timing."""
+    times: list[float] = []
+    while len(times) < 2 or (min(times) < enough and (len(times) < 3 or sum(times[1:]) < 1e6 * SECONDS)):
+        start = time.perf_counter()
+        run()
+        wait()
+        times.append(1e6 * (time.perf_counter() - start))
+    return min(times)
+
+
+def libraries(place: str) -> tuple[Any, Any, Callable[[], Any]]:
+    """The array library, the peer, and a function that waits for the device."""
+    if place == "cpu":
+        return np, importlib.import_module("scipy.signal"), lambda: None
+    cupy = importlib.import_module("cupy")
+    return cupy, importlib.import_module("cupyx.scipy.signal"), cupy.cuda.runtime.deviceSynchronize
+
+
+def operands(case: Case, xp: Any) -> tuple[Any, Any]:
+    rng = xp.random.default_rng(0)
+    x, w = (rng.random(shape, dtype=case.dtype) - 0.5 for shape in (case.input, case.taps))
+    return x, w
+
+
+def measure(case: Case, place: str) -> Row:
+    """Raises if the result is not the peer's."""
+    xp, peer, wait = libraries(place)
+    arguments = (*operands(case, xp), case.mode)
+    got, expected = signal.convolve(*arguments), peer.oaconvolve(*arguments)
+    if not abs(got - expected).max() <= 200 * np.finfo(case.dtype).eps * abs(expected).max():
+        raise AssertionError(f"{case}: the result is not that of {peer.__name__}")
+    del got, expected
+    ours = microseconds(partial(signal.convolve, *arguments), wait)
+    times = {"oaconvolve": microseconds(partial(peer.oaconvolve, *arguments), wait)}
+    times["fftconvolve"] = microseconds(partial(peer.fftconvolve, *arguments), wait, HOPELESS * times["oaconvolve"])
+    products, best = math.prod(case.input) * math.prod(case.taps), min(times.values())
+    if products / BEYOND_DIRECT[place, len(case.input)] < best:
+        times["direct"] = microseconds(partial(peer.convolve, *arguments, "direct"), wait, HOPELESS * best)
+    method = min(times, key=times.__getitem__)
+    shapes = ("x".join(map(str, shape)) for shape in (case.input, case.taps))
+    figures = round(ours, 1), round(times[method], 1), method, round(times[method] / ours, 2)
+    return Row(next(shapes), next(shapes), case.dtype, case.mode, *figures)
