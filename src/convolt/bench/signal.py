@@ -4,7 +4,7 @@ import importlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,9 +89,13 @@ def libraries(place: str) -> tuple[Any, Any, Callable[[], Any]]:
     return cupy, importlib.import_module("cupyx.scipy.signal"), cupy.cuda.runtime.deviceSynchronize
 
 
+@lru_cache(2)
+def _random(shape: Any, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).random(shape, np.float32) - 0.5
+
+
 def operands(case: Case, xp: Any) -> tuple[Any, Any]:
-    rng = xp.random.default_rng(0)
-    x, w = (rng.random(shape, dtype=case.dtype) - 0.5 for shape in (case.input, case.taps))
+    x, w = (xp.asarray(_random(shape, seed)).astype(case.dtype) for seed, shape in enumerate(case[:2]))
     return x, w
 
 

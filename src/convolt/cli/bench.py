@@ -29,6 +29,7 @@ def bench(
     ] = None,
     gemm: Annotated[bool, Option("--gemm", help="Matrix products.", rich_help_panel=WHAT)] = False,
     scipy: Annotated[bool, Option("--scipy", help="Single-channel filters on a CPU.", rich_help_panel=WHAT)] = False,
+    signal: Annotated[bool, Option("--signal", help="convolt.signal beside SciPy's.", rich_help_panel=WHAT)] = False,
     models: Annotated[bool, Option("--models", help="Whole networks.", rich_help_panel=WHAT)] = False,
     latency: Annotated[bool, Option("--latency", help="Host time of a call.", rich_help_panel=WHAT)] = False,
     show: Annotated[Path | None, Option(help="Only report on this CSV file.", rich_help_panel=WHAT)] = None,
@@ -65,6 +66,13 @@ def bench(
         one_of("the ending of --chart", chart.suffix, (".png", ".svg", ".pdf"))
         if not chart.parent.is_dir():
             raise ArgumentError(f"--chart: there is no folder {chart.parent}")
+    if signal:
+        from . import bench_signal
+
+        others = source, gemm, scipy, models, latency, show, through, family, name, passes, layout, mode, precision
+        if any((*others, algorithm, workers, autotune, peer, timeout, resume, chart, quiet)):
+            raise ArgumentError("--signal takes only --device, --dtype, --threads, --time-limit and --csv")
+        return bench_signal.compare(device, dtype and lists.type_name(dtype), threads, deadline, csv)
     if show and networks.is_table(show):
         return _report_networks(networks.TABLE.read(show), chart)
     if show:

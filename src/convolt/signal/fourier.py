@@ -62,7 +62,7 @@ def _gathered(library: Array, x: Array, cuts: tuple[Cut, ...], index: Shape, cou
     """A run of blocks, with zeros where they pass the input. Those inside it along the first axis move together."""
     cut, first, size = cuts[0], index[0], x.shape[0]
     others = [_overlap(*axis) for axis in zip(cuts[1:], index[1:], x.shape[1:])]
-    blocks = library.zeros((count, *(cut.block for cut in cuts)), x)
+    blocks = library.blank_blocks((count, *(cut.block for cut in cuts)), x)
     source, target = x[(slice(None), *(pair[0] for pair in others))], blocks[(..., *(pair[1] for pair in others))]
     low = min(max(-(cut.origin // cut.step) - first, 0), count)
     high = max(min((size - cut.block - cut.origin) // cut.step + 1 - first, count), low)

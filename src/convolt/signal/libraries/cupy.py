@@ -59,6 +59,9 @@ def zeros(shape: Shape, like: cupy.ndarray) -> cupy.ndarray:
     return cupy.zeros(shape, like.dtype)
 
 
+blank_blocks = zeros
+
+
 def sliding(a: cupy.ndarray, count: int, length: int, step: int) -> cupy.ndarray:
     return cupy.lib.stride_tricks.as_strided(a, (count, length, *a.shape[1:]), (step * a.strides[0], *a.strides))
 

@@ -11,7 +11,7 @@ from ...arrays import numpy as arrays
 from ...problem.views import Shape
 from ..costs import Rates
 from ..records import Place, Run
-from .numpy_fft import circular
+from .numpy_fft import circular, scratch
 
 __all__ = ["arrays", "circular"]
 
@@ -30,7 +30,7 @@ def rates(place: Place) -> Rates:
 
 def array(value: Any, other: Any) -> np.ndarray:
     """`value` as an array whose memory holds its values plainly, on the device of `other` if it has none itself."""
-    return arrays.plain(np.asarray(value))
+    return value if type(value) is np.ndarray and value.dtype.isnative else arrays.plain(np.asarray(value))
 
 
 def call(run: Run, in1: np.ndarray, in2: np.ndarray, arguments: tuple[str, str, str]) -> np.ndarray:
@@ -53,6 +53,11 @@ def empty(shape: Shape, like: np.ndarray) -> np.ndarray:
 
 def zeros(shape: Shape, like: np.ndarray) -> np.ndarray:
     return np.zeros(shape, like.dtype)
+
+
+def blank_blocks(shape: Shape, like: np.ndarray) -> np.ndarray:
+    """Zeros that last until this thread's next run of blocks."""
+    return scratch("blocks", shape, like.dtype, cleared=True)
 
 
 def sliding(a: np.ndarray, count: int, length: int, step: int) -> np.ndarray:

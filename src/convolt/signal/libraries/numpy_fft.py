@@ -6,6 +6,7 @@ comes out transposed, which a product of two spectra does not mind.
 """
 
 import math
+import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -17,6 +18,8 @@ from ..parallel import spread
 
 LONG = 2**13  # elements of a 1-D block, from which on it is folded
 SLAB_BYTES = 2**18  # that repay one more thread for one pass
+KEPT_BYTES = 2**24  # of the largest array that is kept between calls
+_kept = threading.local()
 # NumPy takes its float64 loop for float32 unless the scale factor is a float32, as it is with this norm.
 _fft, _ifft, _rfft, _irfft = (
     partial(transform, norm="ortho") for transform in (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
@@ -48,14 +51,29 @@ def _scale(a: np.ndarray, factors: np.ndarray, threads: int) -> None:
     _in_slabs(np.multiply, (a, factors, a), None, threads)
 
 
-@lru_cache(16)
-def _twiddle_factors(rows: int, columns: int, points: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """exp(-2 pi i * row * column / points) as a product of two tables that are small enough to keep."""
+def scratch(role: str, shape: Shape, dtype: np.dtype, cleared: bool = False) -> np.ndarray:
+    """An array that lasts until this thread asks for the same role again. Fresh pages cost as much as a transform."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > KEPT_BYTES:
+        return np.zeros(shape, dtype)
+    if len(getattr(_kept, role, ())) < nbytes:
+        setattr(_kept, role, np.empty(nbytes, np.uint8))
+    array = np.ndarray(shape, dtype, getattr(_kept, role))
+    if cleared:
+        array.fill(0)
+    return array
+
+
+def _twiddles(rows: int, columns: int, points: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """exp(-2 pi i * row * column / points) and its conjugate, from two small tables of exponentials."""
     inner = _near_root(columns)
     row = np.arange(rows)[:, None, None] * (-2j * np.pi / points)
-    return np.exp(row * np.arange(0, columns, inner)[:, None]).astype(dtype), np.exp(row * np.arange(inner)).astype(
-        dtype
-    )
+    table = np.exp(row * np.arange(0, columns, inner)[:, None]) * np.exp(row * np.arange(inner))
+    table = table.astype(dtype, copy=False).reshape(1, rows, columns)
+    return table, table.conj()
+
+
+_kept_twiddles = lru_cache(4)(_twiddles)
 
 
 def _near_root(n: int) -> int:
@@ -72,12 +90,13 @@ def circular(w: np.ndarray, block: Shape, kept: tuple[slice, ...], threads: int)
     folded = len(block) == 1 and block[0] >= LONG and spectral.itemsize <= 16
     make = _folded if folded else _axis_by_axis
     forward, inverse = make(block, kept, first, last, spectral)
-    padded = np.zeros((1, *w.shape[:-1], block[-1]), w.dtype)
-    padded[..., : w.shape[-1]] = w * np.sqrt(w.real.dtype.type(math.prod(block)))  # makes up for the three norms
-    response = forward(padded, threads)
+    padded = scratch("blocks", (1, *w.shape[:-1], block[-1]), w.dtype, cleared=True)
+    scale = np.sqrt(w.real.dtype.type(math.prod(block)))  # makes up for the three transforms' norms
+    np.multiply(w, scale, padded[0, ..., : w.shape[-1]])
+    response = forward(padded, "response", threads)
 
     def filtered(blocks: np.ndarray, threads: int) -> np.ndarray:
-        spectrum = forward(blocks, threads)
+        spectrum = forward(blocks, "spectrum", threads)
         _scale(spectrum, response, threads)
         return inverse(spectrum, blocks, threads)
 
@@ -87,9 +106,9 @@ def circular(w: np.ndarray, block: Shape, kept: tuple[slice, ...], threads: int)
 def _axis_by_axis(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, spectral: np.dtype) -> tuple[Any, Any]:
     rank, shape = len(block), (*block[:-1], block[-1] // 2 + 1 if first is _rfft else block[-1])
 
-    def forward(a: np.ndarray, threads: int) -> np.ndarray:
+    def forward(a: np.ndarray, role: str, threads: int) -> np.ndarray:
         """`a` may be short along all but its last axis; its missing rows are zeros, and are not transformed."""
-        spectrum = (np.empty if a.shape[1:] == block else np.zeros)((len(a), *shape), spectral)
+        spectrum = scratch(role, (len(a), *shape), spectral, cleared=a.shape[1:] != block)
         for axis in range(-1, -rank - 1, -1):
             filled = spectrum[tuple(map(slice, a.shape[:axis]))]
             _pass(first if axis == -1 else _fft, a if axis == -1 else filled, filled, axis, threads)
@@ -109,11 +128,11 @@ def _axis_by_axis(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, 
 def _folded(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, spectral: np.dtype) -> tuple[Any, Any]:
     height = _near_root(block[0])
     rows, columns = height // 2 + 1 if first is _rfft else height, block[0] // height
-    twiddles = np.multiply(*_twiddle_factors(rows, columns, block[0], spectral)).reshape(1, rows, columns)
-    untwiddles = twiddles.conj()
+    is_small = rows * columns * spectral.itemsize <= KEPT_BYTES
+    twiddles, untwiddles = (_kept_twiddles if is_small else _twiddles)(rows, columns, block[0], spectral)
 
-    def forward(a: np.ndarray, threads: int) -> np.ndarray:
-        spectrum = np.empty((len(a), rows, columns), spectral)
+    def forward(a: np.ndarray, role: str, threads: int) -> np.ndarray:
+        spectrum = scratch(role, (len(a), rows, columns), spectral)
         _pass(first, a.reshape(-1, height, columns), spectrum, -2, threads)
         _scale(spectrum, twiddles, threads)
         _pass(_fft, spectrum, spectrum, -1, threads)

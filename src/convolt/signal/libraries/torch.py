@@ -78,6 +78,9 @@ def zeros(shape: Shape, like: Tensor) -> Tensor:
     return like.new_zeros(shape)
 
 
+blank_blocks = zeros
+
+
 def sliding(a: Tensor, count: int, length: int, step: int) -> Tensor:
     return a.as_strided((count, length, *a.shape[1:]), (step * a.stride(0), *a.stride()))
 
