@@ -48,7 +48,7 @@ def planned(op: str, library: Any, first: Any, second: Any, mode: str, method: s
         check_size(op, name, shape)
     if first[2] != second[2]:
         raise ArgumentError(f"{op}: expected both arrays on one device, got in1 on {first[2]} and in2 on {second[2]}")
-    place = Place(library, library.device_name(first[2]), min(threads or cores(), cores()))
+    place = Place(library, library.device_name(first[2]), min(threads or cores(), cores()), threads is not None)
     types = choice.Types.of(op, library, first[1], second[1])
     run = _ordered(window, mode, types, method, place)
     if op == "correlate" and types.w.startswith("complex"):

@@ -40,7 +40,7 @@ def _kernel(window: Window, batch: tuple[int, ...], dtype: str, place: Place) ->
     x_spec = Spec((math.prod(batch), 1, *sizes), dtype, device=place.device, align=size)
     w_spec = Spec((1, 1, *taps), dtype, steps, device=place.device, align=size)
     call = ConvCall.parse(f"conv{rank}d", rank, False, padding=padding)._replace(channels_last=False)
-    options = Options("full", "fir", threads=place.threads, strict=False)
+    options = Options("full", "fir", threads=place.threads if place.asked else None, strict=False)
     program = Program(call, (x_spec, w_spec, None, None, None), options)
     arrays, contiguous, address, shape = library.arrays, library.contiguous, library.address, (*batch, *outs)
     workspace_bytes = program.workspace_bytes

@@ -3,6 +3,7 @@
 import math
 import re
 
+from ..backends.cpu.threads import allowed
 from ..problem.views import Shape
 from . import tiling
 from .parallel import spread
@@ -27,12 +28,11 @@ def fourier(window: Window, dtype: str, place: Place, checked: bool = False) -> 
     tiles = tiling.cheapest(window, int(re.sub(r"\D", "", dtype)) // 8, rates)
     cuts, block = tiles.cuts, tiles.block
     kept = box(tuple(cut.kept for cut in cuts), tuple(cut.step for cut in cuts))
-    threads = max(
-        min(rates.threads, int(tiles._replace(rates=rates._replace(threads=1)).cost() / rates.thread_worth)), 1
-    )
+    alone = tiles._replace(rates=rates._replace(threads=1)).cost()
+    useful = max(min(rates.threads, int(alone / rates.thread_worth)), 1)
 
     def run(x: Array, w: Array) -> Array:
-        runs = list(tiles.runs())
+        runs, threads = list(tiles.runs()), useful if place.asked or useful == 1 else min(useful, allowed())
         with library.quietly():
             filtered = library.circular(library.flip(w) if window.reversed else w, block, kept, threads)
             y = library.empty(window.outs, x)

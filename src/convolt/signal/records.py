@@ -33,11 +33,15 @@ class Window(NamedTuple):
 
 
 class Place(NamedTuple):
-    """`library` is a module of `libraries`, and `device` is "cpu" or "cuda:0"."""
+    """`library` is a module of `libraries`, and `device` is "cpu" or "cuda:0".
+
+    Work is cut up for `threads`. Unless the user `asked` for them, PyTorch's count caps those that run.
+    """
 
     library: Any
     device: str
     threads: int
+    asked: bool = False
 
 
 class Method(NamedTuple):
