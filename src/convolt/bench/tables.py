@@ -62,7 +62,7 @@ class Format:
     def _places(self, path: Path, sheet: Sheet, needed: Iterable[str]) -> dict[str, int]:
         """Where each field stands. Any other column is the user's."""
         if missing := [column for column in needed if column not in sheet.header]:
-            raise ArgumentError(f"{path} has no column {missing[0]!r}; expected a CSV file that this benchmark wrote")
+            raise ArgumentError(f"{path} has no column {missing[0]!r} in its first line; expected this benchmark's CSV")
         known = {**self.former, **self.columns}
         if twice := [column for column in known if sheet.header.count(column) > 1]:
             raise ArgumentError(f"{path} has two columns called {twice[0]!r}; rename the one that was added")

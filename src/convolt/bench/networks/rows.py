@@ -59,4 +59,4 @@ TABLE = tables.Format(
 
 
 def is_table(path: Path) -> bool:
-    return set(TABLE.needed) <= set(tables.load(path).header)
+    return {"model", "mode"} <= set(tables.load(path).header)
