@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, cdiv, temporary
 
 
-class Folded(NamedTuple):
+class Rearranged(NamedTuple):
     """`problem` with the gathers to run around it. If it is `sparse`, its filter has taps of zero."""
 
     before: tuple[Gather, ...]
@@ -20,8 +20,8 @@ def _size(a: Axis) -> int:
     return a.size if a.stride == 1 else a.out + cdiv(a.taps, a.stride) - 1
 
 
-def fold(problem: Conv) -> Folded | None:
-    """The data gradient folds only where the windows tile the input."""
+def space_to_depth(problem: Conv) -> Rearranged | None:
+    """A data gradient is served only where the windows tile the input."""
     axes, (groups, k, c, *_), x, w = problem.axes, problem.w.shape, problem.x, problem.w
     if max(problem.stride) == 1 or any(a.stride > 1 and (a.dilation > 1 or a.taps < a.stride) for a in axes):
         return None
@@ -39,9 +39,11 @@ def fold(problem: Conv) -> Folded | None:
         view = temporary(name, (*outer, *spatial, padded, *problem.stride), dtype, (*order, *(5 + i for i in inner)))
         return view, view.restrided((*view.shape[:5], padded * phases), (*view.strides[:5], 1))
 
-    image, x_flat = dense("folded", (problem.batch, groups), [_size(a) for a in axes], x.dtype, (0, 2, 3, 4, 1))
+    image, x_flat = dense("rearranged", (problem.batch, groups), [_size(a) for a in axes], x.dtype, (0, 2, 3, 4, 1))
     dtype = accumulator(w.dtype) if problem.role == "wgrad" else w.dtype
-    filter, w_flat = dense("folded filter", (groups, k), [cdiv(a.taps, a.stride) for a in axes], dtype, (0, 1, 2, 3, 4))
+    filter, w_flat = dense(
+        "rearranged filter", (groups, k), [cdiv(a.taps, a.stride) for a in axes], dtype, (0, 1, 2, 3, 4)
+    )
     channels = x_flat.permute(0, 1, 5, 2, 3, 4).merge(1, 3)
     assert channels is not None
     before = tuple(a.before * (a.stride == 1) for a in axes)
@@ -58,23 +60,25 @@ def fold(problem: Conv) -> Folded | None:
             view = view.split(3 + 2 * i, view.shape[3 + 2 * i] // s, s)
         return view.permute(0, 1, 3, 5, 7, 2, 4, 6, 8)
 
-    folding = spread(x.split(1, groups, c), image, [b - a.before for a, b in zip(axes, before)])
+    rearranging = spread(x.split(1, groups, c), image, [b - a.before for a, b in zip(axes, before)])
     packing, sparse = spread(w, filter, [0, 0, 0]), any(a.taps % a.stride for a in axes)
     if problem.role == "forward":
-        return Folded((packing, folding), result, (), sparse)
+        return Rearranged((packing, rearranging), result, (), sparse)
     if problem.role == "dgrad":
         if problem.epilogue.views or problem.epilogue.activation:
             return None
-        return Folded((packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False)
+        return Rearranged(
+            (packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False
+        )
     taps = (Index.of(9, {3 + i: 1, 6 + i: -1}, divisor=s) for i, s in enumerate(problem.stride))
     indices = (*(Index.of(9, {axis: 1}) for axis in (0, 1)), *taps, *(Index.of(9, {axis: 1}) for axis in (2, 6, 7, 8)))
-    unfolding = Gather(filter, w, indices, problem.stride, epilogue=problem.epilogue)
+    unpacking = Gather(filter, w, indices, problem.stride, epilogue=problem.epilogue)
     if not sparse:
-        unfolding = Gather.copy(filter.narrow(5, 0, c), split(w), problem.epilogue.map(split))
-    return Folded((folding,), result, (unfolding,), False)
+        unpacking = Gather.copy(filter.narrow(5, 0, c), split(w), problem.epilogue.map(split))
+    return Rearranged((rearranging,), result, (unpacking,), False)
 
 
-def pair(problem: Conv) -> Folded | None:
+def paired_pixels(problem: Conv) -> Rearranged | None:
     """A weight gradient's last axis alone, with no copy: dense channels-last neighbours already are one pixel."""
     x, w, a, (groups, k, c, *taps) = problem.x, problem.w, problem.axes[2], problem.w.shape
     dense = x.strides[1] == 1 and x.strides[4] == c and a.size % a.stride == 0
@@ -92,4 +96,4 @@ def pair(problem: Conv) -> Folded | None:
         before=(*problem.before[:2], before),
         epilogue=Epilogue(),
     )
-    return Folded((), paired, (Gather.copy(filter.narrow(5, shift, a.taps), w, problem.epilogue),), False)
+    return Rearranged((), paired, (Gather.copy(filter.narrow(5, shift, a.taps), w, problem.epilogue),), False)

@@ -18,7 +18,7 @@ from ....planning.rewrites.cropping import crops
 from ....planning.rewrites.matrices import AS_GEMM
 from ....planning.rewrites.phases import as_forward
 from ....planning.rewrites.relayout import RELAYOUT
-from ....planning.rewrites.space_to_depth import fold, pair
+from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
 from ....problem import Conv, Gather, Gemm, WithStatistics
 from ....problem.phases import phases
 from ..device import Gpu
@@ -47,18 +47,16 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
 
 def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
     """Strided layers of few channels, and patch layers. Only the halo kernel can take a filter with zero taps."""
-    folded = fold(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
-    if folded is None or (folded.sparse and pieces_for(problem) > 1):
+    deep = space_to_depth(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
+    if deep is None or (deep.sparse and pieces_for(problem) > 1):
         return
-    if sets and (problem.role != "forward" or (folded.sparse and not statistics_plan.survives_zero_taps(problem))):
+    if sets and (problem.role != "forward" or (deep.sparse and not statistics_plan.survives_zero_taps(problem))):
         return
-    if (problem.bytes + 2 * folded.problem.x.nbytes) / planner.device.bandwidth > planner.ceiling:
+    if (problem.bytes + 2 * deep.problem.x.nbytes) / planner.device.bandwidth > planner.ceiling:
         return
-    inner = planner.beside(folded.problem.x, folded.problem.w).without("relayout")
-    before, after = ([planner.best(part) for part in parts] for parts in (folded.before, folded.after))
-    mains = (
-        halo_plan.schedules(folded.problem, inner, problem, sets) if folded.sparse else inner.variants(folded.problem)
-    )
+    inner = planner.beside(deep.problem.x, deep.problem.w).without("relayout")
+    before, after = ([planner.best(part) for part in parts] for parts in (deep.before, deep.after))
+    mains = halo_plan.schedules(deep.problem, inner, problem, sets) if deep.sparse else inner.variants(deep.problem)
     for main in mains:
         yield chain(*before, main, *after, main=main, why="stride phases become channels")
 
@@ -66,7 +64,7 @@ def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iter
 def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """TMA takes nearly as long over a short row as over a whole line, so thin strided layers read pixels in pairs."""
     thin = problem.c * problem.stride[2] * problem.x.itemsize <= LINE and problem.dtype != "float32"
-    if thin and (paired := pair(problem)):
+    if thin and (paired := paired_pixels(problem)):
         after = [planner.best(part) for part in paired.after]
         for main in _pipeline(paired.problem, planner.beside(paired.problem.w)):
             yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
