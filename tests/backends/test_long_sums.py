@@ -24,7 +24,7 @@ def positive(shape, dtype):
     return np.abs(random(shape, "bfloat16")).astype("float16").astype(dtype)
 
 
-@pytest.mark.parametrize(("site", "algorithm"), [("portable", "gemm")])
+@pytest.mark.parametrize(("site", "algorithm"), [("portable", "gemm"), ("hopper", "pipeline")])
 @pytest.mark.parametrize(("dtype", "terms"), [("float16", 16), ("bfloat16", 16), ("float32", 8)])
 def test_tensor_cores_lose_no_more_than_one_run_does(site, algorithm, dtype, terms, monkeypatch):
     a, b = positive((16, 512 * terms), dtype), positive((16, 512 * terms), dtype)

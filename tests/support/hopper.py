@@ -31,6 +31,7 @@ def mechanisms(schedule):
         "transposed": "a" * config.a.transposed + "b" * config.b.transposed,
         "phases": _phases(getattr(params, "output", None), why),
         "split": schedule.tiles.get("splits", 1) > 1,
+        "runs": getattr(arguments.get("scheduler"), "run", None) is not None,
         "tail": "rows are split along k" in why,
         "skips": getattr(params, "padding", None) is not None,
         "merged": patch.merged > 1 if patch else "block-diagonal" in why,

@@ -12,6 +12,7 @@ from support.sites import GPU
 
 import convolt
 from convolt import settings
+from convolt.backends.cuda.common import accumulation
 from convolt.problem import ConvCall
 
 SITE = SITES["hopper"]
@@ -176,6 +177,19 @@ def test_weight_gradient_by_im2col(wanted, problem):
 )
 def test_weight_gradient_by_patches(wanted, problem):
     check("halo", wanted | {"kernel": "halo_wgrad"}, problem)
+
+
+@cases(
+    ("several tiles a block", {"kernel": "gemm", "rows": 64, "split": False}, P(330, 24, 600, fused=True)),
+    ("split", {"kernel": "gemm", "split": True}, P(40, 24, 2100)),
+    ("float8", {"promotes": True, "split": False}, P(70, 40, 1300, dtype=E4)),
+    ("short last k-blocks", {"kernel": "im2col", "depth": 64}, L((2, 112, 7, 7), (16, 112, 3, 3), **SAME)),
+    ("cluster", {"kernel": "im2col_wgrad", "cluster": 2}, L((2, 64, 12, 12), (96, 64, 3, 3), "weight", **SAME), slow),
+    ("patches", {"kernel": "halo_wgrad"}, L((2, 16, 20, 24), (16, 16, 3, 3), "weight", spoil=BAD, **SAME)),
+)
+def test_runs_of_a_long_sum(wanted, problem, monkeypatch):
+    monkeypatch.setattr(accumulation, "LONGEST_RUN", 8)
+    check("halo" if wanted.get("kernel") == "halo_wgrad" else "pipeline", wanted | {"runs": True}, problem)
 
 
 @cases(

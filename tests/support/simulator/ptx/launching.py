@@ -85,6 +85,7 @@ def _run(launch, slots, addresses, gpu):
         file = np.repeat(first[:, None], 32, 1)
         known = parameters | _special(launch, grid, gpu, block, warp)
         known |= dict.fromkeys(kernel.shared_names, block.base + SHARED_START)
+        known |= dict.fromkeys(kernel.local_arrays, 0)
         for name, row in names.items():
             require(name in known, f"the emulator does not know the name {name}")
             file[row] = known[name]

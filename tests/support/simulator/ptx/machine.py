@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .memory import RANK_SHIFT, Fault, Shared, require
+from .memory import RANK_SHIFT, Fault, Local, Shared, require
 from .parser import DTYPES, PAIRS
 
 ALL = np.ones(32, bool)
@@ -76,6 +76,7 @@ class Warp:
             parts = registers.view(dtype).reshape(len(registers), 32, -1).transpose(0, 2, 1)
             self.file[name] = parts[:, :2] if name in PAIRS else parts[:, 0]
         self.copies, self.products, self.stores = Groups(), Groups(), defaultdict(Groups)  # stores: by lane
+        self.local = Local(sum(kernel.local_arrays.values()))
         self.accumulating = {}  # row -> the wgmma group that is writing it
         self.at, self.cluster_phase, self.registers = None, 0, block.registers
 

@@ -55,6 +55,21 @@ class Global:
         return addresses - self.base
 
 
+class Local:
+    """A warp's local memory: one array of `size` bytes for each lane."""
+
+    def __init__(self, size):
+        self.size, self.bytes = size, np.full(32 * size, POISON, np.uint8)
+
+    def of(self, lanes, addresses):
+        require(addresses.min() >= 0 and addresses.max() < self.size, f"outside the {self.size} bytes of local memory")
+        return lanes * self.size + addresses
+
+    def indices(self, addresses, size, writing=False):
+        _aligned(addresses, size, "local")
+        return addresses
+
+
 class Shared:
     """The shared memory of one cluster. `unfenced` marks what threads wrote since their block's last proxy fence."""
 

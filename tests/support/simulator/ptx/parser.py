@@ -69,6 +69,7 @@ class Kernel:
         entry = re.search(r"\.entry\s+\S+?\s*\((.*?)\)[^{]*", ptx, re.DOTALL)
         self.parameters = re.findall(r"\.param[^,]*?([\w$]+)(?:\[\d+\])?\s*(?:,|$)", entry[1])
         self.shared_names = re.findall(r"\.extern\s+\.shared[^;]*?([\w$]+)\[\]", ptx)
+        self.local_arrays = {name: int(size) for name, size in re.findall(r"\.local[^;\[]*?(\w+)\[(\d+)\];", ptx)}
         self.rows, self.code, self.labels, self.declared = {}, [], {}, set()
         statements = list(self._statements(ptx, entry.end()))
         self.code = [self._instruction(*statement) for statement in statements]

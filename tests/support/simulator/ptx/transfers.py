@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .machine import ALL, instruction
+from .machine import ALL, LANES, instruction
 from .memory import POISON, RANK_SHIFT, SHARED_WINDOW, require
 from .parser import DTYPES
 
@@ -17,12 +17,14 @@ def shared_addresses(w, address, mask, remote=False):
 
 def _locator(made, address):
     """A function that gives the state space and the active lanes' addresses in it."""
-    space = made.has(*SHARED, "global")
-    assert not made.has("local", "const"), "only the global, shared and parameter spaces"
+    space = made.has(*SHARED, "global", "local")
+    assert not made.has("const"), "only the global, shared, local and parameter spaces"
 
     def locate(w, mask):
         if space in SHARED:
             return w.cluster.shared, shared_addresses(w, address, mask, space == "shared::cluster")
+        if space == "local":
+            return w.local, w.local.of(LANES[mask], w.file["s32"][address.base][mask] + address.offset)
         addresses = w.file["s64"][address.base][mask] + address.offset
         if space is None and addresses[0] >= SHARED_WINDOW:
             return w.cluster.shared, addresses - SHARED_WINDOW

@@ -172,6 +172,32 @@ def store_shared(address: Value, values: Value, mask: Value, _semantic: Any = No
 
 
 @builtin
+def local_array(count: int, _semantic: Any = None) -> Value:
+    """The address of `count` float32 values in this thread's local memory. Call this once, at the kernel's start."""
+    text = f".local .align 16 .b8 local_array[{4 * known(count)}]; mov.u32 $0, local_array;"
+    return _emit(_semantic, text, ["=r"], (), [tl.int32], pure=False)[0]
+
+
+@builtin
+def add_local(values: Value, address: Value, mask: Value, _semantic: Any = None) -> Value:
+    """`values`, plus those of a `local_array` if `mask`."""
+    sums, zeros = [], "".join(f"mov.b32 {{{i}}}, 0; " for i in range(4))
+    for i in range(0, len(values), 4):
+        text = f"{zeros}@{{5}} ld.local.v4.b32 {_list(0, 4)}, [{{4}}+{4 * i}];"
+        loaded = _asm(_semantic, text, [address, mask], [tl.float32] * 4)
+        sums += [_semantic.add(value, other, False) for value, other in zip(list(values)[i:], loaded)]
+    return tl.tuple(sums)
+
+
+@builtin
+def store_local(address: Value, values: Value, mask: Value, _semantic: Any = None) -> None:
+    """Fill a `local_array` if `mask`."""
+    for i in range(0, len(values), 4):
+        text = f"@{{1}} st.local.v4.b32 [{{0}}+{4 * i}], {_list(2, 4)};"
+        _asm(_semantic, text, [address, mask, *list(values)[i : i + 4]])
+
+
+@builtin
 def copy_in(to: Value, pointer: Value, nbytes: int, mask: Value, kept: Value = None, _semantic: Any = None) -> None:
     """Start copying 4, 8 or 16 bytes to shared memory. With `kept`, only that many are read and the rest are zero."""
     extra = [] if known(kept) is None else [kept]

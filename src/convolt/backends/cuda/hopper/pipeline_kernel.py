@@ -137,6 +137,7 @@ class TileScheduler(NamedTuple):
     last_band_n: int
     split_k: SplitK | None
     statistics: Any = None  # the `StatisticsSchedule` of a kernel that takes them
+    run: int | None = None  # the k-blocks in each run of a long sum: see `common.accumulation`
 
 
 class TileCoord(NamedTuple):
@@ -217,7 +218,7 @@ def _issue_stage(
 def _mainloop(
     carried: tl.tuple, num_k_blocks: tl.tensor, ctx: WarpContext, K_STEPS: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    """`in_flight` is the empty barrier of the stage whose wgmmas may still be running, or 0 at a tile's start."""
+    """`in_flight` is the empty barrier of the stage whose wgmmas may still be running, or 0 at a run's start."""
     acc, stage_acc, state, in_flight = carried
     for _ in range(num_k_blocks):
         empty_barrier = consumer_wait(state)
@@ -233,6 +234,29 @@ def _mainloop(
             in_flight = empty_barrier
         state = advance(state, C.num_stages)
     return acc, stage_acc, state, in_flight
+
+
+@gluon.jit
+def _sum_run(
+    acc: tl.tuple,
+    stage_acc: tl.tuple,
+    state: PipelineState,
+    tile: tl.tuple,
+    k_begin: tl.tensor,
+    k_end: tl.tensor,
+    ctx: WarpContext,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """Overwrite `acc` with the sum over these k-blocks, and release all their stages."""
+    carried = ptx.filled(len(acc), 0.0) if C.promotes else acc, stage_acc, state, state.stage * 0
+    if C.tail_k_steps < C.k_steps:
+        carried = _mainloop(carried, tl.minimum(tile.full_k_blocks, k_end) - k_begin, ctx, C.k_steps, C)
+        k_begin = tl.maximum(k_begin, tile.full_k_blocks)
+    acc, stage_acc, state, in_flight = _mainloop(carried, k_end - k_begin, ctx, C.tail_k_steps, C)
+    if not C.promotes:
+        acc = ptx.wgmma_wait(acc, 0)  # for the last stage's wgmmas
+        ptx.barrier_arrive(in_flight, ctx.lane, C.cluster_size)
+    return acc, stage_acc, state
 
 
 @gluon.jit
@@ -261,21 +285,24 @@ def pipeline(
         NUM_ACC: tl.constexpr = C.m_tiles * C.block_n // 2  # 64 x block_n values over 128 threads
         acc, stage_acc, nan_probe = ptx.filled(NUM_ACC, 0.0), ptx.filled(NUM_ACC if C.promotes else 1, 0.0), 0.0
         statistics = empty_statistics(C.block_n, C)
+        # The total is touched once a run, so it waits in local memory, and a long sum keeps the largest tiles.
+        earlier_runs = None if scheduler.run is None else ptx.local_array(NUM_ACC)
         for index in range(cluster, scheduler.num_tiles, num_clusters):
             tile, split, k_begin, k_end = _get_tile(params, scheduler, index, cluster_rank, C, GET_TILE)
             prefetch_epilogue(
                 out, ptx.named(Subtile, params, tile, ctx.consumer * C.m_tiles * 64), ctx, C, OUTPUT_COORDS
             )
-            # Accumulators that start afresh leave their registers to the epilogue as they are stored.
-            carried = ptx.filled(NUM_ACC, 0.0) if C.promotes or not C.store.plain else acc, stage_acc, state, smem * 0
-            if C.tail_k_steps < C.k_steps:
-                carried = _mainloop(carried, tl.minimum(tile.full_k_blocks, k_end) - k_begin, ctx, C.k_steps, C)
-                k_begin = tl.maximum(k_begin, tile.full_k_blocks)
-            carried = _mainloop(carried, k_end - k_begin, ctx, C.tail_k_steps, C)
-            acc, stage_acc, state, in_flight = carried
-            if not C.promotes:
-                acc = ptx.wgmma_wait(acc, 0)  # for the last stage's wgmmas
-                ptx.barrier_arrive(in_flight, lane, C.cluster_size)
+            if C.promotes or not C.store.plain:
+                # Accumulators that start afresh leave their registers to the epilogue as they are stored.
+                acc = ptx.filled(NUM_ACC, 0.0)
+            if scheduler.run is None:
+                acc, stage_acc, state = _sum_run(acc, stage_acc, state, tile, k_begin, k_end, ctx, C)
+            else:
+                for run_begin in range(k_begin, k_end, scheduler.run):
+                    run_end = tl.minimum(run_begin + scheduler.run, k_end)
+                    acc, stage_acc, state = _sum_run(acc, stage_acc, state, tile, run_begin, run_end, ctx, C)
+                    acc = ptx.add_local(acc, earlier_runs, run_begin > k_begin)
+                    ptx.store_local(earlier_runs, acc, run_end < k_end)
             if out.nan_flags is not None:
                 nan_probe += ptx.total(acc)
             pointer = out.result.pointer

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
 from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, temporary
+from ..common.accumulation import run_length
 from ..common.integers import divisor, integer
 from ..common.repair_plan import repair
 from ..device import Gpu
@@ -286,7 +287,8 @@ class MainloopPolicy(ABC):
             after.append(repair(self.problem, flags, gpu))
         maps, params = self.arguments(t, config)
         out = output(result, epilogue, flags, written)
-        scheduler = _tile_scheduler(t, cluster_tiles * splits, split_k)._replace(statistics=statistics)
+        run = run_length(cdiv(t.num_k_blocks, splits), 1 if self.promotes else config.piece_products * config.k_steps)
+        scheduler = _tile_scheduler(t, cluster_tiles * splits, split_k)._replace(statistics=statistics, run=run)
         values = (maps + tma_store_maps(result, store), params, scheduler, out, config, *self.functions)
         # Blocks that start early would pair up on the first multiprocessors to fall idle, if two fitted on one.
         over_half = gpu.shared_bytes // 2 + RESERVED_SHARED

@@ -137,8 +137,8 @@ class Contraction:
         sums = tile.rows * tile.columns
         return 36 + (sums * words + max(loaded, sums * (self.stores.width == 1))) / (32 * tile.warps)
 
-    def resident(self, tile: Tile) -> int:
-        by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile, self.run(tile) is not None)))
+    def resident(self, tile: Tile, runs: bool = False) -> int:
+        by_registers = int(REGISTERS / (32 * tile.warps * self.registers(tile, runs)))
         return max(min(by_registers, self.gpu.shared_bytes // self.shared(tile), 16), 1)
 
     def shapes(self) -> list[tuple[int, int, int]]:
@@ -212,7 +212,7 @@ class Contraction:
         cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
         step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
         ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
-        turns, resident = cdiv(blocks, gpu.multiprocessors), self.resident(tile)
+        turns, resident = cdiv(blocks, gpu.multiprocessors), self.resident(tile, self.run(tile) is not None)
         waves = cdiv(turns, resident)
         if self.pipelined:
             step = max(step, costs.LATENCY / max(tile.stages - 1, 1) * waves / turns)
