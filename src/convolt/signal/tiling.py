@@ -23,7 +23,7 @@ class Cut(NamedTuple):
     """Along one axis, block j starts at input `origin` + j * `step`, and has `step` outputs from its `kept` on."""
 
     block: int
-    count: int
+    blocks: int
     step: int
     origin: int
     kept: int
@@ -55,21 +55,21 @@ class Tiling(NamedTuple):
     @property
     def run_length(self) -> int:
         """In blocks; the runs along an axis are made about equal."""
-        count, most = self.cuts[0].count, max(self.rates.run_bytes // (math.prod(self.block) * self.itemsize), 1)
+        count, most = self.cuts[0].blocks, max(self.rates.run_bytes // (math.prod(self.block) * self.itemsize), 1)
         return cdiv(count, cdiv(count, most))
 
     def runs(self) -> Iterator[tuple[Shape, int]]:
         """The index of each run's first block along every axis, and its length."""
-        count, length = self.cuts[0].count, self.run_length
-        for index in itertools.product(range(0, count, length), *(range(cut.count) for cut in self.cuts[1:])):
+        count, length = self.cuts[0].blocks, self.run_length
+        for index in itertools.product(range(0, count, length), *(range(cut.blocks) for cut in self.cuts[1:])):
             yield index, min(length, count - index[0])
 
     def cost(self) -> float:
-        rates, elements, blocks = self.rates, math.prod(self.block), math.prod(cut.count for cut in self.cuts)
-        runs = blocks // self.cuts[0].count * cdiv(self.cuts[0].count, self.run_length)
+        rates, elements, blocks = self.rates, math.prod(self.block), math.prod(cut.blocks for cut in self.cuts)
+        runs = blocks // self.cuts[0].blocks * cdiv(self.cuts[0].blocks, self.run_length)
         transforms = (2 * blocks + 1) * rates.transform(elements, self.itemsize)
         copies = COPIES * blocks * elements * self.itemsize / rates.bandwidth
-        edges = 3 * (self.cuts[0].count > 1)
+        edges = 3 * (self.cuts[0].blocks > 1)
         return rates.total(STEPS_A_CALL + edges + STEPS_A_RUN * runs, transforms + copies)
 
 

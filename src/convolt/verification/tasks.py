@@ -18,7 +18,7 @@ from ..problem.views import FLOAT8S
 WIDTHS = (16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 SIDES = {1: (1000, 4096, 8191), 2: (7, 14, 28, 30, 56, 64, 128), 3: (8, 16, 20, 32, 64)}
 KINDS = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
-FURTHER_KINDS = "block norm gradient padded folding norm gradient block long"
+FURTHER_KINDS = "block norm gradient padded folding norm gradient block long fir"
 FURTHER_SHARE = 4  # one of those for this many of the others
 VERY_LONG = 2**20  # terms
 
@@ -95,6 +95,13 @@ def _long(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     return request(gemm, Spec((6, VERY_LONG), dtype), Spec((6, VERY_LONG), dtype), trans_b=True)
 
 
+def _fir(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+    """One filter over one channel, as `signal` runs it."""
+    input, taps = rng.choice((((9000,), (301,)), ((150, 300), (9, 5)), ((6, 70, 200), (3, 3, 3))))
+    call = ConvCall.parse(f"conv{len(taps)}d", len(taps), False, padding="same")
+    return call, (Spec((1, 1, *input), dtype), Spec((1, 1, *taps), dtype), None, None, None)
+
+
 def _unfolding(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     if rng.random() < 0.5:
         return request(im2col, Spec((2, 5, 30, 30), dtype), 3, padding=1)
@@ -140,6 +147,7 @@ def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     """
     rng, fused = Random(seed), ("block", "norm", "gradient", "folding")
     makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded, "long": _long}
+    makers["fir"] = _fir
     makers |= {kind: partial(_fused, kind) for kind in fused}
     for kind in *islice(cycle(KINDS.split()), count), *islice(cycle(FURTHER_KINDS.split()), count // FURTHER_SHARE):
         unserved = () if kind == "gemm" else (*FLOAT8S, "float64") if kind in fused else FLOAT8S

@@ -227,3 +227,13 @@ def test_scratch_does_not_grow_with_the_problem(precision):
             data = convolt.plan(getattr(convolt.grad, f"conv{rank}d_input"), x.shape, w, y, **arguments)
             weight = convolt.plan(getattr(convolt.grad, f"conv{rank}d_weight"), x, w.shape, y, **arguments)
         assert max(step.scratch for plan in (forward, data, weight) for step in plan.program.schedule.steps) < 64 << 20
+
+
+@pytest.mark.skipif(not native().has("avx2"), reason="runs x86 code")
+@pytest.mark.parametrize("isa", [AVX2, SSE2], ids=["avx2", "sse2"])
+def test_fir_on_narrower_vectors(isa, monkeypatch):
+    monkeypatch.setattr(cpu, "native", lambda: isa)
+    with convolt.options(algorithm="fir"):
+        for dtype in "float32", "float64":
+            x, w = random((1, 1, 4, 500), dtype), random((1, 1, 2, 61), dtype)
+            check_every_schedule(CPU, convolt.conv2d, x, w, padding=(1, 60))

@@ -21,5 +21,5 @@ def _library(op: str, first: type, second: type) -> Any:
 
 def common(op: str, in1: Any, in2: Any) -> tuple[Any, Any, Any]:
     """The operands' library, and both as its arrays."""
-    library = _library(op, type(in1), type(in2))
+    library = _library(op, in1.__class__, in2.__class__)
     return library, library.array(in1, in2), library.array(in2, in1)

@@ -26,6 +26,11 @@ _fft, _ifft, _rfft, _irfft = (
 )
 
 
+def _along(axis: int, part: slice) -> Any:
+    """An index for an axis that is counted from the end."""
+    return (..., part, *[slice(None)] * (-1 - axis))
+
+
 def _in_slabs(function: Callable[..., Any], arrays: tuple[np.ndarray, ...], axis: int | None, threads: int) -> None:
     """`function(*arrays)` in slabs that leave `axis` whole. The last array is the result, and the others broadcast."""
     out = arrays[-1]
@@ -37,7 +42,7 @@ def _in_slabs(function: Callable[..., Any], arrays: tuple[np.ndarray, ...], axis
     across = next((i for i in free if out.shape[i] >= 4 * slabs), max(free, key=out.shape.__getitem__))
     size = out.shape[across]
     step = max(-(-size // slabs // 4) * 4, 1) if size >= 4 * slabs else -(-size // slabs)  # whole vectors of lines
-    cuts = ((..., slice(i, i + step), *[slice(None)] * (-1 - across)) for i in range(0, size, step))
+    cuts = (_along(across, slice(i, i + step)) for i in range(0, size, step))
     spread(function, [tuple(a[cut] if a.shape[across] == size else a for a in arrays) for cut in cuts], slabs)
 
 
@@ -117,7 +122,7 @@ def _axis_by_axis(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, 
     def inverse(spectrum: np.ndarray, out: np.ndarray, threads: int) -> np.ndarray:
         for axis in range(-rank, -1):
             _pass(_ifft, spectrum, spectrum, axis, threads)
-            rows = (..., kept[axis], *[slice(None)] * (-1 - axis))
+            rows = _along(axis, kept[axis])
             spectrum, out = spectrum[rows], out[rows]
         _pass(last, spectrum, out, -1, threads)
         return out[..., kept[-1]]
