@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -24,10 +23,6 @@ class Site:
     def program(self, call, specs, options, out=None):
         return Program(call, specs, options._replace(backend=self.backend), self.target, out)
 
-    def execute(self, program, blocks, starts):
-        """Run with the operands, results and workspace at these byte offsets of these uint8 arrays."""
-        program.runner([block.ctypes.data + start for block, start in zip(blocks, starts)], 0)
-
 
 class Cuda(Site):
     """The CUDA back end. With `sm`, it plans as for that architecture, so that Hopper can run the portable kernels.
@@ -41,7 +36,7 @@ class Cuda(Site):
 
     def program(self, call, specs, options, out=None):
         program = super().program(call, specs, options._replace(algorithm=None), out)
-        program.staged = False  # `execute` moves whole blocks, guards included
+        program.staged = False  # guarded buffers are on the device already
         program.options, real = options, program.device
         if not GPU:
             from . import simulator
@@ -55,14 +50,6 @@ class Cuda(Site):
             program.backend.load = lambda steps, slots, _: backend.load(steps, slots, real)
         program.adopt(program.candidates()[0])
         return program
-
-    def execute(self, program, blocks, starts):
-        if not GPU:
-            return super().execute(program, blocks, starts)
-        copies = [torch.from_numpy(block).cuda() for block in blocks]
-        program.runner([c.data_ptr() + start for c, start in zip(copies, starts)], 0)
-        for block, c in zip(blocks, copies):
-            np.copyto(block, c.cpu().numpy())
 
 
 class WebGpu(Site):
@@ -84,16 +71,6 @@ class WebGpu(Site):
             pytest.skip("the WebGPU adapter lacks this type")
         program.staged = False
         return program
-
-    def execute(self, program, blocks, starts):
-        """Whole blocks travel, guards included, each placed so that its array starts where a binding can."""
-        pads = [-start % 256 for start in starts]
-        copies = [program.backend.allocate(program.device, pad + block.size) for pad, block in zip(pads, blocks)]
-        for copy, pad, block in zip(copies, pads, blocks):
-            copy.write(pad, block)
-        program.runner([copy.address + pad + start for copy, pad, start in zip(copies, pads, starts)], 0)
-        for copy, pad, block in zip(copies, pads, blocks):
-            np.copyto(block, copy.read(pad, block.size))
 
 
 SITES = {"cpu": Site("cpu", "cpu"), "portable": Cuda("portable", 80), "hopper": Cuda("hopper", 90), "webgpu": WebGpu()}

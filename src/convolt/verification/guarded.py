@@ -23,12 +23,16 @@ class Oracle(NamedTuple):
 
 
 def run(
-    program: Program, arrays: Sequence[Any], runner: Runner | None = None, updated: Collection[str] = ()
+    program: Program,
+    arrays: Sequence[Any],
+    runner: Runner | None = None,
+    updated: Collection[str] = (),
+    workspace: GuardedBuffer | None = None,
 ) -> list[np.ndarray]:
     """The program's results, and then the `updated` operands. Nothing but they and the stated workspace may change."""
     given = [array for array in arrays if array is not None]
     buffers = [Filled(program, view, array) for view, array in zip_longest(program.views, given)]
-    workspace = GuardedBuffer.workspace(program, program.workspace_bytes)
+    workspace = workspace or GuardedBuffer.workspace(program, program.workspace_bytes)
     runner = runner or program.load(program.schedule.steps)
     runner([buffer.address for buffer in (*buffers, workspace)], workspace.block.stream)
     operands, results = buffers[: len(given)], buffers[len(given) :]

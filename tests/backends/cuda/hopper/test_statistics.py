@@ -10,10 +10,11 @@ from support.hopper import MULTIPROCESSORS, mechanisms
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
 from convolt.backends.cuda.hopper import statistics_of
-from convolt.problem import ConvCall, Spec, WithStatistics
+from convolt.problem import ConvCall, Spec, View, WithStatistics
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import guarded
+from convolt.verification.buffers import Filled
 
 SITE = SITES["hopper"]
 HALVE = {"stride": 2, "padding": 1}
@@ -44,18 +45,14 @@ def run(wanted, arrays, pooled, sliced=False, **arguments):
     program = SITE.program(call, specs, Options(), out)
     program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
     program.adopt(next(s for s in program.candidates(exhaustive=True) if wanted.items() <= mechanisms(s).items()))
-    view, pieces = statistics_of(program.schedule), []
-
-    def execute(program, blocks, starts):
-        SITE.execute(program, blocks, starts)
-        start = starts[-1] + program.schedule.layout.offsets[view.buffer]
-        pieces.append(np.ndarray(view.shape, "float32", blocks[-1], start).astype("float64"))
-
-    (y,) = guarded.run(program, arrays, execute)
+    workspace = Filled(program, View.of("workspace", Spec((program.workspace_bytes // 4,))))
+    (y,) = guarded.run(program, arrays, program.runner, workspace=workspace)
     guarded.compare(
         [y], reference.evaluate(call.conv, arrays), reference.tolerances(call.conv, arrays, out.dtype, "full")
     )
-    return y, pieces[0]
+    view = statistics_of(program.schedule)
+    start = program.schedule.layout.offsets[view.buffer]
+    return y, np.ndarray(view.shape, "float32", workspace.read(), start).astype("float64")
 
 
 def merged(pieces):

@@ -23,7 +23,7 @@ class Const:
 class Wide(int):
     """An integer passed in 64 bits whatever its value."""
 
-    def __new__(cls, value: int) -> "Wide":
+    def __new__(cls, value: Any) -> "Wide":
         return apply(cls, value) if type(value) is Symbol else super().__new__(cls, value)
 
 
