@@ -38,6 +38,8 @@ class _Pickler(pickle.Pickler):
         self.locate = locate
 
     def persistent_id(self, value):
+        if hasattr(value, "module_source"):
+            return "generated", value.module_source, value.fn.__name__
         if isinstance(value, triton.JITFunction):
             return "function", value.fn.__module__, value.fn.__name__
         if isinstance(value, _RunTime):

@@ -104,6 +104,8 @@ class Unpickler(pickle.Unpickler):
 
     def persistent_load(self, key):
         kind, name, value = key
+        if kind == "generated":
+            return importlib.import_module("convolt.backends.cuda.jit.generated").kernel_from_source(name, value)
         if kind == "function":
             return getattr(importlib.import_module(name), value)
         dtype = tl.str_to_ty(name, None)

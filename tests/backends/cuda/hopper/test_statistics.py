@@ -9,7 +9,7 @@ from support.hopper import MULTIPROCESSORS, mechanisms
 
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
-from convolt.backends.cuda.hopper import statistics_of
+from convolt.backends.cuda.common.statistics import statistics_of
 from convolt.problem import ConvCall, Spec, View, WithStatistics
 from convolt.runtime import Program
 from convolt.settings import Options

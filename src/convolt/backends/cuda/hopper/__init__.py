@@ -24,9 +24,8 @@ from ....problem.phases import phases
 from ..device import Gpu
 from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, statistics_plan
 from .precision_plan import pieces_for, serves
-from .statistics_plan import statistics_of
 
-__all__ = ["ALGORITHMS", "statistics_of"]
+__all__ = ["ALGORITHMS"]
 
 FEW_CHANNELS = 32  # from here on, a pixel fills enough of a TMA row without space-to-depth
 LINE = 128  # bytes

@@ -1,18 +1,15 @@
 """Which epilogue stores can take statistics, what that costs, and the workspace that their pieces go to."""
 
 from dataclasses import replace
-from typing import Any
 
-from ....planning import Schedule
 from ....planning.correlation import Correlation
-from ....problem import Conv, View, cdiv, temporary
+from ....problem import Conv, cdiv, temporary
 from ..common.integers import divisor
+from ..common.statistics import NAME
 from ..jit.launch import Written
 from .costs import PIECES_MEGABYTE, STORE_CLOCKS
 from .epilogue_kernel import StoreConfig
 from .statistics_kernel import StatisticsSchedule
-
-NAME = "statistics"
 
 
 def with_statistics(store: StoreConfig) -> StoreConfig | None:
@@ -57,10 +54,3 @@ def schedule(
 def cost(statistics: StatisticsSchedule) -> float:
     pieces = statistics.pieces.view
     return PIECES_MEGABYTE * pieces.nbytes / 1e6 if pieces.size < 2**31 else float("inf")
-
-
-def statistics_of(schedule: Schedule) -> View:
-    """The pieces that a schedule for a `WithStatistics` leaves in its workspace, for a later step to merge."""
-    steps: Any = schedule.steps
-    written = (value for step in steps for value in step.flat.passed if isinstance(value, Written))
-    return next(value.view for value in written if value.view.buffer.name == NAME)
