@@ -9,13 +9,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from support.tensors import normal
 
 import convolt
 from convolt import Spec
 from convolt.backends.cuda.jit import compiler
+from convolt.backends.cuda.jit.generated import kernel_from_source
 from convolt.backends.cuda.jit.launch import Launch, Written
 from convolt.problem import ConvCall, View
 from convolt.runtime import Program, ahead, compile_programs, pool
@@ -48,15 +47,22 @@ def test_each_missing_kernel_compiles_once_with_one_line_of_progress(cold, tmp_p
     compile_programs(programs)
 
 
-def test_a_kernel_that_cannot_be_imported_travels_as_source(cold):
-    @triton.jit
-    def doubled(x):
-        return 2 * x
+SOURCE = """
+import triton
+import triton.language as tl
 
-    @triton.jit
-    def kernel(y):
-        tl.store(y, doubled(tl.load(y)))
+@triton.jit
+def doubled(x):
+    return 2 * x
 
+@triton.jit
+def kernel(y):
+    tl.store(y, doubled(tl.load(y)))
+"""
+
+
+def test_a_generated_kernel_travels_as_source(cold):
+    kernel = kernel_from_source(SOURCE, "kernel")
     launch = Launch(kernel, (1,), {"y": Written(View.of("y", Spec((1,))))})
     assert cold.submit([launch], 80)[0].result().error == ""
     assert compiler.cache_file(launch, 80).exists()
