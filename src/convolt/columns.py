@@ -3,6 +3,7 @@
 from typing import Any
 
 from .autodiff import apply
+from .autodiff.fx import leaf
 from .convolution import Array, Ints, Padding
 from .errors import ArgumentError
 from .problem import UnfoldCall, arguments
@@ -23,6 +24,7 @@ def _stated_rank(*per_axis: Any) -> int:
     return max([len(value) if isinstance(value, list | tuple) else 0 for value in per_axis])
 
 
+@leaf
 def im2col(input: Array, kernel_size: Ints, dilation: Ints = 1, padding: Padding = 0, stride: Ints = 1) -> Array:
     """Each window of input (N, C, spatial...) as a column of (N, C * taps, windows), as `F.unfold` does.
 
@@ -32,6 +34,7 @@ def im2col(input: Array, kernel_size: Ints, dilation: Ints = 1, padding: Padding
     return apply(_call("im2col", rank, kernel_size, dilation, padding, stride), (input,))
 
 
+@leaf
 def col2im(
     columns: Array, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Padding = 0, stride: Ints = 1
 ) -> Array:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from .autodiff import apply, compiling
+from .autodiff.fx import leaf
 from .problem import ConvCall
 
 Array = Any
@@ -33,6 +34,7 @@ def parse(*arguments: Any) -> ConvCall:
     return ConvCall.parse(*arguments)
 
 
+@leaf
 def conv1d(
     input: Array,
     weight: Array,
@@ -51,6 +53,7 @@ def conv1d(
     return apply(call, (input, weight, None, bias, residual))
 
 
+@leaf
 def conv2d(
     input: Array,
     weight: Array,
@@ -77,6 +80,7 @@ def conv2d(
     return apply(call, (input, weight, None, bias, residual))
 
 
+@leaf
 def conv3d(
     input: Array,
     weight: Array,
@@ -95,6 +99,7 @@ def conv3d(
     return apply(call, (input, weight, None, bias, residual))
 
 
+@leaf
 def depthwise_conv2d(
     input: Array,
     weight: Array,
@@ -112,6 +117,7 @@ def depthwise_conv2d(
     return apply(call._replace(groups=None), (input, weight, None, bias, residual))
 
 
+@leaf
 def conv_transpose1d(
     input: Array,
     weight: Array,
@@ -130,6 +136,7 @@ def conv_transpose1d(
     return apply(call, (input, weight, None, bias, residual))
 
 
+@leaf
 def conv_transpose2d(
     input: Array,
     weight: Array,
@@ -152,6 +159,7 @@ def conv_transpose2d(
     return apply(call, (input, weight, None, bias, residual))
 
 
+@leaf
 def conv_transpose3d(
     input: Array,
     weight: Array,

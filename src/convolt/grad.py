@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .autodiff import apply
+from .autodiff.fx import leaf
 from .convolution import Array, Ints, Padding, parse
 from .problem import arguments
 
@@ -20,6 +21,7 @@ def _weight(rank: int, input: Array, size: Sequence[int], grad_output: Array, *g
     return apply(call, (input, None, grad_output, None, None))
 
 
+@leaf
 def conv1d_input(
     input_size: Sequence[int],
     weight: Array,
@@ -33,6 +35,7 @@ def conv1d_input(
     return _input(1, input_size, weight, grad_output, stride, padding, dilation, groups)
 
 
+@leaf
 def conv1d_weight(
     input: Array,
     weight_size: Sequence[int],
@@ -46,6 +49,7 @@ def conv1d_weight(
     return _weight(1, input, weight_size, grad_output, stride, padding, dilation, groups)
 
 
+@leaf
 def conv2d_input(
     input_size: Sequence[int],
     weight: Array,
@@ -59,6 +63,7 @@ def conv2d_input(
     return _input(2, input_size, weight, grad_output, stride, padding, dilation, groups)
 
 
+@leaf
 def conv2d_weight(
     input: Array,
     weight_size: Sequence[int],
@@ -72,6 +77,7 @@ def conv2d_weight(
     return _weight(2, input, weight_size, grad_output, stride, padding, dilation, groups)
 
 
+@leaf
 def conv3d_input(
     input_size: Sequence[int],
     weight: Array,
@@ -85,6 +91,7 @@ def conv3d_input(
     return _input(3, input_size, weight, grad_output, stride, padding, dilation, groups)
 
 
+@leaf
 def conv3d_weight(
     input: Array,
     weight_size: Sequence[int],

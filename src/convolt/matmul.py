@@ -4,10 +4,12 @@ import numbers
 from typing import Any
 
 from .autodiff import apply
+from .autodiff.fx import leaf
 from .convolution import Activation, Array
 from .problem import GemmCall, Spec, arguments
 
 
+@leaf
 def gemm(
     a: Array,
     b: Array,

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -95,3 +96,50 @@ print(compiled(torch.ones(1, 2, 3)).item())
 """
     done = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], capture_output=True, text=True)
     assert done.stdout == "6.0\n", done.stderr
+
+
+def test_a_dilation_may_change_between_calls():
+    compiled = torch.compile(convolt.conv2d, fullgraph=True, backend="aot_eager")
+    for dilation in 1, 2, 3:
+        with torch.compiler.set_stance("fail_on_recompile" if dilation == 3 else "default"):
+            got = with_gradients(partial(compiled, dilation=dilation), *operands("cpu", width=8))
+        assert_near(got, with_gradients(partial(F.conv2d, dilation=dilation), *operands("cpu", width=8)), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_padding_may_follow_from_a_size(name):
+    def layer(module, x, w, b):
+        return getattr(module, name)(x, w, b, 2, padding=1 + x.shape[-1] % 2)
+
+    compiled = torch.compile(partial(layer, convolt), fullgraph=True, backend="aot_eager")
+    for width in 6, 7, 8, 11:
+        tensors = operands("cpu", width=width)
+        assert_near(with_gradients(compiled, *tensors), with_gradients(partial(layer, F), *tensors), 1e-12)
+
+
+@on_each_device
+@pytest.mark.parametrize(("backend", "last"), [("aot_eager", False), ("inductor", True)])
+def test_a_batch_may_depend_on_data(device, backend, last):
+    def chosen(mask, x, w, b):
+        if last:
+            return convolt.conv2d(x[mask], w.contiguous(memory_format=torch.channels_last), b)
+        rows = network(x[mask], w, b).flatten(0, 2)
+        return convolt.gemm(rows, rows.new_ones(rows.shape[1], 3))
+
+    options = {"cpp.vec_isa_ok": False} if backend == "inductor" else None
+    compiled, tensors = torch.compile(chosen, fullgraph=True, backend=backend, options=options), operands(device, 5)
+    for count in 3, 1, 0, 5:
+        mask = torch.arange(5, device=device) < count
+        got, expected = (with_gradients(partial(function, mask), *tensors) for function in (compiled, chosen))
+        assert_near(got, expected, 1e-12)
+
+
+def test_an_exported_graph_takes_sizes_with_no_upper_bound():
+    class Layer(torch.nn.Module):
+        def forward(self, x, w, b):
+            return convolt.conv2d(x, w, b, padding=(1, 1 + x.shape[-1] % 2))
+
+    sizes = {0: torch.export.Dim("batch"), 3: torch.export.Dim("width", min=3)}
+    graph = torch.export.export(Layer(), operands("cpu"), dynamic_shapes=(sizes, None, None)).module()
+    tensors = operands("cpu", batch=5, width=12)
+    assert_near([graph(*tensors)], [F.conv2d(*tensors, padding=1)], 1e-12)

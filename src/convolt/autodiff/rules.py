@@ -63,10 +63,15 @@ def _through_activation(framework: Framework, saved: Saved, change: Array) -> Ar
     return framework.where(y > 0, change, change * activation.slope if activation.slope else 0)
 
 
+def _one(size: Any) -> bool:
+    """A traced size counts as larger: to test one that depends on data would fail."""
+    return isinstance(size, int) and size == 1
+
+
 def _sum_to(array: Array, shape: Shape) -> Array:
     """The adjoint of broadcasting."""
     lead = len(array.shape) - len(shape)
-    axes = tuple(i for i, n in enumerate(array.shape) if i < lead or (shape[i - lead] == 1 and n != 1))
+    axes = tuple(i for i, n in enumerate(array.shape) if i < lead or (_one(shape[i - lead]) and not _one(n)))
     return array.sum(axes).reshape(shape) if axes else array
 
 
@@ -126,7 +131,7 @@ def _gemm(
         """alpha * factor.mT @ turned, or its transpose, summed over the batch axes that `shape` lacks."""
         dtype = turned.dtype if factor.dtype.itemsize == 1 else factor.dtype
         pair = [framework.cast(matrix, dtype) for matrix in ((turned, factor) if swap else (factor, turned))]
-        if len(turned.shape) > 2 and math.prod(shape[:-2]) == 1:  # one long sum, with no product for each batch entry
+        if len(turned.shape) > 2 and _one(math.prod(shape[:-2])):  # one long sum, with no product for each batch entry
             pair = [matrix.reshape(math.prod(matrix.shape[:-1]), matrix.shape[-1]) for matrix in pair]
             return framework.apply(GemmCall(call.alpha, trans_a=True), [*pair, None, alpha, None]).reshape(shape)
         return _sum_to(framework.apply(GemmCall(call.alpha, trans_a=True), [*pair, None, alpha, None]), shape)

@@ -23,12 +23,21 @@ def choice(op: str, name: str, value: Any, allowed: Sequence[str]) -> str:
     return word
 
 
+def traced(value: Any) -> bool:
+    """Whether PyTorch is tracing this size. A test of it would constrain the graph, so limits wait for its value."""
+    return type(value).__name__ == "SymInt"
+
+
+def exceeds(size: int, limit: int = LARGEST) -> bool:
+    return not traced(size) and size > limit
+
+
 def integer(op: str, name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:
-    try:
-        number = value if type(value) is int else operator.index(value)  # which would fix a size that torch traces
+    try:  # `index` would fix a size that PyTorch traces, which Dynamo shows as an int
+        number = value if type(value) is int or traced(value) else operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{op}: {name} must be an integer, got {value!r}") from None
-    if not least <= number <= most:
+    if exceeds(-number, -least) or exceeds(number, most):
         raise ArgumentError(f"{op}: {name} must be at least {least} and at most {most}, got {number}")
     return number
 
@@ -40,7 +49,9 @@ def real(op: str, name: str, value: Any) -> float:
 
 
 def _listed(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    """Dynamo cannot ask a traced int for `ndim`, and FX would record a comparison with a proxy's."""
+    ndim = 0 if isinstance(value, int) else 1 if isinstance(value, list | tuple) else getattr(value, "ndim", 0)
+    return isinstance(ndim, int) and ndim > 0
 
 
 def flag(op: str, name: str, value: Any) -> bool:

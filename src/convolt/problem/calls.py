@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..errors import ArgumentError, ArgumentTypeError
-from .arguments import LARGEST
+from .arguments import exceeds
 from .records import Problem
 from .views import FLOATS, Buffer, Shape, Spec, View
 
@@ -49,7 +49,7 @@ def given(call: Call, specs: Operands, *required: str) -> dict[str, Spec]:
 
 
 def check_size(op: str, name: str, shape: Shape) -> None:
-    if any(n > LARGEST for n in shape) or math.prod(n for n in shape if n) > MOST_ELEMENTS:
+    if any(map(exceeds, shape)) or exceeds(math.prod(n for n in shape if n), MOST_ELEMENTS):
         raise ArgumentError(f"{op}: {name} has shape {shape}; the limits are 2^31 - 1 an axis and 2^40 elements")
 
 

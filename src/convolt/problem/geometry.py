@@ -1,9 +1,9 @@
 """From sizes and a padding argument to the `Axis` of each spatial dimension."""
 
 from ..errors import ArgumentError
-from .arguments import LARGEST, Pairs
+from .arguments import Pairs, exceeds
 from .records import Axis, Modes, each_mode
-from .views import Shape, cdiv
+from .views import Shape
 
 UNIT = Axis(size=1, out=1, taps=1, stride=1, dilation=1, before=0)
 
@@ -19,7 +19,9 @@ def convolution_axes(
         elif padding == "causal" and i == 0:
             before, after = span - 1, 0
         else:
-            total = max((cdiv(size, s) - 1) * s + span - size, 0)
+            total = span - 1 - (size - 1) % s
+            if span < s:  # max(total, 0), without a branch that tracing would fix for all sizes
+                total = (total + abs(total)) // 2
             before, after = total // 2, total - total // 2
         padded = before + size + after
         if padded < span:
@@ -27,10 +29,10 @@ def convolution_axes(
                 f"{op}: the filter is larger than the padded input on spatial axis {i}: "
                 f"it spans {span} (size {t}, dilation {d}) and the input, padded, has {padded}"
             )
-        if (longest := max(before, 0) + size + max(after, 0)) > LARGEST:
+        if exceeds(longest := max(before, 0) + size + max(after, 0)):
             raise ArgumentError(f"{op}: spatial axis {i} has {longest} elements when padded; the limit is 2^31 - 1")
-        most = {"reflect": size - 1, "circular": size}.get(mode, LARGEST if size or mode == "zeros" else 0)
-        if max(before, after) > max(most, 0):
+        most = {"reflect": size - 1, "circular": size}.get(mode, 0)
+        if mode != "zeros" and (mode != "replicate" or size == 0) and max(before, after) > max(most, 0):
             raise ArgumentError(
                 f"{op}: {mode} padding on spatial axis {i} of size {size} can be at most {most}, got {(before, after)}"
             )
@@ -64,7 +66,7 @@ def transposed_axes(
                 f"{op}: the output would have size {kept} on spatial axis {i}, expected at least 1 "
                 f"(input {size}, filter {t}, stride {s}, dilation {d}, padding {padding})"
             )
-        if full > LARGEST:
+        if exceeds(full):
             raise ArgumentError(f"{op}: spatial axis {i} has {full} elements before cropping; the limit is 2^31 - 1")
         axes.append(Axis(kept, size, t, s, d, before))
     return tuple(axes)

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 
 from .. import runtime, settings
 from ..arrays import torch as tensors
 from ..autodiff import rules
-from ..problem import Activation, Call, GemmCall, UnfoldCall
+from ..problem import Call, GemmCall, UnfoldCall
 from . import operators
+from .standard import activate
 from .vmap import mapped_call
 
 LIBRARY: Any = tensors
@@ -99,17 +99,6 @@ def differentiable(call: Call, arrays: Sequence[Any]) -> Any:
     return operators.apply(call, arrays)
 
 
-def activate(activation: Activation | None, x: Tensor) -> Tensor:
-    match activation:
-        case None:
-            return x
-        case ("leaky_relu", slope):
-            return F.leaky_relu(x, slope)
-        case ("gelu_tanh", _):
-            return F.gelu(x, approximate="tanh")
-    return getattr(F, activation.name)(x)
-
-
 def _recorded(function: Callable[..., Any], call: Call, arrays: Sequence[Any]) -> Any:
     call, activation = rules.split(call)
     return activate(activation, function(call, *arrays))
@@ -173,6 +162,8 @@ class _TransformedCall(_Call):
 
 
 def _operator_autograd(call: Call, arrays: Sequence[Any]) -> Any:
+    if operators.exporting_onnx():  # a graph that was captured earlier
+        return operators.apply(call, arrays)
     return _recorded(_Call.apply, call, arrays) if records(arrays) else _unrecorded(call, arrays)
 
 
