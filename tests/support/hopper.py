@@ -1,6 +1,12 @@
 """Picks, among all that the planner could choose, a Hopper schedule that uses given mechanisms."""
 
+import numpy as np
+
 from convolt import options
+from convolt.backends.cuda.common.statistics import statistics_of
+from convolt.problem import Spec, View
+from convolt.verification import guarded
+from convolt.verification.buffers import Filled
 
 from .checking import check_chosen
 from .sites import SITES
@@ -39,6 +45,14 @@ def mechanisms(schedule):
         "copies": any(buffer.name.endswith((" aligned", " last")) for step in schedule.steps for buffer in step.writes),
     }
     return found | {name: getattr(config, name, None) for name in ("pieces", "promotes", "height")} | schedule.tiles
+
+
+def run_with_pieces(program, arrays):
+    """The results of a program that takes statistics or sums, and the pieces that it leaves in its workspace."""
+    workspace = Filled(program, View.of("workspace", Spec((program.workspace_bytes // 4,))))
+    results, view = guarded.run(program, arrays, program.runner, workspace=workspace), statistics_of(program.schedule)
+    start = program.schedule.layout.offsets[view.buffer]
+    return results, np.ndarray(view.shape, "float32", workspace.read(), start).astype("float64")
 
 
 def check_using(algorithm, wanted, function, *args, **arguments):

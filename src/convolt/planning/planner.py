@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from ..problem import Buffer, Problem, View, round_up, total
+from ..problem import Buffer, Epilogue, Problem, View, round_up, total
 from .memory import GRAIN, Layout, Step, lay_out
 
 Tile = TypeVar("Tile")
@@ -67,6 +67,7 @@ class Algorithm(NamedTuple):
     A rewrite (`wraps`) turns the problem into others for the planner, and bears the name of what solves those.
     `when` is "always"; "asked", by name only; "over_workspace", only if the workspace limit ruled something out; or
     "instead", for a rewrite that leaves no choice: where it proposes anything, nothing else is considered.
+    Only one that `takes_expressions` is offered a problem whose epilogue has one.
     """
 
     name: str
@@ -74,6 +75,11 @@ class Algorithm(NamedTuple):
     propose: Callable[[Any, Any], Iterable[Schedule]]
     wraps: bool = False
     when: Literal["always", "asked", "over_workspace", "instead"] = "always"
+    takes_expressions: bool = False
+
+
+def taking_expressions(*algorithms: Algorithm) -> list[Algorithm]:
+    return [algorithm._replace(takes_expressions=True) for algorithm in algorithms]
 
 
 class NoFit(Exception):
@@ -112,6 +118,8 @@ class Planner(Generic[D]):
 
     def _search(self, problem: Problem) -> list[Schedule]:
         serving = [a for a in self.algorithms if isinstance(problem, a.serves) and self.allows(a.name)]
+        if getattr(problem, "epilogue", Epilogue()).expression:
+            serving = [a for a in serving if a.takes_expressions]
         if any(a.name == self.forced for a in serving):
             serving = [a for a in serving if a.wraps or a.name == self.forced]
         found: list[Schedule] = []

@@ -16,6 +16,7 @@ from .records import (
     SummedCopy,
     Together,
     WithStatistics,
+    WithSums,
 )
 from .symbols import distinct, gcd, total
 from .unfold_call import UnfoldCall
@@ -44,6 +45,7 @@ __all__ = [
     "UnfoldCall",
     "View",
     "WithStatistics",
+    "WithSums",
     "accumulator",
     "cdiv",
     "distinct",

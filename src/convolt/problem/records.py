@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
+from .expression import Expression
 from .views import Shape, View
 
 Role = Literal["forward", "dgrad", "wgrad"]
@@ -34,6 +35,9 @@ class Activation(NamedTuple):
 class Epilogue(NamedTuple):
     """result = activation(alpha * sum + bias + beta * residual), rounded once.
 
+    With an `expression`, that rounded value is stored in `skip`, if given, and is the expression's operand 0. Its other
+    operands are `operands`, and its first result, rounded in turn, is the result, which no view may overlap then.
+
     Every view is broadcast to the result's shape, so whatever cuts the result cuts them alike.
     """
 
@@ -42,19 +46,27 @@ class Epilogue(NamedTuple):
     activation: Activation | None = None
     alpha: float | View = 1.0
     beta: float = 1.0
+    expression: Expression | None = None
+    operands: tuple[View, ...] = ()
+    skip: View | None = None
 
     @property
     def views(self) -> tuple[View, ...]:
-        return tuple(v for v in (self.bias, self.residual, self.alpha) if isinstance(v, View))
+        return tuple(
+            v for v in (self.bias, self.residual, self.alpha, *self.operands, self.skip) if isinstance(v, View)
+        )
 
     @property
     def bytes(self) -> int:
         return sum(v.itemsize * math.prod(n for n, s in zip(v.shape, v.strides) if s) for v in self.views)
 
     def map(self, cut: Callable[[View], View]) -> "Epilogue":
-        bias, residual, activation, alpha, beta = self
+        bias, residual, activation, alpha, beta, expression, operands, skip = self
         alpha = cut(alpha) if isinstance(alpha, View) else alpha
-        return Epilogue(bias and cut(bias), residual and cut(residual), activation, alpha, beta)
+        operands, skip = tuple(map(cut, operands)), skip and cut(skip)
+        return Epilogue(
+            bias and cut(bias), residual and cut(residual), activation, alpha, beta, expression, operands, skip
+        )
 
 
 class Axis(NamedTuple):
@@ -182,6 +194,11 @@ class WithStatistics(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.conv.bytes
+
+
+class WithSums(WithStatistics):
+    """In place of statistics, each channel's sums of the second and third results of the epilogue's expression, such
+    as a norm's backward pass needs. They are left in a float32 temporary (channels, sets, pieces, 2)."""
 
 
 class Gemm(NamedTuple):

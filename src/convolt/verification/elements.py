@@ -145,7 +145,7 @@ def exact(
         typical += abs(total)
     tolerance = np.minimum(bound, TYPICAL_SHARE * typical)
 
-    bias, residual, activation, alpha, beta = part.epilogue
+    bias, residual, activation, alpha, beta, *_ = part.epilogue
     scale, *added = (
         np.array(read(xp, fetch, value, at)[:, 0].tolist()) if isinstance(value, View) else value or 0
         for value in (alpha, bias, residual)

@@ -198,7 +198,7 @@ def _passes(epilogue: Epilogue, layout: Layout) -> Many:
         move = mover(operation, view.dtype, layout.dtype, _turns(view, layout) and view.size > 1)
         return _Pass(move, Address.of(view), Many(Layout.in_place(view).strides), float(factor))
 
-    (bias, residual, activation, alpha, beta), rank = epilogue, len(layout.strides)
+    (bias, residual, activation, alpha, beta, *_), rank = epilogue, len(layout.strides)
     passes = [one("multiply", alpha)] if isinstance(alpha, View) else [one("scale", None, alpha)] * (alpha != 1)
     passes += [one("add", view, factor) for view, factor in ((bias, 1), (residual, beta)) if view and factor]
     passes += [one(activation.name, None, activation.slope)] if activation else []

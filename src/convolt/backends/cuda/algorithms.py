@@ -1,5 +1,6 @@
 """Every algorithm of the CUDA back end."""
 
+from ...planning.planner import taking_expressions
 from ...planning.rewrites import REWRITES
 from ...planning.rewrites.relayout import RELAYOUT, RELAYOUT_ONCE
 from . import depthwise, grouped, hopper, normalisation, portable
@@ -8,13 +9,10 @@ from .thin import THIN
 
 ALGORITHMS = (
     *REWRITES,
-    RELAYOUT,
-    RELAYOUT_ONCE,
-    STREAM_K,
-    *portable.ALGORITHMS,
+    *taking_expressions(RELAYOUT, RELAYOUT_ONCE, STREAM_K, *portable.ALGORITHMS),
     *depthwise.ALGORITHMS,
     *grouped.ALGORITHMS,
-    *hopper.ALGORITHMS,
+    *taking_expressions(*hopper.ALGORITHMS),
     *normalisation.ALGORITHMS,
     THIN,
 )

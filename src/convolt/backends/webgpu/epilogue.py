@@ -37,7 +37,7 @@ class Finisher:
 
     def __init__(self, code: Code, vector: bool) -> None:
         space = code.space
-        bias, residual, activation, alpha, beta = space.epilogue
+        bias, residual, activation, alpha, beta, *_ = space.epilogue
         self.code, self.activated = code, activation is not None
         self.result = code.bind(space.result, vector)
         self.added = [

@@ -60,4 +60,4 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
             yield chain(main, *redone, main=main, why=why)
 
 
-BORDERS = Algorithm("borders", Conv, propose, wraps=True)
+BORDERS = Algorithm("borders", Conv, propose, wraps=True, takes_expressions=True)

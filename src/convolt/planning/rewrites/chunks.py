@@ -29,4 +29,4 @@ def propose(problem: Whole, planner: Planner) -> Iterator[Schedule]:
         yield fitted(problem, planner, lambda part, room: room.best(part), shapes)
 
 
-CHUNKS = Algorithm("chunks", (Conv, Gemm), propose, wraps=True, when="over_workspace")
+CHUNKS = Algorithm("chunks", (Conv, Gemm), propose, wraps=True, when="over_workspace", takes_expressions=True)

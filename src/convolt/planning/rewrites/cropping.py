@@ -29,4 +29,4 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
         yield chain(*fills, main, main=main)
 
 
-CROPPING = Algorithm("cropping", Conv, propose, wraps=True, when="instead")
+CROPPING = Algorithm("cropping", Conv, propose, wraps=True, when="instead", takes_expressions=True)

@@ -79,4 +79,4 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
             yield chain(inner, main=inner, why=f"windows do not overlap: a {gemm.m} x {gemm.n} x {gemm.k} GEMM")
 
 
-AS_GEMM = Algorithm("gemm", Conv, propose)
+AS_GEMM = Algorithm("gemm", Conv, propose, takes_expressions=True)

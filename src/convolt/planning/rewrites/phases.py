@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from ...problem import Conv, Gather, View
+from ...problem import Conv, Epilogue, Gather, View
 from ...problem.phases import Phase, phases, spacings
 from ..planner import Algorithm, Planner, Schedule, chain
 
@@ -49,11 +49,14 @@ def propose(problem: Conv, planner: Planner, many: bool = False) -> Iterator[Sch
         solved.append(planner.best(part))
         if (cheapest := min(cheapest, solved[-1].cost)) * count > 2 * planner.ceiling:
             return
-    if not covered:  # no tap reaches the other positions
+    accumulates = solved and problem.epilogue == Epilogue(residual=problem.x)
+    if not (covered or accumulates):  # no tap reaches the other positions
         solved.insert(0, planner.unforced.best(Gather(None, problem.x, epilogue=problem.epilogue)))
     yield chain(*solved, main=solved[-1], why=f"one dense convolution for each of {count} stride phases")
 
 
-PHASES = Algorithm("phases", Conv, propose, wraps=True)
+PHASES = Algorithm("phases", Conv, propose, wraps=True, takes_expressions=True)
 # The last resort, where the workspace has no room for columns.
-MANY_PHASES = Algorithm("many_phases", Conv, partial(propose, many=True), wraps=True, when="over_workspace")
+MANY_PHASES = Algorithm(
+    "many_phases", Conv, partial(propose, many=True), wraps=True, when="over_workspace", takes_expressions=True
+)

@@ -65,7 +65,7 @@ def space_to_depth(problem: Conv) -> Rearranged | None:
     if problem.role == "forward":
         return Rearranged((packing, rearranging), result, (), sparse)
     if problem.role == "dgrad":
-        if problem.epilogue.views or problem.epilogue.activation:
+        if problem.epilogue.views or problem.epilogue.activation or problem.epilogue.expression:
             return None
         return Rearranged(
             (packing,), result, (Gather.copy(image.narrow(5, 0, c), split(x.split(1, groups, c))),), False

@@ -19,4 +19,4 @@ def propose(problem: Conv | Gemm | Gather, planner: Planner) -> Iterator[Schedul
         yield chain(fill, main=fill, why="every sum is empty")
 
 
-TRIVIAL = Algorithm("nothing", (Conv, Gemm, Gather), propose, wraps=True, when="instead")
+TRIVIAL = Algorithm("nothing", (Conv, Gemm, Gather), propose, wraps=True, when="instead", takes_expressions=True)

@@ -5,16 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support import SITES, random
-from support.hopper import MULTIPROCESSORS, mechanisms
+from support.hopper import MULTIPROCESSORS, mechanisms, run_with_pieces
 
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
 from convolt.backends.cuda.common.statistics import statistics_of
-from convolt.problem import ConvCall, Spec, View, WithStatistics
+from convolt.problem import ConvCall, Spec, WithStatistics
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import guarded
-from convolt.verification.buffers import Filled
 
 SITE = SITES["hopper"]
 HALVE = {"stride": 2, "padding": 1}
@@ -45,14 +44,11 @@ def run(wanted, arrays, pooled, sliced=False, **arguments):
     program = SITE.program(call, specs, Options(), out)
     program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
     program.adopt(next(s for s in program.candidates(exhaustive=True) if wanted.items() <= mechanisms(s).items()))
-    workspace = Filled(program, View.of("workspace", Spec((program.workspace_bytes // 4,))))
-    (y,) = guarded.run(program, arrays, program.runner, workspace=workspace)
+    (y,), pieces = run_with_pieces(program, arrays)
     guarded.compare(
         [y], reference.evaluate(call.conv, arrays), reference.tolerances(call.conv, arrays, out.dtype, "full")
     )
-    view = statistics_of(program.schedule)
-    start = program.schedule.layout.offsets[view.buffer]
-    return y, np.ndarray(view.shape, "float32", workspace.read(), start).astype("float64")
+    return y, pieces
 
 
 def merged(pieces):

@@ -24,6 +24,8 @@ UNARY = {
     "sqrt": np.sqrt,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 
 

@@ -31,6 +31,18 @@ class EpilogueParams(NamedTuple):
     slope: Any
 
 
+class ExpressionParams(NamedTuple):
+    """A kernel argument: an `Epilogue`'s expression, with views in whatever form the kernel addresses them.
+
+    `function` is a constant, or None if there is no expression. It takes a tuple of the rounded value and the
+    `operands`' elements, and gives a tuple.
+    """
+
+    operands: tuple[Any, ...] = ()
+    skip: Any = None
+    function: Any = None
+
+
 def strided(view: View, written: bool = False) -> Strided:
     """Offsets come out in 64 bits only for a view that needs them."""
     low, high = view.reach
@@ -49,7 +61,7 @@ def _scalar(value: float, exact: bool) -> Any:
 
 def epilogue_params(epilogue: Epilogue, dtype: str, cut: Callable[[View], View] = lambda view: view) -> EpilogueParams:
     """For operands of `dtype`. `cut` turns a view of the result's shape into one over the kernel's coordinates."""
-    bias, residual, activation, alpha, beta = epilogue.map(cut)
+    bias, residual, activation, alpha, beta, *_ = epilogue.map(cut)
     exact = dtype == "float64"
     return EpilogueParams(
         bias and strided(bias),

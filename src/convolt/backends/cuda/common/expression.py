@@ -1,11 +1,16 @@
 """An `Expression`'s elementwise steps as Triton source. They work alike on a tile and on one thread's scalar."""
 
+import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from ....problem.expression import Op
+from ....problem.expression import Expression, Op
+from ..jit.generated import kernel_from_source
+from . import ptx
 from .epilogue import activate
 
 IMPORTS = f"""import triton
@@ -28,6 +33,21 @@ _TEMPLATES = {
     "to_int": "{0}.to(tl.int32)",
     "to_float": "{0}.to(tl.float32)",
 }
+_FAST_TEMPLATES = {name: f"fast_{name}({{0}})" for name in ("sin", "cos")}
+# Issue slots for one element, where a step takes more than one. The special-function unit's instructions count four.
+_INSTRUCTIONS = {"operand": 0, "constant": 0, "copy": 0, "round": 2, "floor": 4, "div": 5, "sqrt": 4, "rsqrt": 4}
+_INSTRUCTIONS |= {
+    "exp": 5,
+    "sigmoid": 10,
+    "tanh": 12,
+    "sin": 10,
+    "cos": 8,
+    "expm1": 14,
+    "log": 20,
+    "log1p": 30,
+    "erf": 25,
+}
+MAX_FUNCTIONS = 1024  # that are remembered
 
 
 def literal(text: str) -> str:
@@ -40,6 +60,47 @@ def source_of(op: Op, inputs: Sequence[str]) -> str:
     if op.name == "constant":
         return f"tl.cast({literal(op.detail)}, tl.{'int32' if op.detail.lstrip('-').isdigit() else 'float32'})"
     return _TEMPLATES[op.name].format(*inputs, detail=op.detail)
+
+
+def instructions(expression: Expression | None) -> int:
+    return sum(_INSTRUCTIONS.get(op.name, 1) for op in expression.ops) if expression else 0
+
+
+@lru_cache(MAX_FUNCTIONS)
+def function_of(expression: Expression, fast: bool = False) -> Any:
+    """For `ExpressionParams`. A `fast` function is for one thread's scalars, and for results of 16 bits."""
+    lines = []
+    for i, op in enumerate(expression.ops):
+        inputs = [f"v{j}" for j in op.inputs]
+        if op.name == "operand":
+            lines.append(f"v{i} = operands[{op.detail:d}]")
+        elif fast and op.name in _FAST_TEMPLATES:
+            lines.append(f"v{i} = {_FAST_TEMPLATES[op.name].format(*inputs)}")
+        else:
+            lines.append(f"v{i} = {source_of(op, inputs)}")
+    lines.append(f"return ({''.join(f'v{i}, ' for i in expression.results)})")
+    body = "".join(f"    {line}\n" for line in lines)
+    name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:32]}"  # a kernel's name holds its constants' names
+    header = f"{IMPORTS}from {__name__} import fast_cos, fast_sin\n\n\n@triton.jit\ndef {name}(operands):\n"
+    return kernel_from_source(header + body, name)
+
+
+@triton.jit
+def _reduced(x: tl.tensor) -> tl.tensor:
+    """Less the nearest multiple of 2 pi, which is taken in two parts. Adding 1.5 * 2^23 rounds to a whole number."""
+    turns = tl.fma(x, 0.15915494309189535, 12582912.0) - 12582912.0
+    return tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, x))
+
+
+@triton.jit
+def fast_sin(x: tl.tensor) -> tl.tensor:
+    """The special-function unit's, within 2^-20. Under 2^-6, x itself is nearer: both are then within 2^-14 of it."""
+    return tl.where(tl.abs(x) < 2**-6, x, ptx.instruction("sin.approx.ftz.f32 {0}, {1};", tl.float32, _reduced(x)))
+
+
+@triton.jit
+def fast_cos(x: tl.tensor) -> tl.tensor:
+    return ptx.instruction("cos.approx.ftz.f32 {0}, {1};", tl.float32, _reduced(x))
 
 
 @triton.jit

@@ -159,6 +159,18 @@ def store(pointer: Value, values: Value, mask: Value, _semantic: Any = None) -> 
 
 
 @builtin
+def load_vector(pointer: Value, _semantic: Any = None) -> Value:
+    """16 bytes of global memory as four registers."""
+    return _asm(_semantic, f"ld.global.v4.b32 {_list(0, 4)}, [{{4}}];", [pointer], [tl.int32] * 4)
+
+
+@builtin
+def shuffle_xor(value: Value, bits: int, _semantic: Any = None) -> Value:
+    """The value of the lane whose number differs from this one's in these bits."""
+    return _asm(_semantic, f"shfl.sync.bfly.b32 {{0}}, {{1}}, {known(bits)}, 31, -1;", [value], [value.dtype])[0]
+
+
+@builtin
 def load_shared(address: Value, nbytes: int, _semantic: Any = None) -> Value:
     """2, 4, 8 or 16 bytes as a tuple of registers."""
     kinds = [tl.int32] * (known(nbytes) // 4) or [tl.int16]

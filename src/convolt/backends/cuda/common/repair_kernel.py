@@ -17,8 +17,9 @@ def _any(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _nan(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.float32) != values.to(tl.float32)
+def _spoiled(values: tl.tensor, output: Output) -> tl.tensor:
+    """An expression may have made anything of a NaN, so then every element is."""
+    return (values.to(tl.float32) != values.to(tl.float32)) | (output.expression.function is not None)
 
 
 @triton.jit
@@ -48,11 +49,11 @@ def recompute(
     blocks = tl.num_programs(0)
     for first in range(tl.program_id(0), tiles, blocks * TILE[2]):
         many_rows, many_columns = outline(walks, first + blocks * tl.arange(0, TILE[2])[:, None, None], order, TILE)
-        if _any(_nan(load(output.result, (0, many_rows, many_columns), (0, -2, -1), 6))):
+        if _any(_spoiled(load(output.result, (0, many_rows, many_columns), (0, -2, -1), 6), output)):
             for tile in range(first, tl.minimum(first + blocks * TILE[2], tiles), blocks):
                 rows, columns = outline(walks, tile, order, TILE)
                 at = (0, rows, columns)
                 before = load(output.result, at, (0, -2, -1), 6)
-                if _any(_nan(before)):
+                if _any(_spoiled(before, output)):
                     total = summed(a, b, walks[2], at, 0, tl.cdiv(walks[2].length, TILE[2]), run, TILE, SUM)
-                    store(tl.where(_nan(before), finished(total, output, at), before), output, at)
+                    store(tl.where(_spoiled(before, output), finished(total, output, at), before), output, at)

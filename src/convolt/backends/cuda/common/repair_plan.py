@@ -1,6 +1,6 @@
 """Plans the NaN repair that follows a kernel which multiplies by structural zeros."""
 
-from ....planning import Schedule
+from ....planning import NoFit, Schedule
 from ....problem import Conv, Gemm, View
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
@@ -17,6 +17,8 @@ def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
 
     It does nothing if all the `flags`, a contiguous int32 vector, are zero. Without flags it always reads the result.
     """
+    if problem.epilogue.residual == problem.result:  # the first kernel has overwritten what would be added again
+        raise NoFit(over_workspace=False)
     tiled = Sum(nest_of(problem), gpu)
     tile = min((tile for tile in tiled.tiles() if tile.splits == 1), key=tiled.cost)
     arguments = tiled.arguments(tile, tiled.tiling)

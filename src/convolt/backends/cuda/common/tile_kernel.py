@@ -150,10 +150,19 @@ def load(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, ALL: tl.constexpr =
 
 @triton.jit
 def finished(total: tl.tensor, output: tl.tuple, at: tl.tuple) -> tl.tensor:
-    """A tile of rows by columns, through the epilogue and rounded."""
+    """A tile of rows by columns, through the epilogue and rounded. An expression's skip is stored on the way."""
     bias = None if output.bias is None else load(output.bias, at, (0, -2, -1))
     residual = None if output.residual is None else load(output.residual, at, (0, -2, -1))
-    return combine(total, output.epilogue, bias, residual).to(output.result.pointer.dtype.element_ty)
+    values = combine(total, output.epilogue, bias, residual).to(output.result.pointer.dtype.element_ty)
+    if output.expression.function is not None:
+        if output.expression.skip is not None:
+            pointers, mask = locate(output.expression.skip, at, (0, -2, -1), 6, 0)
+            tl.store(pointers, values, mask)
+        operands = (values.to(total.dtype),)  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(len(output.expression.operands)):
+            operands = operands + (load(output.expression.operands[i], at, (0, -2, -1)).to(total.dtype),)
+        values = output.expression.function(operands)[0].to(values.dtype)
+    return values
 
 
 @triton.jit

@@ -13,7 +13,8 @@ from ....problem import View, cdiv, gcd
 from ....problem.iteration_space import extremes
 from ....problem.views import ALIGNMENT, Shape
 from ..jit.launch import Const, Wide, Written
-from .epilogue import EpilogueParams, epilogue_params
+from .epilogue import EpilogueParams, ExpressionParams, epilogue_params
+from .expression import function_of
 from .integers import NARROW, Divisor, divisor, integer
 from .iteration_space import Bound, Nest, Operand
 
@@ -85,6 +86,7 @@ class Output(NamedTuple):
     bias: Access | None
     residual: Access | None
     epilogue: EpilogueParams
+    expression: ExpressionParams
     pitch: Any
     partial: Const
 
@@ -237,4 +239,11 @@ class Tiling:
         result = self.access(self.result, self.result_lanes)._replace(pointer=Written(partials or self.nest.result))
         params = epilogue_params(epilogue._replace(bias=None, residual=None), self.nest.dtype)
         pitch = integer(partials.strides[-1], partials.size) if partials else Const(0)
-        return Output(result, read(epilogue.bias), read(epilogue.residual), params, pitch, Const(bool(partials)))
+        expression = ExpressionParams()
+        if epilogue.expression:
+            skip = (access := read(epilogue.skip)) and epilogue.skip and access._replace(pointer=Written(epilogue.skip))
+            function = Const(function_of(epilogue.expression))
+            expression = ExpressionParams(tuple(map(read, epilogue.operands)), skip, function)
+        return Output(
+            result, read(epilogue.bias), read(epilogue.residual), params, expression, pitch, Const(bool(partials))
+        )

@@ -5,7 +5,7 @@ Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles a
     pipeline    the persistent main loop, with four mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad
     halo        a sliding window for thin layers, with the filter resident in shared memory
     stages      the ring of stages and its barriers, for both
-    epilogue    the store, for both; with staging (shared memory), coords (addresses) and statistics
+    epilogue    the store, for both; with staging (shared memory), coords (addresses), expression, statistics
     operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
 """
 
@@ -14,12 +14,13 @@ from dataclasses import replace
 from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
+from ....planning.planner import taking_expressions
 from ....planning.rewrites.cropping import crops
 from ....planning.rewrites.matrices import AS_GEMM
 from ....planning.rewrites.phases import as_forward
 from ....planning.rewrites.relayout import RELAYOUT
 from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
-from ....problem import Conv, Gather, Gemm, WithStatistics
+from ....problem import Conv, Gather, Gemm, WithStatistics, WithSums
 from ....problem.phases import phases
 from ..device import Gpu
 from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, statistics_plan
@@ -74,6 +75,8 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
     conv, result, sets = problem.conv, problem.conv.result, problem.sets
     if result.itemsize != 2 or not (conv.x.size and conv.y.size and serves(conv, planner.device)):
         return
+    results = len(conv.epilogue.expression.results) if conv.epilogue.expression else 1
+    assert results == (3 if isinstance(problem, WithSums) else 1), "an expression's results are a value and two sums"
     if conv.role == "dgrad" and max(conv.stride) == 1:
         conv = as_forward(conv, tuple(phases(axis)[0] for axis in conv.axes))
     if crops(conv):
@@ -91,7 +94,7 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
     )
     if conv.role == "forward" and conv.groups == 1 and samples_in_turn:
         algorithms.append(AS_GEMM)
-    yield from replace(planner, algorithms=algorithms).variants(conv)
+    yield from replace(planner, algorithms=taking_expressions(*algorithms)).variants(conv)
 
 
 ALGORITHMS = (

@@ -50,6 +50,9 @@ class StoreClocks(NamedTuple):
     staged: float = 3  # by threads, 16 bytes each
     split_sector: float = 500  # more, over the tile's columns, where two tiles share a sector
     statistics: float = 3.5  # more to take them
+    expression: float = 1.5  # more to take the staged values through registers again
+    instruction: float = 0.5  # and for each of an expression's: a warpgroup issues one for 128 elements in a clock
+    row_operand: float = 1.5  # and for its skip, and each operand that varies by row
     direct: float = 7  # from registers, in whole sectors
     direct_off_sectors: float = 20  # float32 along m, in runs that start anywhere
     direct_narrow: float = 48  # along n in less than a sector, over the elements in a store

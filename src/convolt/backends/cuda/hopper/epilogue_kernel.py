@@ -16,8 +16,9 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ..common import ptx
-from ..common.epilogue import EpilogueParams, Strided, address, combine
+from ..common.epilogue import EpilogueParams, ExpressionParams, Strided, address, combine
 from . import staging_kernel as staging
+from .expression_kernel import apply_expression
 from .statistics_kernel import Statistics, accumulate_chunk, count_rows
 
 
@@ -39,6 +40,8 @@ class StoreConfig:
     column_bias: bool = False  # the bias is the same in every row
     stages_residual: bool = False  # through the same buffers
     statistics: bool = False  # of each column
+    sums: bool = False  # of an expression's further results, which take the statistics' place
+    row_operands: tuple[bool, ...] = ()  # which of an expression's operands vary by row
     clocks: float = field(default=0, repr=False)  # for which each column of 64 rows occupies the path to memory
 
     @property
@@ -54,12 +57,20 @@ class StoreConfig:
         """How many threads read one staged line, of a chunk that is `width` columns wide."""
         return 64 // self.vector if self.m_major else 1 << (width // 8 - 1).bit_length()
 
+    def expression_lanes(self, width: int) -> int:
+        """The same for an expression: two at least, so that each has a row, and always as many if they keep sums."""
+        return max(self.lanes(self.chunk_n if self.sums else width), 2)
+
+    def varies_by_row(self, operand: int) -> bool:
+        return self.row_operands[operand]
+
 
 class Output(NamedTuple):
     """A kernel argument: the result, its epilogue, and where to flag sums that came out NaN."""
 
     result: Strided
     epilogue: EpilogueParams
+    expression: ExpressionParams
     nan_flags: Any
 
 
@@ -121,12 +132,24 @@ def _apply_epilogue(
 
 
 @gluon.jit
+def prefetch_rows(
+    out: Output, sub: Subtile, ctx: WarpContext, COLUMNS: tl.constexpr, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr
+) -> None:
+    """Before a tile's products, so that the epilogue finds the residual and an expression's large operands in L2."""
+    if C.store.stages_residual:
+        staging.prefetch(out.epilogue.residual, sub, ctx, COLUMNS, C, OUTPUT_COORDS)
+    if out.expression.function is not None:
+        for i in tl.static_range(len(out.expression.operands)):
+            if C.store.varies_by_row(i):
+                staging.prefetch(out.expression.operands[i], sub, ctx, COLUMNS, C, OUTPUT_COORDS)
+
+
+@gluon.jit
 def prefetch_epilogue(
     out: Output, sub: Subtile, ctx: WarpContext, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr
 ) -> None:
-    """At a tile's start, so that the epilogue finds the bias and the residual in the caches."""
-    if C.store.stages_residual:
-        staging.prefetch(out.epilogue.residual, sub, ctx, C, OUTPUT_COORDS)
+    """The same for a tile of the pipeline, whose columns may be new, so the bias is drawn into L1 too."""
+    prefetch_rows(out, sub, ctx, C.block_n, C, OUTPUT_COORDS)
     if C.store.column_bias:
         index, exists = OUTPUT_COORDS(sub.params, sub.tile, sub.row, 8 * ctx.lane, ctx.lane * 0, C)
         ptx.effect("@{1} prefetch.global.L1 [{0}];", address(out.epilogue.bias, index), exists)
@@ -158,21 +181,18 @@ def _store_direct(
 
 @gluon.jit
 def _store_staged(
-    values: tl.tuple,
+    buffer: tl.tensor,
     result: Strided,
     tensor_map: tl.tensor,
     sub: Subtile,
     ctx: WarpContext,
     FIRST_N: tl.constexpr,
-    CHUNK: tl.constexpr,
+    WIDTH: tl.constexpr,
     C: tl.constexpr,
     OUTPUT_COORDS: tl.constexpr,
-) -> tl.tensor:
-    """Gives the buffer, which holds the rounded values until a later chunk acquires it."""
-    pairs = ptx.packed(values, result.pointer.dtype.element_ty)
-    buffer = staging.acquire_buffer(ctx, CHUNK, C)
-    staging.write_fragments(pairs, buffer, ctx, C)
-    if C.store.tma and len(values) == 32:  # a whole box of 64 columns
+) -> None:
+    """The buffer keeps its values until a later chunk acquires it."""
+    if C.store.tma and WIDTH == 64:  # a whole box
         ptx.effect("fence.proxy.async.shared::cta;")  # shows the writes to TMA
         staging.sync(ctx, C)  # for every thread's fragments
         if C.store.m_major:
@@ -184,10 +204,9 @@ def _store_staged(
             ptx.tma_store(tensor_map, (at[0], at[1], at[4], at[5]), buffer + 16 * 128 * ctx.warp)
     else:
         staging.sync(ctx, C)  # for every thread's fragments
-        staging.copy_lines(buffer, result, sub, ctx, FIRST_N, 2 * len(values), False, C, OUTPUT_COORDS)
+        staging.copy_lines(buffer, result, sub, ctx, FIRST_N, WIDTH, False, C, OUTPUT_COORDS)
         if C.store.tma:
             ptx.effect("cp.async.bulk.commit_group;")  # `acquire_buffer` counts one group for each chunk
-    return buffer
 
 
 @gluon.jit
@@ -206,18 +225,37 @@ def store_subtile(
     DTYPE: tl.constexpr = out.result.pointer.dtype.element_ty
     CHUNKS: tl.constexpr = (2 * len(acc) + C.store.chunk_n - 1) // C.store.chunk_n
     count, chunks = statistics.count, ()
-    if C.store.statistics:
+    if C.store.statistics and not C.store.sums:
         count, rows = count_rows(count, sub, ctx, C, OUTPUT_COORDS)
     for i in tl.static_range(CHUNKS):
         values = ptx.part(acc, i * C.store.chunk_n // 2, C.store.chunk_n // 2)
         if not C.store.plain:
             values = _apply_epilogue(values, out, sub, ctx, i * C.store.chunk_n, M_TILE * CHUNKS + i, C, OUTPUT_COORDS)
         if C.store.staged:
-            buffer = _store_staged(
-                values, out.result, tensor_map, sub, ctx, i * C.store.chunk_n, M_TILE * CHUNKS + i, C, OUTPUT_COORDS
+            pairs = ptx.packed(values, DTYPE)
+            buffer = staging.acquire_buffer(ctx, M_TILE * CHUNKS + i, C)
+            staging.write_fragments(pairs, buffer, ctx, C)
+            chunk = statistics.chunks[i] if C.store.statistics else ()
+            if out.expression.function is not None:
+                staging.sync(ctx, C)  # for every thread's fragments
+                chunk = apply_expression(
+                    buffer,
+                    chunk,
+                    out.expression,
+                    sub,
+                    ctx,
+                    i * C.store.chunk_n,
+                    2 * len(values),
+                    DTYPE,
+                    C,
+                    OUTPUT_COORDS,
+                )
+            _store_staged(
+                buffer, out.result, tensor_map, sub, ctx, i * C.store.chunk_n, 2 * len(values), C, OUTPUT_COORDS
             )
-            if C.store.statistics:
-                chunks = chunks + (accumulate_chunk(statistics.chunks[i], buffer, rows, ctx, DTYPE, C),)
+            if C.store.statistics and not C.store.sums:
+                chunk = accumulate_chunk(chunk, buffer, rows, ctx, DTYPE, C)
+            chunks = chunks + (chunk,)
         else:
             _store_direct(values, out.result, sub, ctx, i * C.store.chunk_n, C, OUTPUT_COORDS)
     return Statistics(count, chunks) if C.store.statistics else statistics

@@ -4,20 +4,26 @@ from dataclasses import replace
 from functools import partial
 
 from ....problem import Epilogue, View, gcd, temporary
-from ..common.epilogue import Strided, epilogue_params, strided
-from ..jit.launch import TensorMap, Written
+from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided
+from ..common.expression import function_of, instructions
+from ..jit.launch import Const, TensorMap, Written
 from .costs import STORE_CLOCKS
 from .epilogue_kernel import Output, StoreConfig
 from .operands_plan import tma_addressable
 
 SECTOR = 32  # bytes; a store that covers only part of one is very slow, unless the rest follows while it is in L2
 CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave L2
+EXPRESSION_REGISTERS = 16  # for a row of 8 values and its addresses
 
 
 def output(result: View, epilogue: Epilogue, flags: View | None, written: View | None = None) -> Output:
     """`written` is all that the kernel writes, where the result is only the first of several partial sums."""
     stored = Strided(Written(written or result), strided(result).strides)
-    return Output(stored, epilogue_params(epilogue, "float32"), flags and Written(flags))
+    expression = ExpressionParams()
+    if epilogue.expression:
+        operands, skip = tuple(map(strided, epilogue.operands)), epilogue.skip and strided(epilogue.skip, written=True)
+        expression = ExpressionParams(operands, skip, Const(function_of(epilogue.expression, fast=True)))
+    return Output(stored, epilogue_params(epilogue, "float32"), expression, flags and Written(flags))
 
 
 def nan_flags(blocks: int, num_consumers: int) -> View:
@@ -31,16 +37,45 @@ def _staging_residual(store: StoreConfig, residual: View | None) -> StoreConfig:
     return replace(store, stages_residual=True) if vector >= store.vector > 1 else store
 
 
+def varies(view: View, axes: range) -> bool:
+    return any(view.strides[axis] and view.shape[axis] > 1 for axis in axes)
+
+
+def _with_expression(store: StoreConfig, result: View, epilogue: Epilogue) -> StoreConfig | None:
+    """An expression works on staged rows, and on views that it can take 8 columns of at once."""
+    if epilogue.expression is None:
+        return store
+    vectors = [view for view in (*epilogue.operands, epilogue.skip) if view and view.strides[5]]
+    aligned = all(view.itemsize in (2, 4) and view.vector(5) * view.itemsize == 16 for view in vectors)
+    if not (store.staged and aligned) or store.m_major or (epilogue.skip and epilogue.skip.dtype != result.dtype):
+        return None
+    row_operands, r = tuple(varies(view, range(1, 5)) for view in epilogue.operands), STORE_CLOCKS
+    clocks = r.expression + r.instruction * instructions(epilogue.expression)
+    clocks += r.row_operand * (sum(row_operands) + bool(epilogue.skip))
+    return replace(store, row_operands=row_operands, clocks=store.clocks + clocks)
+
+
+def expression_registers(store: StoreConfig) -> int:
+    """What an expression's operands and sums take beyond the accumulators of the chunk, which are free by then."""
+    rows = store.chunk_n // 16  # of a lane
+    held = sum(4 * rows if by_row else 8 for by_row in store.row_operands) + 16 * store.sums
+    return max(held + EXPRESSION_REGISTERS - store.chunk_n // 2, 0) if held else 0
+
+
 def choose_store(
     result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool = False, interleaved: bool = False
-) -> StoreConfig:
+) -> StoreConfig | None:
     """`result` ends in (..., w, k). Aligned runs of `run` rows are neighbours along w.
 
     With `boxes`, it is (g, n, 1, 1, w, k), and no 64 rows span two values of n, so that TMA can store them. With
-    `interleaved`, neighbouring columns are neighbours along w instead.
+    `interleaved`, neighbouring columns are neighbours along w instead. None if no store can apply the expression.
     """
+    return _with_expression(_by_layout(result, epilogue, block_n, run, boxes, interleaved), result, epilogue)
+
+
+def _by_layout(result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool, interleaved: bool) -> StoreConfig:
     (w, k), bias, r = result.shape[-2:], epilogue.bias, STORE_CLOCKS
-    column_bias = bias is not None and not any(s and n > 1 for n, s in zip(bias.shape[1:5], bias.strides[1:5]))
+    column_bias = bias is not None and not varies(bias, range(1, 5))
     make = partial(StoreConfig, plain=epilogue == Epilogue(), column_bias=column_bias)
     chunk_n, cached = min(64, max(16, 1 << (block_n - 1).bit_length())), result.nbytes < CACHED
     n_vector, m_vector = gcd(result.vector(-1), k), gcd(result.vector(-2), w, run)

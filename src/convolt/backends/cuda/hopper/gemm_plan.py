@@ -73,7 +73,7 @@ class GemmPolicy(MainloopPolicy):
         params = GemmParams(divisor(self.result.shape[1]), tiling.num_k_blocks, varies, output_map(self.result, 3))
         return tuple(maps), params
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig:
+    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         return choose_store(result, epilogue, tiling.block_n, run=64, boxes=True)
 
 

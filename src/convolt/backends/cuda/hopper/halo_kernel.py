@@ -18,7 +18,7 @@ from ....problem import cdiv, round_up
 from ..common import ptx
 from ..common.integers import divide
 from .coords_kernel import OutputMap, map_output
-from .epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, store_nan_flag, store_subtile
+from .epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, prefetch_rows, store_nan_flag, store_subtile
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .stages_kernel import (
     BARRIER_PAIR,
@@ -259,6 +259,10 @@ def _consume(
         patch, first_plane, end_plane = _get_tile(window, index, n, C)
         acc = ptx.filled(C.num_acc, 0.0)
         for plane in range(first_plane, end_plane):
+            if C.store.stages_residual or out.expression.function is not None:
+                due = Patch(patch.outer, plane + window.befores[0] - (C.taps[0] - 1), patch.top, patch.left, n)
+                if due.plane >= patch.plane:
+                    prefetch_rows(out, ptx.named(Subtile, window.output, due, 0), ctx, C.columns, C, _output_coords)
             empty_barrier = consumer_wait(state)
             plane_desc = descriptor_address(state.buffers) + state.stage * (C.stage_bytes // 16)
             acc = _multiply_plane(acc, plane_desc, filter_desc, C)

@@ -20,7 +20,7 @@ from ..jit.launch import Launch, TensorMap
 from . import statistics_plan
 from .coords_plan import output_map, phased_output_map
 from .costs import HaloCounts, TmaRows
-from .epilogue_plan import choose_store, nan_flags, output
+from .epilogue_plan import choose_store, expression_registers, nan_flags, output
 from .halo_kernel import HaloConfig, SlidingWindow, halo
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import MAX_BOX, swizzles_for
@@ -111,12 +111,14 @@ class HaloPlanner:
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + k_steps * WGMMA_K_BYTES
                 run = 64 // height if self.windows[3].phases == 1 or interleaved else 1
                 store = choose_store(self.result, self.epilogue, blocks * block_n, run, False, interleaved)
+                if store is None:
+                    continue
                 for (consumers, m_tiles), swizzle in itertools.product(WARPGROUP_SHAPES, swizzles_for(nbytes)):
                     if not planner.allows((consumers, m_tiles, swizzle)):
                         continue
                     shape = consumers, height, m_tiles, blocks, merge.channels, k_steps, block_n, swizzle
                     config = HaloConfig(source.dtype, source.itemsize, axes, taps, dilations, *shape, store)
-                    if config.num_acc + SPARE_REGISTERS <= config.roles.consumer:
+                    if config.num_acc + SPARE_REGISTERS + expression_registers(store) <= config.roles.consumer:
                         yield config
 
     def _patches(self, c: HaloConfig) -> tuple[int, int, int]:
@@ -161,7 +163,7 @@ class HaloPlanner:
 
     def with_statistics(self, c: HaloConfig, sets: int) -> Candidate | None:
         """The candidate that also takes each channel's statistics, over the batch or, with `sets`, in each sample."""
-        store = statistics_plan.with_statistics(c.store)
+        store = statistics_plan.with_statistics(c.store, self.epilogue, sets)
         if store is None or not self._takes_statistics:
             return None
         registers = c.num_acc + statistics_plan.registers(store, c.columns)
@@ -169,7 +171,9 @@ class HaloPlanner:
             return None
         tiles = math.prod(self._patches(c)) * cdiv(self.windows[c.axes[1]].positions, found.length)
         teams = found.workers * c.num_consumers  # each warpgroup goes its own way
-        statistics = statistics_plan.schedule(self.result.shape[5], self.form.phases, sets, tiles // sets, 1, teams, 1)
+        statistics = statistics_plan.schedule(
+            store, self.result.shape[5], self.form.phases, sets, tiles // sets, 1, teams, 1
+        )
         return found._replace(cost=found.cost + statistics_plan.cost(statistics), statistics=statistics)
 
     @property

@@ -148,7 +148,12 @@ def _shifted_views(
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     axes = (Axis(problem.batch, problem.batch, 1, 1, 1, 0), *problem.axes)
-    if axes[3].stride > 1 or problem.taps == 1 or min(problem.c, problem.k) > MAX_CHANNELS:
+    if (
+        axes[3].stride > 1
+        or problem.taps == 1
+        or problem.epilogue.expression
+        or min(problem.c, problem.k) > MAX_CHANNELS
+    ):
         return
     for order in itertools.permutations(range(3)):
         outer, third, down = (axes[i] for i in order)

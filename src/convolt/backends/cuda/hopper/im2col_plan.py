@@ -170,7 +170,7 @@ class Im2colPolicy(MainloopPolicy):
         grid, channel_blocks = window_grid(form.windows), tiling.num_k_blocks // form.taps
         return tuple(maps), Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output)
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig:
+    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         run = 64 if self.form.windows[2].phases == 1 else 1
         return choose_store(result, epilogue, tiling.block_n, run, self.boxes, self.form.interleaved)
 

@@ -312,7 +312,13 @@ def pipeline(
                 statistics = store_subtile(
                     ptx.part(acc, m * C.block_n // 2, C.block_n // 2),
                     statistics,
-                    ptx.named(Output, ptx.named(Strided, pointer, out.result.strides), out.epilogue, out.nan_flags),
+                    ptx.named(
+                        Output,
+                        ptx.named(Strided, pointer, out.result.strides),
+                        out.epilogue,
+                        out.expression,
+                        out.nan_flags,
+                    ),
                     maps[len(maps) - 1],
                     ptx.named(Subtile, params, tile, (ctx.consumer * C.m_tiles + m) * 64),
                     ctx,

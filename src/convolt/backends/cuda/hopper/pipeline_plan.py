@@ -16,7 +16,7 @@ from ..jit.launch import Launch, TensorMap
 from . import statistics_plan
 from .costs import PipelineCounts, TmaRows
 from .epilogue_kernel import StoreConfig
-from .epilogue_plan import nan_flags, output, tma_store_maps
+from .epilogue_plan import expression_registers, nan_flags, output, tma_store_maps
 from .operands_kernel import SmemLayout
 from .pipeline_kernel import SplitK, TileConfig, TileScheduler, pipeline
 from .stages_kernel import BARRIER_REGION, GLUON_BYTES, MAX_STAGES, WARP_ROLES
@@ -129,7 +129,7 @@ class MainloopPolicy(ABC):
         """The maps of a and b for each piece, and the kernel's `params`."""
 
     @abstractmethod
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig: ...
+    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None: ...
 
     def tile_shapes(self, m: int, n: int) -> Iterator[tuple[int, int, int, int]]:
         """For `tilings`: the shapes that the planner wants tried."""
@@ -141,7 +141,7 @@ class MainloopPolicy(ABC):
         if room < 0:  # only chunks can fit, and whether they are tried rests on the unhindered cost
             room = planner.limit
         partial = self._partials(1).select(6, 0)
-        stores: dict[tuple[int, bool], StoreConfig] = {}
+        stores: dict[tuple[int, bool], StoreConfig | None] = {}
         self.allows = planner.allows
         for tiling in self.tilings():
             if self.epilogue.residual and tiling.free_registers < RESIDUAL_REGISTERS:
@@ -150,9 +150,11 @@ class MainloopPolicy(ABC):
                 if (key := (tiling.block_n, splits > 1)) not in stores:
                     written = (partial, Epilogue()) if splits > 1 else (self.result, self.epilogue)
                     stores[key] = self.store(tiling, *written)
-                if fitted := self._fit_shared(tiling, stores[key], splits, gpu):
-                    counts = self._counts(tiling, stores[key], splits, fitted[0], fitted[2], gpu)
-                    candidates.append(Candidate(counts.time(gpu), counts, tiling, stores[key], splits, *fitted))
+                if (store := stores[key]) is None or tiling.free_registers < expression_registers(store) > 0:
+                    continue
+                if fitted := self._fit_shared(tiling, store, splits, gpu):
+                    counts = self._counts(tiling, store, splits, fitted[0], fitted[2], gpu)
+                    candidates.append(Candidate(counts.time(gpu), counts, tiling, store, splits, *fitted))
         for candidate in planner.shortlist(
             candidates, lambda c: gpu.with_launch_overhead(c.cost, 1 + (c.splits > 1), c.splits > 1)
         ):
@@ -173,7 +175,7 @@ class MainloopPolicy(ABC):
         ragged = self.m // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
         if (sets > 1 and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
             return None
-        store = statistics_plan.with_statistics(self.store(t, self.result, self.epilogue))
+        store = statistics_plan.with_statistics(self.store(t, self.result, self.epilogue), self.epilogue, sets)
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
         if not (store and gpu.multiprocessors and (fitted := self._fit_shared(t, store, 1, gpu))):
             return None
@@ -183,7 +185,7 @@ class MainloopPolicy(ABC):
         teams = min(sets * m_blocks, gpu.multiprocessors * fitted[2] // team)
         warpgroups = t.cluster_size * t.num_consumers
         statistics = statistics_plan.schedule(
-            channels, self.column_phases, sets, m_blocks, t.num_n_blocks, teams, warpgroups
+            store, channels, self.column_phases, sets, m_blocks, t.num_n_blocks, teams, warpgroups
         )
         counts = self._counts(t, store, 1, fitted[0], fitted[2], gpu)
         return Candidate(counts.time(gpu) + statistics_plan.cost(statistics), counts, t, store, 1, *fitted, statistics)

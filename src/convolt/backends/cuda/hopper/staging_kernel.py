@@ -112,10 +112,12 @@ def load_chunk(
 
 
 @gluon.jit
-def prefetch(view: Strided, sub: tl.tuple, ctx: tl.tuple, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr) -> None:
-    """Draw a warpgroup's part of a pipeline's tile into L2, 32 elements for each request."""
+def prefetch(
+    view: Strided, sub: tl.tuple, ctx: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr
+) -> None:
+    """Draw a warpgroup's part of a tile into L2, 32 elements for each request."""
     ROWS: tl.constexpr = 2 * C.m_tiles if C.store.m_major else 64 * C.m_tiles
-    COLUMNS: tl.constexpr = C.block_n if C.store.m_major else (C.block_n + 31) // 32
+    COLUMNS: tl.constexpr = WIDTH if C.store.m_major else (WIDTH + 31) // 32
     for first in range(0, ROWS * COLUMNS, 128):
         request = (first + 32 * ctx.warp + ctx.lane).to(tl.uint32)
         row, column = (request // COLUMNS).to(tl.int32), (request % COLUMNS).to(tl.int32)

@@ -4,6 +4,8 @@ A lane reads two neighbouring columns of each chunk, down the rows that its own 
 and a chunk takes four registers. They hold the mean so far and the squares about it, and last from tile to tile.
 Each new value is taken less that mean, so a large mean cancels before anything is squared. When a warpgroup leaves a
 set, its threads merge what they hold into one piece for each column, so a set has a few hundred whatever its size.
+
+The same four registers may hold plain sums instead, which `expression_kernel` adds to.
 """
 
 from typing import Any, NamedTuple
@@ -126,6 +128,14 @@ def _merged(counts: tl.tuple, chunks: tl.tuple, COLUMN: tl.constexpr) -> tl.tupl
 
 
 @gluon.jit
+def _summed(chunks: tl.tuple, COLUMN: tl.constexpr) -> tl.tuple:
+    sums = ptx.part(chunks[0], 2 * COLUMN, 2)
+    for i in tl.static_range(1, len(chunks)):
+        sums = ptx.added(sums, ptx.part(chunks[i], 2 * COLUMN, 2))
+    return sums
+
+
+@gluon.jit
 def store_statistics(
     statistics: Statistics,
     schedule: StatisticsSchedule,
@@ -138,16 +148,20 @@ def store_statistics(
     """Store a warpgroup's statistics of the columns from `n` on, as its `entry` among all the sets' pieces."""
     if C.store.tma:
         ptx.stores_wait(0)  # for TMA to read the staging buffer, through which the threads now meet
-    counts = _exchange(ptx.filled(4, statistics.count.to(tl.float32)), ctx, C)
-    own = 2 * (32 * ctx.warp + ctx.lane)
+    thread = 32 * ctx.warp + ctx.lane
+    if C.store.sums:  # lanes count (pair, 8 columns)
+        own = thread % (C.store.chunk_n // 8) * 8 + thread // (C.store.chunk_n // 8) * 2
+    else:
+        own, counts = 2 * thread, _exchange(ptx.filled(4, statistics.count.to(tl.float32)), ctx, C)
     for i in tl.static_range(len(statistics.chunks)):
         chunks = _exchange(statistics.chunks[i], ctx, C)
         column = i * C.store.chunk_n + own
         phase, channel = divide(n + column, schedule.channels)
-        wanted = (own < C.store.chunk_n) & (column < BLOCK_N) & (phase < schedule.phases)
+        wanted = (thread < C.store.chunk_n // 2) & (column < BLOCK_N) & (phase < schedule.phases)
         for j in tl.static_range(2):
             piece = (channel + j) * schedule.pitch + entry * schedule.phases + phase
-            ptx.store(schedule.pieces + 4 * piece, _merged(counts, chunks, j), wanted)
+            numbers = _summed(chunks, j) if C.store.sums else _merged(counts, chunks, j)
+            ptx.store(schedule.pieces + len(numbers) * piece, numbers, wanted)
     ptx.sync(1 + ctx.consumer, 128)  # for the last reads, before a warp stages its next rows
 
 

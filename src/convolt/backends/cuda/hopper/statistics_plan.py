@@ -3,24 +3,29 @@
 from dataclasses import replace
 
 from ....planning.correlation import Correlation
-from ....problem import Conv, cdiv, temporary
+from ....problem import Conv, Epilogue, cdiv, temporary
 from ..common.integers import divisor
 from ..common.statistics import NAME
 from ..jit.launch import Written
 from .costs import PIECES_MEGABYTE, STORE_CLOCKS
 from .epilogue_kernel import StoreConfig
+from .epilogue_plan import expression_registers, varies
 from .statistics_kernel import StatisticsSchedule
 
 
-def with_statistics(store: StoreConfig) -> StoreConfig | None:
-    if not store.staged or store.m_major:
+def with_statistics(store: StoreConfig | None, epilogue: Epilogue, sets: int) -> StoreConfig | None:
+    """An expression with further results has those summed instead. With `sets`, a tile keeps to one sample."""
+    if store is None or not store.staged or store.m_major:
         return None
-    return replace(store, statistics=True, clocks=store.clocks + STORE_CLOCKS.statistics)
+    sums = epilogue.expression is not None and len(epilogue.expression.results) > 1
+    row_operands = tuple(varies(view, range(2 if sets > 1 else 1, 5)) for view in epilogue.operands)
+    clocks = STORE_CLOCKS.statistics - STORE_CLOCKS.row_operand * (sum(store.row_operands) - sum(row_operands))
+    return replace(store, statistics=True, sums=sums, row_operands=row_operands, clocks=store.clocks + clocks)
 
 
 def registers(store: StoreConfig, block_n: int) -> int:
-    """The count with its `Rows`, and four for each chunk."""
-    return 4 + 4 * cdiv(block_n, store.chunk_n) if store.statistics else 0
+    """The count with its `Rows`, and four for each chunk; and those of an expression."""
+    return 4 + 4 * cdiv(block_n, store.chunk_n) + expression_registers(store)
 
 
 def whole_rows(form: Correlation) -> bool:
@@ -38,15 +43,16 @@ def survives_zero_taps(problem: Conv) -> bool:
         reached = all(a.before >= 0 and a.after >= 0 and a.taps >= a.stride for a in problem.axes)
     else:
         reached = all(max(a.before, a.after) < a.taps for a in problem.axes)
-    return reached and problem.groups == max(problem.dilation) == 1 and problem.epilogue.activation is None
+    linear = problem.epilogue.activation is None and problem.epilogue.expression is None
+    return reached and linear and problem.groups == max(problem.dilation) == 1
 
 
 def schedule(
-    channels: int, phases: int, sets: int, m_blocks: int, n_blocks: int, teams: int, warpgroups: int
+    store: StoreConfig, channels: int, phases: int, sets: int, m_blocks: int, n_blocks: int, teams: int, warpgroups: int
 ) -> StatisticsSchedule:
     """Each set has `m_blocks`, at which `teams` take turns; `warpgroups` of a team share each column."""
     parts = min(m_blocks, teams)
-    pieces = temporary(NAME, (channels, sets, parts * warpgroups * phases, 4), "float32")
+    pieces = temporary(NAME, (channels, sets, parts * warpgroups * phases, 2 if store.sums else 4), "float32")
     sizes = map(divisor, (channels, n_blocks, m_blocks, teams))
     return StatisticsSchedule(Written(pieces), sets * pieces.shape[2], phases, *sizes, parts)
 

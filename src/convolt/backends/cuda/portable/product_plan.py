@@ -11,6 +11,7 @@ from ....problem import ITEMSIZE, cdiv
 from ....problem.views import FLOAT8S, Shape
 from ..common import tile_costs as costs
 from ..common.accumulation import longest_run, run_length
+from ..common.expression import instructions
 from ..common.gather_plan import finishing_with
 from ..common.integers import divisor, integer, power_of_two
 from ..common.iteration_space import Nest, Operand
@@ -212,6 +213,7 @@ class Contraction:
         cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
         step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
         ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
+        ends += tile.rows * tile.columns * instructions(self.nest.epilogue.expression) / costs.ISSUE_RATE
         turns, resident = cdiv(blocks, gpu.multiprocessors), self.resident(tile, self.run(tile) is not None)
         waves = cdiv(turns, resident)
         if self.pipelined:
