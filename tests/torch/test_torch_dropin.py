@@ -65,7 +65,6 @@ def test_threads_switch_while_others_convolve():
     script = """if True:
         import contextlib, sys, torch, convolt
         from concurrent.futures import ThreadPoolExecutor
-from functools import partial
         sys.setswitchinterval(1e-5)
         def work(block):
             x = torch.ones(1, 2, 5, requires_grad=True)
