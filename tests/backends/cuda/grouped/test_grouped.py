@@ -24,7 +24,7 @@ class Layer(NamedTuple):
     layouts: tuple = ("first", "first")  # of x and y
     geometry: tuple = (1, 1, 1)  # stride, padding, dilation
     dtype: str = "bfloat16"
-    movers: bool = True
+    producers: bool = True
 
     @property
     def groups(self):
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 LAST = ("last", "last")
 LAYERS = {
     "planes": Layer("forward weight", (3, 32, 14, 14), (32, 16, 3, 3)),
-    "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16", movers=False),
+    "odd planes": Layer("input weight", (5, 40, 7, 9), (40, 8, 3, 3), dtype="float16", producers=False),
     "pixels": Layer("input", (3, 120, 9, 11), (120, 24, 3, 3), LAST),
     "merged": Layer("forward weight", (3, 40, 17, 12), (40, 4, 3, 3), LAST),
     "strided": Layer("input", (2, 24, 19, 20), (48, 8, 3, 3), geometry=(2, 1, 1)),
@@ -44,7 +44,7 @@ LAYERS = {
 }
 
 
-def check(function, *args, site="hopper", movers=True, finite=True, **arguments):
+def check(function, *args, site="hopper", producers=True, finite=True, **arguments):
     """Finite data runs without the repair of NaNs, which would hide a read of poisoned memory."""
 
     def choose(program):
@@ -52,7 +52,9 @@ def check(function, *args, site="hopper", movers=True, finite=True, **arguments)
         for count in (program.device.multiprocessors, 1)[: 1 + GPU]:  # on one, a block takes many steps
             program.device = program.device._replace(multiprocessors=count)
             own = [s for s in program.candidates(exhaustive=True) if s.steps[0].kernel.__name__.startswith("grouped")]
-            found += own[:: len(own) // 3 + 1] if GPU else [min(own, key=lambda s: bool(s.tiles["movers"]) != movers)]
+            found += (
+                own[:: len(own) // 3 + 1] if GPU else [min(own, key=lambda s: bool(s.tiles["producers"]) != producers)]
+            )
         assert found
         return [replace(s, steps=s.steps[:-1]) if finite and s.steps[-1].kernel is recompute else s for s in found]
 
@@ -71,7 +73,7 @@ def check_pass(name, layer, finite=True):
         x[0, 0, 0, 0], x[-1, -1, -1, -1], x[1, 9, 3, -1] = np.nan, np.inf, -np.inf
     operands = {"forward": (x, w, None), "input": (x.shape, w, y), "weight": (x, w.shape, y)}[name]
     function = forward if name == "forward" else getattr(convolt.grad, f"conv{rank}d_{name}")
-    check(function, *operands, *geometry, movers=layer.movers, finite=finite)
+    check(function, *operands, *geometry, producers=layer.producers, finite=finite)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Plans the NaN repair that follows a kernel which multiplies by structural zeros."""
 
-from ....planning import NoFit, Schedule
+from ....planning import NoFit, Schedule, chain
 from ....problem import Conv, Gemm, View
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
@@ -27,3 +27,8 @@ def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
     launch = Launch(recompute, grid, arguments, WARPS, pdl=arguments["PDL"])
     rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
     return Schedule((launch,), LAUNCH_COST / 2 + rounds * costs.LATENCY)
+
+
+def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Schedule:
+    """`main`, after which a NaN that came of multiplying by a structural zero is replaced with the true sum."""
+    return chain(main, repair(problem, flags, gpu), main=main)

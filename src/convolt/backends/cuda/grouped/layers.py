@@ -5,19 +5,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....problem import Conv, View, gcd, round_up
-from ..depthwise.stencil import Reach, Rule, Stencil, reach
+from ..common.integers import NARROW
+from ..common.stencil import AxisRule, Footprint, Stencil, footprint
 from .tables import Unit
 
-MOST_OCTETS = 8  # of a unit
+MOST_OCTETS = 8  # of a unit: the filter of a wider one does not fit the registers
+MOST_REACH = 256  # of a filter, stride or padding, in pixels: a tile must hold all the rows that they span
+MOST_IMAGE = 2**28  # elements, so that byte offsets within an image fit 32 bits
 
 
-class Tensor(NamedTuple):
+class Operand(NamedTuple):
     """A `view` as (batch, channels, pixels), and the `rules` by which outputs meet its rows and columns."""
 
     view: View
     width: int
-    rules: tuple[Rule, ...]
-    planar: bool
+    rules: tuple[AxisRule, ...]
+    channels_first: bool
     octets: int  # in one unit
     written: bool
 
@@ -25,39 +28,39 @@ class Tensor(NamedTuple):
 class Band(NamedTuple):
     """Tiles of `pixels` pixels that start `advance` apart, and move `vector` elements at a time."""
 
-    tensor: Tensor
+    tensor: Operand
     advance: int
     pixels: int
     vector: int
-    flat: bool = False  # as in a `Layout`
+    flat: bool = False  # as in a `TileLayout`
 
     def pitch(self, units: int) -> int:
         """An odd number of 16-byte units spreads eight planes or pixels over all the banks."""
         if self.flat:
             return 2 * self.pixels
-        return round_up(2 * self.pixels if self.tensor.planar else 16 * self.tensor.octets * units, 16) | 16
+        return round_up(2 * self.pixels if self.tensor.channels_first else 16 * self.tensor.octets * units, 16) | 16
 
     def nbytes(self, units: int) -> int:
-        lines = 8 * self.tensor.octets * units if self.tensor.planar else self.pixels
+        lines = 8 * self.tensor.octets * units if self.tensor.channels_first else self.pixels
         return round_up(lines * self.pitch(units), 128)
 
 
-class Patched(NamedTuple):
-    """A tensor as patches meet it. `words` is as in a `Layout`; a plane is read `vector` elements at a time."""
+class PatchAccess(NamedTuple):
+    """A tensor as patches meet it. `words` is as in a `TileLayout`; a plane is read `vector` elements at a time."""
 
-    tensor: Tensor
-    reaches: tuple[Reach, ...]
+    tensor: Operand
+    footprints: tuple[Footprint, ...]
     words: bool
     vector: int
 
     def offsets(self, axis: int) -> list[int]:
-        return sorted({i + self.reaches[axis].lead for *_, i in self.reaches[axis].terms})
+        return sorted({i + self.footprints[axis].lead for *_, i in self.footprints[axis].terms})
 
     def band(self, down: int, across: int) -> Band:
-        tensor, view, (rows, columns) = self.tensor, self.tensor.view, self.reaches
+        tensor, view, (rows, columns) = self.tensor, self.tensor.view, self.footprints
         advance, size = down * rows.ins * tensor.width, view.shape[2]
         pixels = ((down - 1) * rows.ins + rows.window - 1) * tensor.width + (across - 1) * columns.ins + columns.window
-        if not tensor.planar:
+        if not tensor.channels_first:
             return Band(tensor, advance, advance if tensor.written else pixels, 8)
         if not tensor.written:
             return Band(tensor, advance, round_up(pixels + self.vector - 1, self.vector), self.vector)
@@ -69,9 +72,9 @@ class Patched(NamedTuple):
 class Layer(NamedTuple):
     """The `source` is read through the filter's windows. The `dense` tensor is the result, or a weight gradient's y."""
 
-    weight: bool
-    source: Tensor
-    dense: Tensor
+    wgrad: bool
+    source: Operand
+    dense: Operand
     unit: Unit
     units: int
     residual: bool
@@ -90,18 +93,20 @@ class Layer(NamedTuple):
         """The elements after each `run` that spread the filter over the banks of shared memory."""
         return 8 * (self.run % 16 == 0)
 
-    def patched(self, patch: tuple[int, ...]) -> Iterator[Patched]:
+    def accesses(self, patch: tuple[int, ...]) -> Iterator[PatchAccess]:
         for tensor in self.source, self.dense:
-            reaches = tuple(map(reach, tensor.rules, patch))
-            if not tensor.planar:
-                words = not self.weight
+            footprints = tuple(map(footprint, tensor.rules, patch))
+            if not tensor.channels_first:
+                words = not self.wgrad
             elif tensor.written:
                 words = math.gcd(tensor.width, patch[1]) % 2 == 0 and self.source.rules[1].period == 1
             else:
-                words = math.gcd(tensor.width, reaches[1].ins, tensor.view.vector(2)) % 2 == 0
+                words = math.gcd(tensor.width, footprints[1].ins, tensor.view.vector(2)) % 2 == 0
             # Ragged copies are wider, but then a weight gradient's planes fight over the banks.
             aligned = tensor.view.vector(2)
-            yield Patched(tensor, reaches, words, aligned if self.weight and aligned >= 4 else tensor.view.align // 2)
+            yield PatchAccess(
+                tensor, footprints, words, aligned if self.wgrad and aligned >= 4 else tensor.view.align // 2
+            )
 
 
 def _is_lines(problem: Conv) -> bool:
@@ -114,14 +119,14 @@ def flattened(view: View, problem: Conv) -> View:
     return view.swap(-1, -2) if _is_lines(problem) else view
 
 
-def _tensor(view: View, rules: tuple[Rule, ...], octets: int, written: bool) -> Tensor | None:
+def _operand(view: View, rules: tuple[AxisRule, ...], octets: int, written: bool) -> Operand | None:
     flat = view.merge(2, 4)
-    if flat is None or min(flat.strides) < 0 or flat.select(0, 0).reach[1] >= 2**28:
+    if flat is None or min(flat.strides) < 0 or flat.select(0, 0).reach[1] >= MOST_IMAGE:
         return None
-    planar = flat.vector(1) < 8
-    if planar and (flat.vector(2) == 0 or (flat.align < 4 and not written)):
+    channels_first = flat.vector(1) < 8  # channels-last tiles move in whole, aligned octets
+    if channels_first and (flat.vector(2) == 0 or (flat.align < 4 and not written)):
         return None
-    return Tensor(flat, view.shape[3], rules, planar, octets, written)
+    return Operand(flat, view.shape[3], rules, channels_first, octets, written)
 
 
 def _is_packed(w: View) -> bool:
@@ -143,8 +148,8 @@ def _is_served(problem: Conv) -> bool:
     return (
         problem.padding_mode == "zeros"
         and (depth.size, depth.out, depth.taps, depth.before) == (1, 1, 1, 0)
-        and max(max(axis.span, axis.stride, abs(axis.before), abs(axis.after)) for axis in axes) <= 256
-        and max(8 * problem.w.size, problem.x.size // problem.c, problem.pixels) < 2**30
+        and max(max(axis.span, axis.stride, abs(axis.before), abs(axis.after)) for axis in axes) <= MOST_REACH
+        and max(8 * problem.w.size, problem.x.size // problem.c, problem.pixels) < NARROW
     )
 
 
@@ -152,12 +157,12 @@ def layer_of(problem: Conv) -> Layer | None:
     """None for a layer that the kernels do not serve."""
     if not _is_served(problem):
         return None
-    weight, (views, rules) = problem.role == "wgrad", Stencil.of(problem)
+    wgrad, (views, rules) = problem.role == "wgrad", Stencil.of(problem)
     c, k = (problem.k, problem.c) if problem.role == "dgrad" else (problem.c, problem.k)
     unit, rules = Unit(8 // math.gcd(8, c, k), c, k), rules[:0:-1] if _is_lines(problem) else rules[1:]
     if problem.groups % unit.merged or max(unit.octets) > MOST_OCTETS:
         return None
-    source = _tensor(flattened(views[0], problem), rules, unit.octets[0], False)
-    dense = _tensor(flattened(views[1], problem), (Rule(1, 1, 1, 0),) * 2, unit.octets[1], not weight)
+    source = _operand(flattened(views[0], problem), rules, unit.octets[0], False)
+    dense = _operand(flattened(views[1], problem), (AxisRule(1, 1, 1, 0),) * 2, unit.octets[1], not wgrad)
     run = max(stride for stride, n in zip(problem.w.strides[1:], problem.w.shape[1:]) if n > 1)
-    return source and dense and Layer(weight, source, dense, unit, problem.groups // unit.merged, len(views) > 2, run)
+    return source and dense and Layer(wgrad, source, dense, unit, problem.groups // unit.merged, len(views) > 2, run)

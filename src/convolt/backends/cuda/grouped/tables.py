@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..depthwise.stencil import Constants, Rule, Table, reach
+from ..common.stencil import AxisRule, footprint
+from ..common.tables import Constants, Table
+from .copy_kernel import COPY, WHOLE
 
 Pixel = tuple[int, ...]
 Element = tuple[int, int, int]  # row, column and channel, counted from the thread's first
-WHOLE = 0x3210  # the selector for a word that is a fragment already
 PLANES = 8  # of a channels-first tile, that a block copies at once
 
 
@@ -32,39 +33,39 @@ class Unit(NamedTuple):
         """The words for each channel of y when a weight gradient is totalled, so that a warp's hit different banks."""
         return self.c * taps + (4 - self.c * taps) % 8
 
-    def share(self, parts: int, weight: bool) -> tuple[int, int]:
+    def warp_octets(self, parts: int, wgrad: bool) -> tuple[int, int]:
         """The input and output octets of one of `parts` warps."""
         inputs, outputs = self.octets
-        return (inputs // parts, outputs) if weight else (inputs, outputs // parts)
+        return (inputs // parts, outputs) if wgrad else (inputs, outputs // parts)
 
 
-class Crew(NamedTuple):
+class WarpRoles(NamedTuple):
     """A block's warps. Each of its `units` is cut into `parts` along the channels, and a `team` shares the pixels.
-    `movers` do nothing but copy; without them, the others take turns at copying and multiplying."""
+    `producers` do nothing but copy; without them, the consumers take turns at copying and multiplying."""
 
     units: int
     parts: int
     team: int
-    movers: int
+    producers: int
 
     @property
-    def multipliers(self) -> int:
+    def consumers(self) -> int:
         return self.units * self.parts * self.team
 
     @property
     def warps(self) -> int:
-        return self.multipliers + self.movers
+        return self.consumers + self.producers
 
 
-class Layout(NamedTuple):
-    """How a tile is copied and read. It is `planar` if channels come first, and moves `vector` elements at a time.
+class TileLayout(NamedTuple):
+    """How a tile is copied and read. It moves `vector` elements at a time.
 
     With `words`, neighbouring elements are read together. `ragged` planes may start in the middle of a vector.
     A `flat` tile's planes follow each other with no gap, and move as one run.
     Patches are `steps` rows and columns apart. `edges` are the columns of one's window that can lie outside the image.
     """
 
-    planar: bool
+    channels_first: bool
     channels: int
     vector: int
     ragged: bool
@@ -86,9 +87,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Join:
-    """A fragment: two loads, and the `prmt` selector that takes a half from each. `alike` if both lie
-    at one pixel."""
+class Fragment:
+    """Two loads, and the `prmt` selector that takes a half from each. `alike` if both lie at one pixel."""
 
     low: int
     high: int
@@ -96,32 +96,37 @@ class Join:
     alike: bool
 
 
-class Tile(Table):
-    """A `Layout`, and what a thread reads of it in each stretch of its work."""
+class TileTable(Table):
+    """A `TileLayout`, and what a thread reads of it in each stretch of its work."""
 
-    def __init__(self, layout: Layout, threads: int) -> None:
-        self.planar, self.channels, self.vector, self.ragged, self.flat, self.words, self.steps, self.edges = layout
-        self.lanes = 1 if self.flat else PLANES if self.planar else self.channels // 8
-        self.along, self.repeats = threads // self.lanes, self.channels // PLANES if self.planar > self.flat else 1
+    def __init__(self, layout: TileLayout, threads: int) -> None:
+        self.channels_first, self.channels, self.vector, self.ragged, self.flat, self.words, self.steps, self.edges = (
+            layout
+        )
+        self.lanes = 1 if self.flat else PLANES if self.channels_first else self.channels // 8
+        self.along, self.repeats = (
+            threads // self.lanes,
+            self.channels // PLANES if self.channels_first > self.flat else 1,
+        )
         self.threads = threads
         self.loads: tuple[tuple[Load, ...], ...] = ()
-        self.joins: tuple[tuple[Join, ...], ...] = ()
+        self.fragments: tuple[tuple[Fragment, ...], ...] = ()
 
 
-class Reader:
-    """Fills in a `Tile`, so that no word is loaded twice and no fragment is made twice."""
+class TileReader:
+    """Fills in a `TileTable`, so that no word is loaded twice and no fragment is made twice."""
 
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: TileTable) -> None:
         self.tile = tile
         self.loads: dict[Load, int] = {}
-        self.joins: dict[Join, int] = {}
+        self.fragments: dict[Fragment, int] = {}
         self.users: dict[tuple[Element, Element], int] = {}
 
     def _load(self, element: Element) -> tuple[int, int]:
         """The load that holds an element, and in which half."""
         tile, (row, column, channel) = self.tile, element
-        half = (column if tile.planar else channel) % 2 * tile.words
-        column, channel = (column - half, channel) if tile.planar else (column, channel - half)
+        half = (column if tile.channels_first else channel) % 2 * tile.words
+        column, channel = (column - half, channel) if tile.channels_first else (column, channel - half)
         key = Load(row, column, channel, tile.ragged and row < 0, element[1] in tile.edges)
         return self.loads.setdefault(key, len(self.loads)), half
 
@@ -130,21 +135,21 @@ class Reader:
         the assembler would move a register that two operands share into place before every product."""
         low, high = elements
         (first, a), (second, b) = self._load(low), self._load(high)
-        selector = WHOLE if first == second else 0x5410 + 0x22 * a + 0x2200 * b
-        selector += 0x10000 * (self.users.setdefault((low, high), user) != user)
-        return self.joins.setdefault(Join(first, second, selector, low[:2] == high[:2]), len(self.joins))
+        selector = WHOLE.value if first == second else 0x5410 + 0x22 * a + 0x2200 * b  # half a, then half b
+        selector += COPY.value * (self.users.setdefault((low, high), user) != user)
+        return self.fragments.setdefault(Fragment(first, second, selector, low[:2] == high[:2]), len(self.fragments))
 
     def end_stretch(self) -> None:
         tile = self.tile
         tile.loads += (tuple(self.loads)[sum(map(len, tile.loads)) :],)
-        tile.joins += (tuple(self.joins)[sum(map(len, tile.joins)) :],)
+        tile.fragments += (tuple(self.fragments)[sum(map(len, tile.fragments)) :],)
 
 
 def _twos(items: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [tuple(items[i : i + 2]) for i in range(0, len(items), 2)]
 
 
-def _pairs(patch: tuple[int, ...], rules: tuple[Rule, ...], apart: bool) -> Iterator[tuple[Pixel, ...]]:
+def _pairs(patch: tuple[int, ...], rules: tuple[AxisRule, ...], apart: bool) -> Iterator[tuple[Pixel, ...]]:
     """A patch's outputs in twos that meet the same taps: neighbours, or ones half the patch `apart`."""
     periods = [rule.period for rule in rules]
     for phase in itertools.product(*map(range, periods)):
@@ -152,7 +157,7 @@ def _pairs(patch: tuple[int, ...], rules: tuple[Rule, ...], apart: bool) -> Iter
         yield from zip(pixels, pixels[len(pixels) // 2 :]) if apart else _twos(pixels)
 
 
-class Plan(Table):
+class GroupedTable(Table):
     """Everything that a kernel knows at compile time.
 
     A thread has a patch of outputs, taken in `pairs`. A warp has `inputs` octets of the source's channels and `outputs`
@@ -161,27 +166,30 @@ class Plan(Table):
 
     def __init__(
         self,
-        weight: bool,
+        wgrad: bool,
         dtype: str,
-        rules: tuple[Rule, ...],
+        rules: tuple[AxisRule, ...],
         unit: Unit,
-        crew: Crew,
-        layouts: tuple[Layout, Layout],
+        roles: WarpRoles,
+        layouts: tuple[TileLayout, TileLayout],
         stages: int,
     ) -> None:
-        self.kind, self.stages, self.threads, patch = getattr(tl, dtype), stages, 32 * crew.warps, layouts[1].steps
-        (self.merged, self.c, self.k), (self.units, self.parts, self.team, self.movers) = unit, crew
-        self.weight, self.multipliers = weight, crew.multipliers
-        (self.high, self.wide), (self.inputs, self.outputs) = (r.taps for r in rules), unit.share(crew.parts, weight)
+        self.dtype, self.stages, self.threads, patch = getattr(tl, dtype), stages, 32 * roles.warps, layouts[1].steps
+        (self.merged, self.c, self.k), (self.units, self.parts, self.team, self.producers) = unit, roles
+        self.wgrad, self.consumers = wgrad, roles.consumers
+        (self.high, self.wide), (self.inputs, self.outputs) = (
+            (r.taps for r in rules),
+            unit.warp_octets(roles.parts, wgrad),
+        )
         self.pitch, self.vector = unit.pitch(self.high * self.wide), math.gcd(unit.c * self.high * self.wide, 4)
-        self.source, self.dense = (Tile(layout, 32 * (crew.movers or crew.warps)) for layout in layouts)
-        self.meets = [{(o, tap): i + r.lead for o, tap, i in r.terms} for r in map(reach, rules, patch)]
+        self.source, self.dense = (TileTable(layout, 32 * (roles.producers or roles.warps)) for layout in layouts)
+        self.meets = [{(o, tap): i + r.lead for o, tap, i in r.terms} for r in map(footprint, rules, patch)]
         # In one column, neighbours would put every row into both halves of an operand.
-        self.pairs = tuple(_pairs(patch, rules, patch[1] == 1 < self.wide and not weight))
+        self.pairs = tuple(_pairs(patch, rules, patch[1] == 1 < self.wide and not wgrad))
         self.chunks = tuple(itertools.product(range(self.high), range(self.wide), range(self.inputs)))
         self.terms: tuple[Any, ...] = ()
-        if weight:
-            self._weight()
+        if wgrad:
+            self._wgrad()
         else:
             self._forward()
 
@@ -205,7 +213,7 @@ class Plan(Table):
             depths = sorted((self._met(pair[1], depth[-1]), depth) for depth in self._depths(pair[0]))
             for (row, *place), depth in depths:
                 stretches.setdefault(row, []).append((place, p, depth, depth == depths[-1][1]))
-        reader, count = Reader(self.source), len(self.chunks)
+        reader, count = TileReader(self.source), len(self.chunks)
         self.ends: tuple[Any, ...] = ()
         for _, products in sorted(stretches.items()):
             terms = []
@@ -218,9 +226,9 @@ class Plan(Table):
             self.terms += (tuple(terms),)
             self.ends += (tuple(p for _, p, _, last in products if last),)
 
-    def _weight(self) -> None:
+    def _wgrad(self) -> None:
         """A product takes two chunks through two pairs of outputs, which are a stretch."""
-        source, dense = Reader(self.source), Reader(self.dense)
+        source, dense = TileReader(self.source), TileReader(self.dense)
         for pairs in _twos(self.pairs):
             terms = []
             for m, two in enumerate(_twos(range(len(self.chunks)))):
@@ -234,5 +242,5 @@ class Plan(Table):
 
 
 @lru_cache(256)
-def plan(*arguments: Any) -> Constants:
-    return Constants(Plan(*arguments))
+def kernel_table(*arguments: Any) -> Constants:
+    return Constants(GroupedTable(*arguments))

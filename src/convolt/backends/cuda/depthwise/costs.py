@@ -9,8 +9,9 @@ from ....problem import cdiv, distinct
 from ..costs.overlap import blended
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
+from . import block_kernel
 
-THREADS = 128
+THREADS = block_kernel.THREADS.value
 WARPS = THREADS // 32
 SOFTNESS = 4  # the power by which overlapping activities add up
 CLOCK = 1750  # cycles in a microsecond
@@ -33,7 +34,7 @@ def wavefronts(addresses: Sequence[int], nbytes: int) -> int:
     return sum(max(Counter(word % lanes for word in group).values()) for group in words)
 
 
-class Work(NamedTuple):
+class BlockWork(NamedTuple):
     """What the blocks of one kernel do."""
 
     needed: float  # bytes that must move

@@ -1,17 +1,12 @@
-"""The steps that follow a depthwise kernel."""
+"""The split-K reduction of a depthwise weight gradient: blocks write partial sums, and a gather adds them in order."""
 
 from ....planning import Planner, Schedule, chain
 from ....problem import Conv, Epilogue, Gather, View, temporary
-from ..common.repair_plan import repair
+from ..common.repair_plan import repaired
 from ..device import Gpu
 
 
-def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Schedule:
-    """A NaN that came of multiplying by a structural zero is replaced with the true sum."""
-    return chain(main, repair(problem, flags, gpu), main=main)
-
-
-def partial_sums(problem: Conv, parts: int, order: tuple[int, ...]) -> View:
+def split_k_partials(problem: Conv, parts: int, order: tuple[int, ...]) -> View:
     """Where a weight gradient's kernel writes, by part, channel of y and tap: the result itself, if one part is all."""
     rows = problem.w.merge(2, 6)
     whole = rows and rows.merge(0, 2)
@@ -20,8 +15,11 @@ def partial_sums(problem: Conv, parts: int, order: tuple[int, ...]) -> View:
     return temporary("partials", (parts, problem.groups * problem.k, problem.taps), "float32", order)
 
 
-def summed(problem: Conv, main: Schedule, partials: View, planner: Planner[Gpu]) -> Schedule:
-    """Follow `main`, which writes `partial_sums`, with their total."""
+def reduced(problem: Conv, main: Schedule, partials: View, planner: Planner[Gpu]) -> Schedule:
+    """Follow `main`, which writes `split_k_partials`, with their total.
+
+    Patches overhang the image, and an infinity times the zero of an output that does not exist needs the NaN repair.
+    """
     if partials.buffer is not problem.w.buffer:
         source = partials.permute(1, 2, 0).split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
         main = chain(main, planner.beside(partials).best(Gather.copy(source, problem.w, problem.epilogue)), main=main)

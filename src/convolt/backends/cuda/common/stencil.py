@@ -1,16 +1,13 @@
-"""A depthwise pass as a stencil: which input and tap meet in each output, for forward and transposed passes alike."""
+"""A depthwise or grouped pass as a stencil: which input and tap meet in each output, forward or transposed."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import triton.language as tl
-
 from ....problem import Axis, Conv, View, cdiv, round_up
 
 
-class Rule(NamedTuple):
+class AxisRule(NamedTuple):
     """An `Axis` without its sizes. A `transposed` one takes y to x."""
 
     taps: int
@@ -20,7 +17,7 @@ class Rule(NamedTuple):
     transposed: bool = False
 
     @classmethod
-    def of(cls, axis: Axis, transposed: bool) -> "Rule":
+    def of(cls, axis: Axis, transposed: bool) -> "AxisRule":
         return cls(axis.taps, axis.stride, axis.dilation, axis.before, transposed)
 
     @property
@@ -29,7 +26,7 @@ class Rule(NamedTuple):
         return self.stride if self.transposed else 1
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """Patch p along an axis holds `outs` outputs, and reads the `window` inputs from p * ins + lead on.
 
     `terms` lists each product as (output, tap, input), counted within the patch and its window.
@@ -42,9 +39,9 @@ class Reach(NamedTuple):
     terms: tuple[tuple[int, int, int], ...]
 
     @classmethod
-    def plain(cls, outs: int) -> "Reach":
+    def plain(cls, outs: int) -> "Footprint":
         """How a patch meets a tensor of the output's own shape."""
-        return reach(Rule(1, 1, 1, 0), outs)
+        return footprint(AxisRule(1, 1, 1, 0), outs)
 
     @property
     def lag(self) -> int:
@@ -58,7 +55,7 @@ class Reach(NamedTuple):
 
 
 @cache
-def reach(rule: Rule, outs: int) -> Reach:
+def footprint(rule: AxisRule, outs: int) -> Footprint:
     """`outs` is a multiple of the rule's period."""
     taps, stride, dilation, before, transposed = rule
     pairs = [(o, t, t * dilation - before) for o in range(outs) for t in range(taps)]
@@ -68,10 +65,10 @@ def reach(rule: Rule, outs: int) -> Reach:
         terms = [(o, t, o * stride + shift) for o, t, shift in pairs]
     lead, last = min(i for *_, i in terms), max(i for *_, i in terms)
     ins = outs // stride if transposed else outs * stride
-    return Reach(outs, ins, lead, last + 1 - lead, tuple((o, t, i - lead) for o, t, i in terms))
+    return Footprint(outs, ins, lead, last + 1 - lead, tuple((o, t, i - lead) for o, t, i in terms))
 
 
-def whole_periods(sizes: Iterable[Sequence[int]], rules: Sequence[Rule]) -> list[tuple[int, ...]]:
+def whole_periods(sizes: Iterable[Sequence[int]], rules: Sequence[AxisRule]) -> list[tuple[int, ...]]:
     """Patches of about these sizes that the rules allow: each rounded up to whole periods, and as that many periods."""
     found = set()
     for size in sizes:
@@ -81,50 +78,15 @@ def whole_periods(sizes: Iterable[Sequence[int]], rules: Sequence[Rule]) -> list
 
 
 class Stencil(NamedTuple):
-    """The first of the `views`, the source, is read through the filter's windows. The second, the dense tensor, is
-    the result, or for a weight gradient is y. A third is the residual."""
+    """The first of the `views`, the source, is read through the filter's windows. The second, the dense tensor, has
+    one element for each window: it is the result, or for a weight gradient is y. A third is the residual."""
 
     views: tuple[View, ...]
-    rules: tuple[Rule, ...]
+    rules: tuple[AxisRule, ...]
 
     @classmethod
     def of(cls, problem: Conv) -> "Stencil":
         transposed, residual = problem.role == "dgrad", problem.epilogue.residual
         views = (problem.y, problem.x) if transposed else (problem.x, problem.y)
-        rules = tuple(Rule.of(axis, transposed) for axis in problem.axes)
+        rules = tuple(AxisRule.of(axis, transposed) for axis in problem.axes)
         return cls((*views, residual) if residual and problem.role != "wgrad" else views, rules)
-
-
-def is_depthwise(problem: Conv) -> bool:
-    """Whether the kernels of this package can serve it in some layout."""
-    bias = problem.epilogue.bias
-    varying = [n > 1 and s != 0 for n, s in zip(bias.shape, bias.strides)] if bias else [False] * 5
-    return (
-        problem.c == 1
-        and problem.dtype in ("float16", "bfloat16", "float32")
-        and problem.padding_mode == "zeros"
-        and max(*problem.stride) <= 16
-        and max(*problem.x.shape, *problem.y.shape, *(a.span + abs(a.before) for a in problem.axes)) < 2**28
-        and (problem.role == "wgrad" or not any(varying[:1] + varying[2:]))
-    )
-
-
-class Table:
-    """Plain attributes that a kernel reads at compile time."""
-
-    def __repr__(self) -> str:
-        return repr(vars(self))
-
-
-class Constants:
-    """A `Table` as a kernel argument. Its text, which keys the compiled kernel, is a digest of the table's."""
-
-    def __init__(self, table: Table) -> None:
-        self._text = type(table).__name__ + hashlib.sha256(repr(table).encode()).hexdigest()[:24]
-        for name, value in vars(table).items():
-            if isinstance(value, Table | int):
-                value = tl.constexpr(Constants(value) if isinstance(value, Table) else value)
-            setattr(self, name, value)
-
-    def __repr__(self) -> str:
-        return self._text
