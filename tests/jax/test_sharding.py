@@ -219,3 +219,9 @@ def test_a_gpu_uses_tf32_where_lax_would(planned_for_gpu_3, argument, default, o
     with jax.default_matmul_precision(default), convolt.options(precision=option):
         planned = planned_for_gpu_3(jax.value_and_grad(lambda w, x: layer(x, w).sum()), W, X)
     assert [options.precision for _, options in planned] == [expected] * 2
+
+
+def test_nvidia_s_switch_turns_tf32_off(planned_for_gpu_3, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    ((_, options),) = planned_for_gpu_3(lambda x, w: convolt.jax.conv_general_dilated(x, w, (1, 1), "SAME"), X, W)
+    assert options.precision != "fast"

@@ -1,6 +1,7 @@
 """Runs a call inside an XLA program: on XLA's own buffers, workspace included, and on its stream."""
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ def launch(
     XLA hands over row-major buffers, so any other order is a transposition, which it cancels against the caller's.
     """
     call, options, gpu = job.call, job.options, places[0] != "cpu"
-    if gpu and job.tf32:
+    if gpu and job.tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() != "0":  # which lax obeys, in cuDNN
         options = options._replace(precision=options.precision or "fast")
     shapes = job.spread([jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays])
     first = Program(call, _specs(call, shapes, places[0]), options)
