@@ -1,6 +1,7 @@
 """Picks, among all that the planner could choose, a Hopper schedule that uses given mechanisms."""
 
 import numpy as np
+import pytest
 
 from convolt import options
 from convolt.backends.cuda.common.statistics import statistics_of
@@ -9,13 +10,21 @@ from convolt.verification import guarded
 from convolt.verification.buffers import Filled
 
 from .checking import check_chosen
-from .sites import SITES
+from .sites import GPU, SITES
 
 MULTIPROCESSORS = 4  # on a real GPU too, so that blocks take several tiles even of a small problem
+on_a_gpu = pytest.mark.skipif(not GPU, reason="too many kernels to compile and emulate")
 
 
 def launches(schedule):
     return [step for step in schedule.steps if step.kernel.__name__ in ("pipeline", "halo")]
+
+
+def spread(program, count=12):
+    """Up to this many Hopper schedules, spread evenly from the cheapest to the dearest."""
+    found = [schedule for schedule in program.candidates(exhaustive=True) if launches(schedule)]
+    assert len(found) > 1
+    return found[:: -(-len(found) // count)]
 
 
 def _phases(output, why):

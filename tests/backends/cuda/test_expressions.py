@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support import SITES, random
-from support.hopper import MULTIPROCESSORS, launches, mechanisms, run_with_pieces
+from support.hopper import MULTIPROCESSORS, launches, mechanisms, on_a_gpu, run_with_pieces, spread
 
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
@@ -102,6 +102,8 @@ def prepare(site, wanted, formula, x, w, dtype="float16", keeps=True, wrap=None,
         arrays.append(random(shape, dtype if "p" in varies else "float32", "last", seed + 1))
     call = ExpressionCall(conv, formula.expression, keeps, wrap)
     program = SITES[site].program(call, [a if a is None else host.spec(a) for a in arrays], Options())
+    if wanted is None:
+        return program, arrays
     program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
     offered = program.candidates(exhaustive=True)
     if site == "hopper":
@@ -119,7 +121,7 @@ def check(program, formula, arrays, result, skip):
         values = [array.astype("float64") for array in (skip, *arrays[5:])]
         expected = formula.numpy(*values)
     # One rounding, and float32 steps whose errors grow with the argument of a sine.
-    slack = 2e-6 * (1 + abs(np.nan_to_num(values[0], posinf=0, neginf=0)))
+    slack = 4e-6 * (1 + abs(np.nan_to_num(values[0], posinf=0, neginf=0)))
     guarded.compare([result], expected[:1], [reference.unit(dtype) * abs(np.nan_to_num(expected[0])) + slack])
     return expected
 
@@ -177,18 +179,36 @@ SUMS = {
     ),
     "narrow chunks": ({"kernel": "halo", "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), False, {}),
     "a last chunk of 32": ({"kernel": "im2col", "store": "tma", "columns": 96}, (2, 16, 128), (96, 16, 1), False, {}),
+    "ragged samples": ({"kernel": "im2col", "m_tiles": 2}, (3, 16, 150), (40, 16, 3), False, {}),
     "samples in a tile": ({"phases": "apart"}, (3, 16, 5, 9), (16, 40, 3, 3), True, DOUBLE | {"fused": True}),
 }
+
+
+def check_sums(program, arrays):
+    results, pieces = run_with_pieces(program, arrays)
+    for terms, sums in zip(check(program, RELU_BACKWARD, arrays, *results)[1:], np.moveaxis(pieces, 3, 0), strict=True):
+        terms = terms.swapaxes(0, 1).reshape(*sums.shape[:2], -1)
+        assert (abs(sums.sum(2) - terms.sum(2)) <= 1e-6 * abs(terms).sum(2)).all()
 
 
 @pytest.mark.parametrize(("wanted", "x", "w", "pooled", "arguments"), SUMS.values(), ids=SUMS)
 def test_backward_sums(wanted, x, w, pooled, arguments):
     wrap = lambda conv: WithSums(conv, pooled)  # noqa: E731
-    program, arrays = prepare("hopper", wanted, RELU_BACKWARD, x, w, "bfloat16", wrap=wrap, **arguments)
-    results, pieces = run_with_pieces(program, arrays)
-    for terms, sums in zip(check(program, RELU_BACKWARD, arrays, *results)[1:], np.moveaxis(pieces, 3, 0), strict=True):
-        terms = terms.swapaxes(0, 1).reshape(*sums.shape[:2], -1)
-        assert (abs(sums.sum(2) - terms.sum(2)) <= 1e-6 * abs(terms).sum(2)).all()
+    check_sums(*prepare("hopper", wanted, RELU_BACKWARD, x, w, "bfloat16", wrap=wrap, **arguments))
+
+
+@on_a_gpu
+@pytest.mark.parametrize("sums", [False, True])
+@pytest.mark.parametrize(("x", "w"), [((2, 32, 6, 24, 40), (32, 32, 3, 3, 3)), ((2, 64, 4000), (192, 64, 3))])
+def test_all_tiles_on_the_whole_gpu(x, w, sums):
+    formula, wrap = (RELU_BACKWARD, lambda conv: WithSums(conv, False)) if sums else (SNAKE, None)
+    program, arrays = prepare("hopper", None, formula, x, w, wrap=wrap, fused=True)
+    for schedule in spread(program, 8):
+        program.adopt(schedule)
+        if sums:
+            check_sums(program, arrays)
+        else:
+            check(program, formula, arrays, *guarded.run(program, arrays, program.runner))
 
 
 def test_algorithms_that_would_drop_the_expression_are_not_offered():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support import SITES, random
 from support.checking import check_chosen, operands, run
-from support.hopper import check_using, launches
+from support.hopper import check_using, launches, spread
+from support.hopper import on_a_gpu as slow
 from support.problems import passes
-from support.sites import GPU
 
 import convolt
 from convolt import settings
@@ -16,7 +16,6 @@ from convolt.backends.cuda.common import accumulation
 from convolt.problem import ConvCall
 
 SITE = SITES["hopper"]
-slow = pytest.mark.skipif(not GPU, reason="too many kernels to compile and emulate")
 
 
 def cases(*rows):
@@ -232,12 +231,6 @@ def test_chunks_of_a_float32_weight_gradient_add_to_a_running_total(algorithm):
     ],
 )
 def test_all_tiles_on_the_whole_gpu(algorithm, problem):
-    """Up to 40 schedules, spread evenly from the cheapest to the dearest."""
-
-    def choose(program):
-        found = [schedule for schedule in program.candidates(exhaustive=True) if launches(schedule)]
-        return found[:: -(-len(found) // 40)]
-
     function, args, arguments = problem()
     with convolt.options(algorithm=algorithm):
-        assert len(check_chosen(SITE, choose, function, *args, **arguments)) > 1
+        assert len(check_chosen(SITE, partial(spread, count=40), function, *args, **arguments)) > 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support import SITES, random
-from support.hopper import MULTIPROCESSORS, mechanisms, run_with_pieces
+from support.hopper import MULTIPROCESSORS, mechanisms, on_a_gpu, run_with_pieces, spread
 
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
@@ -34,14 +34,19 @@ def call_of(rank, pooled, transposed=False, **arguments):
     return StatisticsCall(ConvCall.parse("conv", rank, transposed, **arguments)._replace(channels_last=True), pooled)
 
 
-def run(wanted, arrays, pooled, sliced=False, **arguments):
-    """The result, which is checked here, and the pieces."""
+def program_for(arrays, pooled, sliced=False, **arguments):
     call = call_of(arrays[0].ndim - 2, pooled, **arguments)
     specs = [a if a is None else host.spec(a) for a in arrays]
     (out,) = call.conv.resolve(specs).results
     if sliced:  # some channels of a concatenation
         out = Spec(out.shape, out.dtype, [s if s == 1 else 2 * s for s in out.strides])
-    program = SITE.program(call, specs, Options(), out)
+    return SITE.program(call, specs, Options(), out)
+
+
+def run(wanted, arrays, pooled, **arguments):
+    """The result, which is checked here, and the pieces."""
+    program = program_for(arrays, pooled, **arguments)
+    call, (out,) = program.call, program.results
     program.device = program.device._replace(multiprocessors=MULTIPROCESSORS)
     program.adopt(next(s for s in program.candidates(exhaustive=True) if wanted.items() <= mechanisms(s).items()))
     (y,), pieces = run_with_pieces(program, arrays)
@@ -102,6 +107,8 @@ CASES = {
     "stem": ({"kernel": "halo", "repaired": True}, (2, 3, 14, 15), (16, 3, 3, 3), False, HALVE),
     "flipped": ({"kernel": "im2col"}, (2, 16, 7, 9), (16, 24, 3, 2), True, {"transposed": True}),
     "phases apart": ({"phases": "apart"}, (2, 16, 5, 9), (16, 24, 3, 4), True, DOUBLE | {"padding": 1}),
+    "phases apart in samples": ({"phases": "apart"}, (3, 16, 9, 9), (16, 24, 3, 4), False, DOUBLE | {"padding": 1}),
+    "ragged samples": ({"kernel": "im2col", "cluster": 2, "rows": 128}, (3, 16, 300), (96, 16, 3), False, {}),
     "phases as columns": ({"kernel": "im2col", "phases": "side by side"}, (2, 16, 8, 8), (16, 24, 2, 2), False, DOUBLE),
     "phases that lack taps": (
         {"kernel": "halo", "phases": "side by side", "repaired": True},
@@ -128,6 +135,22 @@ def test_an_infinity_in_a_stem_spoils_only_its_own_sample():
     y, pieces = run(wanted, arrays, pooled, **arguments)
     check(y[:1], pieces[:, :1], pooled)
     assert not np.isfinite(y[1].astype("float32")).all((1, 2)).any()
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    ("x", "w", "pooled"),
+    [((2, 32, 12, 24, 40), (32, 32, 3, 3, 3), False), ((4, 64, 56, 56), (256, 64, 1, 1), True)],
+)
+def test_all_tiles_on_the_whole_gpu(x, w, pooled):
+    program = program_for(arrays := layer(x, w), pooled)
+    conv = program.call.conv
+    expected, tolerances = reference.evaluate(conv, arrays), reference.tolerances(conv, arrays, "bfloat16", "full")
+    for schedule in spread(program):
+        program.adopt(schedule)
+        results, pieces = run_with_pieces(program, arrays)
+        guarded.compare(results, expected, tolerances)
+        check(*results, pieces, pooled)
 
 
 def planned(x, w, pooled, dtype="bfloat16", **arguments):

@@ -67,8 +67,8 @@ def apply_expression(
     for r in tl.static_range(ROWS):
         row = sub.row + first_row + r * 32 // LANES
         index, inside = OUTPUT_COORDS(sub.params, sub.tile, row, FIRST_N + element, 0, C)
-        indices, exists = indices + (index,), exists + (inside & (element < WIDTH),)
-        any_exists = any_exists | exists[r]
+        inside = inside & (element < WIDTH)
+        indices, exists, any_exists = indices + (index,), exists + (inside,), any_exists | inside
     loaded = ()  # all the loads start before any is awaited
     for i in tl.static_range(len(params.operands)):
         if C.store.varies_by_row(i):
@@ -76,7 +76,7 @@ def apply_expression(
             for r in tl.static_range(ROWS):
                 rows = rows + (_load_operand(params.operands[i], indices[r], exists[r]),)
         else:
-            rows = (_load_operand(params.operands[i], indices[0], any_exists),)
+            rows = (_load_operand(params.operands[i], indices[0], any_exists),)  # type: ignore[misc]
         loaded = loaded + (rows,)
     sums = ptx.filled(16, -0.0)  # adding to -0.0 compiles to nothing
     for r in tl.static_range(ROWS):

@@ -51,6 +51,13 @@ class Padding(NamedTuple):
     dilation: Any
 
 
+class Samples(NamedTuple):
+    """For statistics by sample: tiles start afresh in each, which has `rows`, and `batch` divides by its phases."""
+
+    batch: Any
+    rows: int
+
+
 class Im2colParams(NamedTuple):
     grid: WindowGrid
     taps: tuple[Taps, ...]
@@ -59,6 +66,7 @@ class Im2colParams(NamedTuple):
     channel_blocks: int
     row_sizes: tuple[Any, ...]  # for `unflatten`
     output: OutputMap
+    samples: Any = None  # a Samples, where no tile may span two
 
 
 class Im2colTile(NamedTuple):
@@ -73,6 +81,7 @@ class Im2colTile(NamedTuple):
     low: Any
     high: Any
     filter_tap: Any
+    m_end: Any  # only with `Samples`
 
 
 @gluon.jit
@@ -102,7 +111,13 @@ def _skip_padding(
 
 @gluon.jit
 def get_tile(params: Im2colParams, coord: TileCoord, C: tl.constexpr) -> Im2colTile:
-    """The batch index counts (group, phases)."""
+    """The batch index counts (group, phases), or (sample, phases)."""
+    first_row = 0
+    if params.samples is not None:
+        sample, batch = divide(coord.batch, params.samples.batch)
+        first_row = sample * params.samples.rows
+        coord = TileCoord(batch, first_row + coord.m, coord.n, first_row + coord.cluster_m)
+    m_end = 0 if params.samples is None else first_row + params.samples.rows
     group, phase, phases, num_taps, filter_tap = coord.batch, 0, 1, 1, 0
     lows, highs = (), ()
     for i in tl.static_range(len(params.grid.strides) - 1, -1, -1):
@@ -118,7 +133,7 @@ def get_tile(params: Im2colParams, coord: TileCoord, C: tl.constexpr) -> Im2colT
         lows, highs = (low,) + lows, (high,) + highs
         num_taps, filter_tap = num_taps * (high - low), filter_tap + first * params.taps[i].pitch
     k_blocks = num_taps * params.channel_blocks
-    return Im2colTile(k_blocks, k_blocks - num_taps, group, coord.m, coord.n, phase, lows, highs, filter_tap)
+    return Im2colTile(k_blocks, k_blocks - num_taps, group, coord.m, coord.n, phase, lows, highs, filter_tap, m_end)
 
 
 @gluon.jit
@@ -167,4 +182,7 @@ def output_coords(
     column += tile.n
     if params.output.pitch is not None:
         column += tile.phase * params.output.pitch
-    return map_output(params.output, tile.group, unflatten(tile.m + row, params.row_sizes), column, within)
+    index, exists = map_output(params.output, tile.group, unflatten(tile.m + row, params.row_sizes), column, within)
+    if params.samples is not None:
+        exists = exists & (tile.m + row < tile.m_end)
+    return index, exists

@@ -15,7 +15,7 @@ from .coords_plan import divisors, output_map, phased_output_map
 from .costs import TmaRows
 from .epilogue_kernel import StoreConfig
 from .epilogue_plan import choose_store
-from .im2col_kernel import Im2colParams, Padding, Taps, WindowGrid, get_tile, load_tile, output_coords
+from .im2col_kernel import Im2colParams, Padding, Samples, Taps, WindowGrid, get_tile, load_tile, output_coords
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import k_major, matrix_layout, matrix_map, straddles, swizzle_for, swizzles_for, tma_addressable
 from .pipeline_kernel import TileConfig
@@ -24,6 +24,7 @@ from .precision_plan import pieces_for, prepared
 
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and a tap's offset, by the number of spatial axes
 MAX_STRIDE = 8  # of an im2col map
+USUAL_CLUSTER_M = 256  # rows; samples of a multiple of this leave enough tile shapes that never span two
 WORTH_SKIPPING = 0.92  # the share of products that must be left at most
 
 
@@ -74,11 +75,12 @@ def _flattened(form: Correlation) -> tuple[View, Epilogue, bool]:
 
 
 class Im2colPolicy(MainloopPolicy):
-    """With `phase_columns`, the phases lie side by side as columns of one packed filter."""
+    """With `phase_columns`, the phases lie side by side as columns of one packed filter. With `sets` of statistics, a
+    tile keeps to one sample."""
 
     functions = get_tile, load_tile, output_coords
 
-    def __init__(self, problem: Conv, form: Correlation, phase_columns: bool, planner: Planner[Gpu]) -> None:
+    def __init__(self, problem: Conv, form: Correlation, phase_columns: bool, sets: int, planner: Planner[Gpu]) -> None:
         self.problem = self.conv = problem
         self.form, self.phase_columns = form, phase_columns
         self.pieces = pieces_for(problem)
@@ -88,6 +90,8 @@ class Im2colPolicy(MainloopPolicy):
         self.groups, _, self.n, self.c = self.filters[0].shape
         self.m = problem.batch * math.prod(window.positions for window in form.windows)
         self.column_phases = form.phases if phase_columns else 1
+        if sets > 1 and (self.m // sets % USUAL_CLUSTER_M or self.column_phases < form.phases):
+            self.samples, self.m, self.boxes = sets, self.m // sets, False  # a TMA store would not stop at its end
         reads_next_group = self.groups > 1 and self.c * self.sources[0].itemsize % WGMMA_K_BYTES != 0
         self.promotes = self.pieces == 3
         self.flags_nans = self.pieces > 1 or reads_next_group or (phase_columns and form.sparse)
@@ -144,7 +148,12 @@ class Im2colPolicy(MainloopPolicy):
                 a, a_copies = k_major(source.dtype, block_m, k_bytes), TmaRows(block_m, k_bytes, straddling)
                 b, b_bytes, b_copies = matrix_layout(self.filters[0], block_n, k_bytes, self.b_transposed, cluster_size)
                 stage = a, b, block_m * k_bytes + b_bytes, (a_copies, b_copies)
-                counts = self.groups * phases, cdiv(self.m, block_m), cdiv(self.n, block_n), form.taps * channel_blocks
+                counts = (
+                    self.samples * self.groups * phases,
+                    cdiv(self.m, block_m),
+                    cdiv(self.n, block_n),
+                    form.taps * channel_blocks,
+                )
                 for share in {self._unskipped(block_m * cluster_size), 1.0}:
                     yield Tiling(*shape, *stage, *counts, tail, form.taps, share * present, detail=share < 1)
 
@@ -168,7 +177,8 @@ class Im2colPolicy(MainloopPolicy):
             row_sizes = divisors(tuple(w.positions for w in form.windows))
             output = phased_output_map(self.result, form, k if self.phase_columns else round_up(k, config.block_n), 1)
         grid, channel_blocks = window_grid(form.windows), tiling.num_k_blocks // form.taps
-        return tuple(maps), Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output)
+        samples = Samples(divisor(tiling.batch // self.samples), self.m) if self.samples > 1 else None
+        return tuple(maps), Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output, samples)
 
     def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         run = 64 if self.form.windows[2].phases == 1 else 1
@@ -199,6 +209,6 @@ def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[S
         if sets and not _takes_statistics(problem, form, phase_columns):
             continue
         if planner.allows(way) and fits_im2col(form.windows) and (groups == 1 or c % 8 == 0):
-            policy = Im2colPolicy(problem, form, phase_columns, planner)
+            policy = Im2colPolicy(problem, form, phase_columns, sets, planner)
             for schedule in policy.schedules_with_statistics(planner, sets) if sets else policy.schedules(planner):
                 yield planner.marked(schedule, way)

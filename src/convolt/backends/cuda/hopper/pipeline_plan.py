@@ -117,7 +117,8 @@ class MainloopPolicy(ABC):
     pieces: int = 1
     promotes: bool = False
     flags_nans: bool = False
-    m: int  # the rows of one product of the batch; only for statistics, as is the next
+    m: int  # the rows of one product of the batch; only for statistics, as are the next two
+    samples: int = 1  # that the batch counts first, if any does
     column_phases: int = 1  # how many times the columns go through the channels
     allows: Callable[[Hashable], bool]
 
@@ -163,7 +164,7 @@ class MainloopPolicy(ABC):
     def schedules_with_statistics(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
         """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
 
-        A batch, if there is one, must be of rows or phases and not of groups.
+        A batch, if there is one, must be of samples, rows or phases, and not of groups.
         """
         self.allows = planner.allows
         candidates = filter(None, (self._with_statistics(tiling, sets, planner.device) for tiling in self.tilings()))
@@ -173,7 +174,7 @@ class MainloopPolicy(ABC):
         """Blocks keep their columns from tile to tile if they come in whole teams, one cluster for each n-block."""
         channels, team = self.result.shape[5], t.num_n_blocks * t.cluster_size
         ragged = self.m // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
-        if (sets > 1 and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
+        if (sets > self.samples and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
             return None
         store = statistics_plan.with_statistics(self.store(t, self.result, self.epilogue), self.epilogue, sets)
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)

@@ -53,7 +53,7 @@ def schedule(
     """Each set has `m_blocks`, at which `teams` take turns; `warpgroups` of a team share each column."""
     parts = min(m_blocks, teams)
     pieces = temporary(NAME, (channels, sets, parts * warpgroups * phases, 2 if store.sums else 4), "float32")
-    sizes = map(divisor, (channels, n_blocks, m_blocks, teams))
+    sizes = divisor(channels), divisor(n_blocks), divisor(m_blocks), divisor(teams)
     return StatisticsSchedule(Written(pieces), sets * pieces.shape[2], phases, *sizes, parts)
 
 
