@@ -22,6 +22,10 @@ def run_example(blocks):
         if "webgpu" not in str(error).lower():
             raise
         pytest.skip(str(error))
+    except ModuleNotFoundError as error:
+        if not error.name.startswith("onnx"):
+            raise
+        pytest.skip(str(error))
     finally:
         if "convolt.torch" in sys.modules:
             convolt.torch.disable()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support import SITES
 from support.checking import operands
-from support.problems import convolution
+from support.problems import PASSES, convolution
+from test_padding import layer, one_pass
 
 import convolt
 from convolt import Spec
@@ -49,6 +50,12 @@ def test_random_problems_pass_in_every_padding_mode(seed):
     mode = {"padding_mode": PADDING_MODES[seed % 4]} if seed % 4 else {}
     call, specs, _ = operands(*convolution(SITES["cpu"], seed, **mode))
     spot_check.verify(Program(call, specs, Options(workspace_limit=0 if seed % 5 == 0 else None)))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_cropped_problems_of_mixed_modes_pass(seed):
+    call, specs, _ = operands(*one_pass(*layer(seed)[1:], PASSES[seed % 5], "float16", "first"))
+    spot_check.verify(Program(call, specs, Options(workspace_limit=0 if seed % 2 else None)))
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES[1:])

@@ -4,6 +4,7 @@ WebGPU has no pointers, so each buffer is given a range of made-up addresses. Ev
 it like any other memory.
 """
 
+import contextlib
 import itertools
 import os
 import threading
@@ -40,6 +41,11 @@ def preferred(adapters: list[Any]) -> Any:
 
 @cache
 def _open() -> Any:
+    """Listing OpenGL's adapters makes Mesa's LLVM global, and importing Triton, which has its own, then crashes."""
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+    with contextlib.suppress(RuntimeError):  # the program has started wgpu itself
+        set_instance_extras(backends=["Primary"])
     adapter = preferred(wgpu.gpu.enumerate_adapters_sync())
     return adapter.request_device_sync(required_features=list({"shader-f16"} & adapter.features))
 

@@ -21,7 +21,6 @@ def _tracer(arguments: Any) -> Any:
 def leaf(function: Function) -> Function:
     """Every function refuses a proxy, so only a call that has failed pays for the search."""
 
-    @functools.wraps(function)
     def public(*args: Any, **arguments: Any) -> Any:
         try:
             return function(*args, **arguments)
@@ -31,4 +30,4 @@ def leaf(function: Function) -> Function:
         return tracer.create_proxy("call_function", public, args, arguments)
 
     public.__code__ = public.__code__.replace(co_name=function.__name__)  # Dynamo limits recompiles by code object
-    return cast(Function, public)
+    return cast(Function, functools.update_wrapper(public, function))

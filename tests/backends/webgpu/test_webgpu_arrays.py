@@ -148,3 +148,10 @@ def test_a_forked_child_is_told_that_it_cannot_use_the_device(webgpu):
         print(os.wait()[1], convolve())
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "True", "0", "4.0"]
+
+
+@pytest.mark.parametrize("before", ["pass", "import triton, wgpu; wgpu.gpu.enumerate_adapters_sync()"])
+def test_triton_can_be_imported_beside_the_adapter(webgpu, before):
+    pytest.importorskip("triton")
+    script = f"{before}; import convolt; convolt.webgpu.adapter(); import triton"
+    subprocess.run([sys.executable, "-c", script], check=True)
