@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 from support import SITES
+from support.fusing import compiled  # noqa: F401 (a fixture)
 
 os.environ.setdefault("CONVOLT_FIRST_USE_CHECK", "0")  # a wrong kernel must fail its test, not be replaced
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # to shard over

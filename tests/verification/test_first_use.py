@@ -6,17 +6,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SITES, simulator
+from support import simulator
 from support.tensors import GPU, assert_near, needs_gpu, normal, widened
 
 import convolt
 from convolt import Spec, runtime
 from convolt.plans import request
 from convolt.problem import Activation
-from convolt.problem.normalisation import NormalisationCall, NormalisationGradientCall, Sets
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import first_use, guarded, normalisation, shrinking, spot_check, tasks
+from convolt.verification import first_use, guarded, spot_check, tasks
 
 pytestmark = pytest.mark.filterwarnings("error:convolt")
 
@@ -101,37 +100,6 @@ def test_an_earlier_fault_of_the_device_is_held_against_no_kernel(product, tmp_p
     with pytest.raises(convolt.DeviceError, match="ILLEGAL_ADDRESS"):
         product.vet()
     assert not list(tmp_path.rglob("*.verdict"))
-
-
-def fused_tasks():
-    found = [task for task in tasks.seeded(64, ["bfloat16", "float32"]) if isinstance(task.call, normalisation.CALLS)]
-    return [task for task in found if GPU or task.call.name[:4] != "conv"][: None if GPU else 6]
-
-
-@pytest.mark.parametrize("task", fused_tasks(), ids=lambda task: type(task.call).__name__)
-def test_norms_pass_and_no_wrong_result_of_theirs_does(task, monkeypatch):
-    small = shrinking.smaller(task, 3e8 if GPU else 3e6)
-    program, run = SITES["hopper"].program(small.call, small.specs, Options(task.precision)), guarded.run
-    results = []
-    monkeypatch.setattr(guarded, "run", lambda *args, **more: results.extend(run(*args, **more)) or results)
-    normalisation.verify(program)
-    for spoilt in range(len(results)):
-        wrong = [
-            (r * 1.03 + (r == 0) + (r.ndim == 0)).astype(r.dtype) if i == spoilt else r for i, r in enumerate(results)
-        ]
-        monkeypatch.setattr(guarded, "run", lambda *args, wrong=wrong, **more: wrong)
-        with pytest.raises(guarded.WrongResult):
-            normalisation.verify(program)
-
-
-def test_a_large_norm_has_a_small_stand_in():
-    x, each = Spec((2, 64, 160, 160, 160), "bfloat16", channels_last=True), Spec((64,))
-    for call, specs in (
-        (NormalisationCall(Sets(8, False), None, 1e-5, None, "bfloat16"), (x, each, each, each, None, None, None)),
-        (NormalisationGradientCall(Sets(8, False), None), (x, each, each, each, Spec((2, 8, 2)), x)),
-    ):
-        program = Program(call, specs, Options(), "sm_80")
-        assert first_use._stand_in(program, program.schedule).problem.bytes <= normalisation.MOST_BYTES
 
 
 def operands(size):

@@ -15,7 +15,7 @@ from convolt.bench.cases import Case, Layer
 from convolt.plans import request
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import coverage, elements, guarded, normalisation, sampling, shrinking, tasks
+from convolt.verification import coverage, elements, guarded, sampling, shrinking, tasks
 from convolt.verification.isolation import Crashed, Failed, Isolated
 
 PLACE = "cuda" if GPU else "cpu"
@@ -32,7 +32,7 @@ def test_single_elements_equal_the_reference():
     kinds = set()
     for task in tasks.seeded(45, ["float32", "float16"]):
         task = shrinking.smaller(task, 0)
-        if shrinking.effort(task) > 1e8 or isinstance(task.call, normalisation.CALLS):
+        if shrinking.effort(task) > 1e8:
             continue
         arrays, (expected,), (allowed,) = guarded.oracle(task)
         dense = [spec and Spec(spec.shape, spec.dtype) for spec in task.specs]

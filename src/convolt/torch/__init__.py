@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("convolt.torch", "torch") from error
 
 from .dropin import Observation, disable, enable, observe
-from .fusion import fuse, fused
+from .explanation import explain, fused
+from .fusion import fuse, unfuse
 
-__all__ = ["Observation", "disable", "enable", "fuse", "fused", "observe"]
+__all__ = ["Observation", "disable", "enable", "explain", "fuse", "fused", "observe", "unfuse"]

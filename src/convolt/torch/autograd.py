@@ -20,7 +20,7 @@ LIBRARY: Any = tensors
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _intercepted() -> bool:
+def intercepted() -> bool:
     return _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
@@ -34,7 +34,7 @@ def ordinary(arrays: Sequence[Any]) -> bool:
                 return False
     except RuntimeError:  # no storage
         return False
-    return not _intercepted()
+    return not intercepted()
 
 
 def records(arrays: Sequence[Any]) -> bool:
@@ -47,7 +47,7 @@ def records(arrays: Sequence[Any]) -> bool:
 
 
 def apply(call: Call, arrays: Sequence[Any]) -> Any:
-    if not (_intercepted() or _C._is_any_autocast_enabled() or forward_ad._current_level >= 0):
+    if not (intercepted() or _C._is_any_autocast_enabled() or forward_ad._current_level >= 0):
         # `runtime.run` with the checks of `differentiable` in the same pass, which saves a fifth of a small call
         key: list[Any] = [call, settings.current()]
         like, addresses = tensors.survey(arrays, key)

@@ -20,7 +20,7 @@ from ..arrays import torch as tensors
 from ..problem import ConvCall
 from ..runtime import Program, ahead
 from ..settings import Options
-from . import aten
+from . import aten, compile_hook
 
 LIBRARY: Any = tensors
 
@@ -106,10 +106,14 @@ def _backward(original: Callable[..., Any], *arguments: Any) -> tuple[Tensor | N
     return tuple([next(found) if wanted else None for wanted in mask])
 
 
-# What `torch.compiler.disable` does, at no cost a call: Dynamo must not trace a kernel that runs beside a graph.
-_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-eval_frame.set_code_exec_strategy(_forward.__code__, _SKIP)
-eval_frame.set_code_exec_strategy(_backward.__code__, _SKIP)
+def hide_from_dynamo(function: Any) -> None:
+    """What `torch.compiler.disable` does, at no cost a call: Dynamo must not trace a kernel beside a graph."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+hide_from_dynamo(_forward)
+hide_from_dynamo(_backward)
 
 
 class _Override:
@@ -192,6 +196,7 @@ def enable(**options: Any) -> AbstractContextManager[None]:
     """
     chosen = Options(strict=False).updated(**options)
     aten.check_algorithm(chosen)
+    compile_hook.install()
     return _Switch(chosen)
 
 

@@ -1,94 +1,142 @@
-"""`fuse`: gives a model's `Sequential`s a `forward` that runs blocks of layers as one.
+"""`fuse`: gives a model, and each module in it that holds convolutions, a subclass whose methods are captured.
 
-Nothing else changes, and blocks are found anew at each call, so a layer that is hooked or replaced later is respected.
+The outermost such method that is called captures all that it calls. A subclass, unlike an attribute, follows a module
+into its copies and replicas, and leaves its `__dict__` as it was.
 """
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import cache
+import dis
+import functools
+import inspect
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _has_any_global_hook
+from torch import fx, nn
 
-from .. import settings
 from ..errors import ArgumentTypeError
-from . import aten, dropin
-from .autograd import ordinary
-from .blocks import Block, grouped, undisturbed
-from .execution import execute
+from ..settings import Options
+from . import aten, compile_hook, dropin
+from .capture import Capture, Fusion, with_own_code
+from .graph import inductor
 
 Model = TypeVar("Model", bound=nn.Module)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_fused_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class FusedSequential(nn.Sequential):
-    """Mixed into the class of each `Sequential` that holds a block."""
-
-    unfused: type
-
-    def forward(self, input: Any) -> Any:
-        if torch.compiler.is_compiling() or _has_any_global_hook() or forward_ad._current_level >= 0:
-            return nn.Sequential.forward(self, input)
-        steps, turned, options = list(grouped(list(_layers(self)))), False, dropin.in_force()
-        for step, following in zip(steps, [*steps[1:], None]):
-            if not isinstance(step, Block):
-                input = step(input)
-            elif isinstance(input, Tensor) and ordinary([input]) and aten.serves(input.device):
-                with settings.using(options) if options else nullcontext():
-                    input, turned = execute(step, input, turned, isinstance(following, Block))
-            else:
-                input, turned = step.unfused(input.contiguous() if turned else input), False
-        return input
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.unfused,), self.__getstate__()
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it has a filter of its own, or is a list of such layers."""
+    if isinstance(module, _LISTS):
+        return any(map(_is_layer, module.children()))
+    return isinstance(module, nn.modules.conv._ConvNd) or any(p.ndim > 2 for p in module.parameters(recurse=False))
 
 
-@cache
-def _fused_class(kind: type) -> type[FusedSequential]:
-    bases = (FusedSequential,) if kind is nn.Sequential else (FusedSequential, kind)
-    return type(kind.__name__, bases, {"unfused": kind, "__module__": __name__})
+def _holds_layers(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return False
+    return any(_is_layer(child) or _holds_layers(child) for child in module.children())
 
 
-def _blank(kind: type) -> FusedSequential:
-    return object.__new__(_fused_class(kind))
+def _methods(module: nn.Module) -> tuple[str, ...]:
+    """`forward`, and the other methods that call layers themselves. One that loops around larger parts, as over a
+    video's frames or an image's tiles, is left out: those parts are captured once, where the loop would be unrolled."""
+    layers = {name for name, child in module.named_children() if _is_layer(child)}
+    parts = {name for name, child in module.named_children() if _holds_layers(child)} - layers
+    found = ["forward"]
+    for name in dir(type(module)) if layers else ():
+        method = inspect.getattr_static(type(module), name)
+        if inspect.isfunction(method) and name != "forward" and not name.startswith("__"):
+            code = inspect.unwrap(method).__code__
+            names, steps = set(code.co_names), list(dis.get_instructions(code))
+            loops, builds = (any(word in step.opname for step in steps) for word in ("BACKWARD", "STORE_ATTR"))
+            if names & layers and code.co_argcount > 1 and not builds and not (loops and names & parts):
+                found.append(name)
+    return tuple(found)
 
 
-def _runs_in_order(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Sequential.forward, FusedSequential.forward)
+def _captured(fusion: Fusion, kind: type, name: str) -> Any:
+    capture = Capture(fusion, kind, name)
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return getattr(kind, name)(self, *args, **kwargs)
+        return capture(self, args, kwargs)
+
+    return functools.wraps(getattr(kind, name))(with_own_code(method, f"{kind.__name__}_{name}"))
 
 
-def _layers(sequence: Any) -> Iterator[nn.Module]:
-    """With nested sequences opened, since a block may begin in one and end in another."""
-    for layer in sequence:
-        if _runs_in_order(layer) and undisturbed(layer):
-            yield from _layers(layer)
-        else:
-            yield layer
+def _fused_class(kind: type, fusion: Fusion, methods: tuple[str, ...]) -> type:
+    def reduce(self: nn.Module, protocol: Any) -> Any:
+        return _blank, (kind, fusion, methods), self.__getstate__()
+
+    if (kind, methods) not in fusion.classes:
+        members = {name: _captured(fusion, kind, name) for name in methods}
+        members |= {"_convolt": (kind, fusion), "__reduce_ex__": reduce, "__module__": kind.__module__}
+        fusion.classes[kind, methods] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
+    compile_hook.install()
+    return fusion.classes[kind, methods]
 
 
-def _blocks(sequence: nn.Module) -> list[Block]:
-    return [step for step in grouped(list(_layers(sequence))) if isinstance(step, Block)]
+def _blank(kind: type, fusion: Fusion | None = None, methods: tuple[str, ...] = ("forward",)) -> nn.Module:
+    """What pickles call, by this name; those of release 0.1.0 with the first argument alone."""
+    module: nn.Module = object.__new__(_fused_class(kind, fusion or Fusion(), methods))
+    _fused_modules.add(module)
+    return module
 
 
-def fuse(model: Model) -> Model:
-    """Fuse each convolution with the batch, instance or group norm and the activation that follow it in a `Sequential`.
-
-    The model is changed in place and returned. Its parameters, buffers and `state_dict` stay as they are.
-    """
+def check_model(function: str, model: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"fuse: model must be a torch.nn.Module, got {type(model).__name__}")
-    for module in model.modules():
-        kind: Any = type(module)
-        if kind.forward is nn.Sequential.forward and _blocks(module):
-            module.__class__ = _fused_class(kind)
+        raise ArgumentTypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def fuse(model: Model, *, frozen: bool = False, **options: Any) -> Model:
+    """Run the model's convolutions, and the norms and elementwise steps around them, as convolt's fused kernels.
+
+    The model is changed in place and returned; its parameters, buffers and `state_dict` stay as they are. With
+    `frozen`, weights are packed once, so fuse again after changing them. `options` are those of `convolt.options`.
+    """
+    check_model("fuse", model)
+    if not isinstance(frozen, bool):
+        raise ArgumentTypeError(f"fuse: frozen must be True or False, got {frozen!r}")
+    chosen = Options().updated(**options)
+    aten.check_algorithm(chosen)
+    fusion = Fusion(frozen, {name: getattr(chosen, name) for name in options})
+    for module in unfuse(model).modules():
+        wraps = isinstance(module, torch.jit.ScriptModule | fx.GraphModule) or "forward" in vars(module)
+        if (module is model or _holds_layers(module)) and not wraps and not isinstance(module, _LISTS):
+            module.__class__ = _fused_class(type(module), fusion, _methods(module))
+            _fused_modules.add(module)
     return model
 
 
-def fused(model: nn.Module) -> list[tuple[str, ...]]:
-    """The names of the layers in each block that the model, as it is now, runs fused."""
-    names = {module: name for name, module in model.named_modules()}
-    blocks = (block for module in names if isinstance(module, FusedSequential) for block in _blocks(module))
-    return list(dict.fromkeys(tuple(names[layer] for layer in block.layers) for block in blocks))
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`. The model is changed in place and returned."""
+    check_model("unfuse", model)
+    for module in model.modules():
+        kind = type(module)
+        if "_convolt" in vars(kind):
+            module.__class__ = vars(kind)["_convolt"][0]
+        elif any("_convolt" in vars(base) for base in kind.__bases__):  # a class made since, as by FSDP
+            kind.__bases__ = tuple(vars(base).get("_convolt", (base,))[0] for base in kind.__bases__)
+        _fused_modules.discard(module)
+    return model
+
+
+def fusions(model: nn.Module) -> Iterator[Fusion]:
+    yield from dict.fromkeys(module._convolt[1] for module in model.modules() if hasattr(type(module), "_convolt"))  # type: ignore[index]
+
+
+def _before_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """A graph gets the pass if it takes a fused model's parameters, with that model's options, or under `enable`."""
+    given = set(map(id, inputs))
+    owner = next((m for m in list(_fused_modules) if not given.isdisjoint(map(id, m.parameters()))), None)
+    if owner is not None:
+        fusion = next(fusions(owner))
+        report = inductor.rewrite(module, fusion.changes)
+        fusion.seen[report, report.witness(inputs)] = None
+    elif dropin.in_force():
+        inductor.rewrite(module, {})
+
+
+compile_hook.passes.append(_before_inductor)

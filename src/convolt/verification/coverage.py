@@ -11,7 +11,7 @@ from ..planning import Schedule
 from ..problem import ITEMSIZE, Gemm
 from ..runtime import Program
 from ..settings import Options
-from . import guarded, normalisation, spot_check
+from . import guarded, spot_check
 from .shrinking import effort, smaller
 from .tasks import VERY_LONG, Task
 
@@ -58,9 +58,7 @@ def planned(setting: Setting) -> tuple[Any, list[Schedule]]:
 def verify(check: Check) -> None:
     program, schedules = planned(check.setting)
     program.adopt(schedules[check.rank])
-    if isinstance(program.call, normalisation.CALLS):
-        normalisation.verify(program)
-    elif effort(check.setting.task) <= MOST_EFFORT:
+    if effort(check.setting.task) <= MOST_EFFORT:
         guarded.verify(check.setting.task, program)
     else:
         spot_check.verify(program)
@@ -106,8 +104,6 @@ class Coverage:
         traits.add((algorithm, task.dtype))
         if isinstance(problem, Gemm) and problem.k >= VERY_LONG:  # a shorter sum cannot stand in for it
             return {(algorithm, arithmetic, "long", split)}
-        if isinstance(task.call, normalisation.CALLS):
-            return traits | {(kernel_names(schedule), arithmetic, repr(tiles))}
         if (mode := getattr(task.call, "padding_mode", "zeros")) != "zeros":
             return traits | {(algorithm, role, mode)}
         if setting.forced:  # its tiles are those of the products and copies that it is made of
@@ -116,10 +112,8 @@ class Coverage:
         return traits | {(algorithm, arithmetic, role == "wgrad" and algorithm != "gemm", repr(tiles))}
 
     def _settings(self, task: Task) -> Iterator[Setting]:
-        """A fused block's tiles are those of plain convolutions, so only its picks are checked again."""
-        fused = isinstance(task.call, normalisation.CALLS)
-        yield Setting(task, self.backend, self.device, None, self.tiles == "every" and not fused)
-        yield from (Setting(task, self.backend, self.device, name, False) for name in self.on_request if not fused)
+        yield Setting(task, self.backend, self.device, None, self.tiles == "every")
+        yield from (Setting(task, self.backend, self.device, name, False) for name in self.on_request)
 
     def _offers(self, setting: Setting) -> Iterator[tuple[Check, set[Hashable]]]:
         for index, schedule in enumerate(planned(setting)[1]):

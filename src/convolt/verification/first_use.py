@@ -22,7 +22,7 @@ from ..planning import Schedule
 from ..problem import Call, GemmCall
 from ..runtime import Program, compile_programs
 from ..settings import cache_folder
-from . import coverage, normalisation, spot_check
+from . import coverage, spot_check
 from .buffers import GuardedBuffer
 from .coverage import Setting
 from .tasks import Task
@@ -66,11 +66,11 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
             compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
     except Exception as error:
         return in_a_line(error)
-    checker, sound = normalisation if isinstance(program.call, normalisation.CALLS) else spot_check, False
+    sound = False
     try:
         GuardedBuffer.workspace(program, 0).inspect(written=False)
         sound = True
-        checker.verify(_stand_in(program, schedule))
+        spot_check.verify(_stand_in(program, schedule))
     except (MemoryError, Error) as error:
         if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
             return None

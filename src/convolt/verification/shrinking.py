@@ -1,13 +1,10 @@
 """Smaller tasks that are likely to keep the kernels of a large one."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..errors import ArgumentError
 from ..problem import Call, ConvCall, GemmCall, Spec
-from ..problem.blocks import BlockCall
-from ..problem.normalisation import NormalisationCall, NormalisationGradientCall
 from ..problem.views import Shape, dense_strides
 from .tasks import Task
 
@@ -62,32 +59,9 @@ def _smaller_product(call: GemmCall, specs: Sequence[Any]) -> Cuts:
         yield call, (left, right, _resized(c, out, whole), alpha, _resized(bias, out, whole))
 
 
-def _smaller_block(call: BlockCall, specs: Sequence[Any]) -> Cuts:
-    for _, (x, *_) in _smaller_convolution(call.conv, (*specs[:2], None, None, None)):
-        yield call, (x, *specs[1:])
-
-
-def _smaller_normalisation(call: NormalisationCall | NormalisationGradientCall, specs: Sequence[Any]) -> Cuts:
-    """Its kernels see the positions as one axis, and choose their tile by whether there are only a few."""
-    batch, channels, *sizes = specs[0].shape
-    positions = math.prod(sizes)
-    shape = (-(-batch // 2), channels, positions) if positions < 512 else (batch, channels, _halved(positions))
-    named = dict(zip(call.operands, specs))
-    for name in named.keys() & {"input", "grad_output"}:
-        old = named[name]
-        named[name] = Spec(shape, old.dtype, channels_last=old.strides[1] == 1, align=old.align)
-    if "moments" in named:
-        named["moments"] = Spec((call.sets.rows(shape[0]), call.sets.groups, 2))
-    if math.prod(shape) < math.prod(specs[0].shape):
-        yield call, tuple(named.values())
-
-
 _CUTS: dict[type, Callable[[Any, Sequence[Any]], Cuts]] = {
     ConvCall: _smaller_convolution,
     GemmCall: _smaller_product,
-    BlockCall: _smaller_block,
-    NormalisationCall: _smaller_normalisation,
-    NormalisationGradientCall: _smaller_normalisation,
 }
 
 

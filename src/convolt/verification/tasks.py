@@ -1,7 +1,6 @@
 """Calls to check: seeded ones of the sizes that networks have."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple
@@ -9,17 +8,15 @@ from typing import Any, NamedTuple
 from ..columns import col2im, im2col
 from ..matmul import gemm
 from ..plans import request
-from ..problem import Activation, Call, ConvCall, Spec
+from ..problem import Call, ConvCall, Spec
 from ..problem.arguments import ACTIVATIONS, PADDING_MODES
-from ..problem.blocks import BlockCall
-from ..problem.normalisation import FoldingCall, NormalisationCall, NormalisationGradientCall, Sets
 from ..problem.views import FLOAT8S
 
 WIDTHS = (16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 SIDES = {1: (1000, 4096, 8191), 2: (7, 14, 28, 30, 56, 64, 128), 3: (8, 16, 20, 32, 64)}
 KINDS = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
-FURTHER_KINDS = "block norm gradient padded folding norm gradient block long fir"
-FURTHER_SHARE = 4  # one of those for this many of the others
+FURTHER_KINDS = "padded long fir"
+FURTHER_SHARE = 12  # one of those for this many of the others
 VERY_LONG = 2**20  # terms
 
 
@@ -116,41 +113,16 @@ def _padded(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
             return call._replace(padding_mode=rng.choice(PADDING_MODES[1:])), specs
 
 
-def _fused(kind: str, rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
-    """One of the calls that `torch.fuse` makes."""
-    rank, last, size = rng.choice((2, 2, 3)), kind == "block" or rng.random() < 0.6, rng.choice((1, 3, 3))
-    c, k, side = rng.choice(WIDTHS[:10]), rng.choice((4, 12, *WIDTHS)), rng.choice(SIDES[rank])
-    batch = min(max(2 ** rng.randint(19, 24) // (side**rank * max(c, k)), 1), 128)
-    x, y = (Spec((batch, n, *[side] * rank), dtype, channels_last=last) for n in (c, k))
-    weight = Spec((k, c, *[size] * rank), rng.choice((dtype, "float32")), channels_last=rng.random() < 0.5)
-    sets, each = rng.choice((Sets(k, True), Sets(k, False), Sets(4, False))), Spec((k,))
-    bias, affine = rng.choice((each, None)), [rng.choice((each, each, None))] * 2
-    running = [each, each, Spec((), "int64")] if sets.pooled else [None] * 3
-    activation = rng.choice((None, Activation("relu"), Activation(rng.choice(ACTIVATIONS), 0.25)))
-    turned = last and rng.random() < 0.3
-    norm = NormalisationCall(sets, activation, 1e-5, rng.choice((0.1, None)), dtype, turned)
-    conv = ConvCall.parse(f"conv{rank}d", rank, False, padding=size // 2)._replace(channels_last=True)
-    moments, dy = Spec((sets.rows(batch), sets.groups, 2)), Spec(y.shape, dtype) if turned else y
-    calls: dict[str, tuple[Call, Sequence[Spec | None]]] = {
-        "block": (BlockCall(conv, norm), (x, weight, bias, *affine, *running)),
-        "norm": (norm, (y, bias, *affine, *running)),
-        "gradient": (NormalisationGradientCall(sets, activation), (y, bias, *affine, moments, dy)),
-        "folding": (FoldingCall(1e-5, dtype, last), (weight, bias, *affine, each, each)),
-    }
-    return calls[kind]
-
-
 def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random.
 
-    Some further ones follow those `count`: other padding modes, very long sums, and the calls behind `torch.fuse`.
+    Some further ones follow those `count`: other padding modes, very long sums, and filters over one channel.
     """
-    rng, fused = Random(seed), ("block", "norm", "gradient", "folding")
+    rng = Random(seed)
     makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded, "long": _long}
     makers["fir"] = _fir
-    makers |= {kind: partial(_fused, kind) for kind in fused}
     for kind in *islice(cycle(KINDS.split()), count), *islice(cycle(FURTHER_KINDS.split()), count // FURTHER_SHARE):
-        unserved = () if kind == "gemm" else (*FLOAT8S, "float64") if kind in fused else FLOAT8S
+        unserved = () if kind == "gemm" else FLOAT8S
         if not (served := [dtype for dtype in dtypes if dtype not in unserved]):
             continue
         dtype = rng.choice(served + [dtype for dtype in served if dtype in ("bfloat16", "float32")])

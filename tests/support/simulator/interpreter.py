@@ -10,6 +10,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import triton
 
 from convolt.backends.cuda.jit.compiler import type_of
@@ -88,5 +89,8 @@ def run(launch, slots, addresses):
             _worker.cache_clear()
             raise
     assert not failure, f"{launch}\n{failure}"
-    for name, data in changed.items():
-        ctypes.memmove(spans[name][0], data, len(data))
+    for name, data in changed.items():  # only what changed, since the spans of two views may interleave
+        old, new = np.frombuffer(memory[name][1], np.uint8), np.frombuffer(data, np.uint8)
+        np.copyto(
+            np.ctypeslib.as_array((ctypes.c_uint8 * len(data)).from_address(spans[name][0])), new, where=old != new
+        )

@@ -3,7 +3,7 @@
 from ...planning.planner import taking_expressions
 from ...planning.rewrites import REWRITES
 from ...planning.rewrites.relayout import RELAYOUT, RELAYOUT_ONCE
-from . import depthwise, grouped, hopper, normalisation, portable
+from . import depthwise, grouped, hopper, passes, portable
 from .stream_k import STREAM_K
 from .thin import THIN
 
@@ -13,6 +13,6 @@ ALGORITHMS = (
     *depthwise.ALGORITHMS,
     *grouped.ALGORITHMS,
     *taking_expressions(*hopper.ALGORITHMS),
-    *normalisation.ALGORITHMS,
+    *passes.ALGORITHMS,
     THIN,
 )

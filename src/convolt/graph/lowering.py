@@ -1,0 +1,185 @@
+"""From values to problems: each convolution with its epilogue, and as few passes as will compute the rest."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..problem import Conv, Epilogue, Gather, Problem, View, temporary
+from ..problem.calls import lift
+from ..problem.passes import ConvMoments, Moments, Pass, Running, Sums
+from . import placement
+from .storage import Saved, Storage, is_cast_filter
+from .values import INLINE, REDUCTIONS, VIEWS, Value, expression_of, resized
+
+MOST_OUTPUTS = 8  # of one pass
+
+
+def _five_axes(view: View) -> View:
+    if len(view.shape) < 2:
+        view = view.insert(0, *[1] * (2 - len(view.shape)))
+    return lift(view, len(view.shape) - 2)
+
+
+def _same_place(a: View, b: View) -> bool:
+    walks = [[stride for n, stride in zip(view.shape, view.strides) if n > 1] for view in (a, b)]
+    return a.buffer is b.buffer and a.offset == b.offset and walks[0] == walks[1]
+
+
+class Lowering:
+    """Computes each of `results` into its view, and stores the `kept`, given the `known` values' views.
+
+    Afterwards `problems` is the work in order, and `views` says where each stored value lies.
+    """
+
+    def __init__(
+        self,
+        results: Sequence[tuple[Value, View]],
+        known: Mapping[Value, View],
+        saved: Saved = Saved(),  # noqa: B008
+        kept: Sequence[Value] = (),
+        needed: Sequence[Value] = (),
+    ) -> None:
+        targets, origins = self._targets(results, known, kept)
+        self.storage = storage = Storage([*targets, *kept], saved._replace(values=tuple(known)), needed)
+        self.wanted = placement.destinations(storage, targets)
+        self.views = dict(known)
+        self.problems: list[Problem] = []
+        self._readers: dict[Value, list[Value]] = defaultdict(list)
+        # A result is copied out as soon as it exists, so that its source can be freed.
+        pending = sorted(
+            storage.stored - known.keys(), key=lambda value: (origins.get(value, value).number, value.number)
+        )
+        for value in filter(self._is_pass, pending):
+            for leaf in storage.big_leaves(value):
+                self._readers[leaf.source].append(value)
+        for value in pending:
+            self.view(value)
+
+    @staticmethod
+    def _targets(
+        results: Sequence[tuple[Value, View]], known: Mapping[Value, View], kept: Sequence[Value]
+    ) -> tuple[dict[Value, View], dict[Value, Value]]:
+        """A value of its own for each result, which is a copy where the value is needed in another place or type."""
+        shared = Storage([*(value for value, _ in results), *kept], Saved(tuple(known))).users
+        targets, origins = {}, {}
+        for value, view in results:
+            natural = placement.is_channels_last(view)
+            if value in known or value in targets or value.dtype != view.dtype or (shared[value] and not natural):
+                origin, value = value, value.copied(view.dtype)
+                origins[value] = origin
+            targets[value] = view
+        return targets, origins
+
+    def _is_pass(self, value: Value) -> bool:
+        return value not in self.storage.fused and (value.op in INLINE or value.op in REDUCTIONS)
+
+    def view(self, value: Value) -> View:
+        """Where a stored value lies, once the problems so far have run."""
+        if value not in self.views:
+            if value in self.storage.fused:
+                self._convolve(value)
+            elif value.op in VIEWS:
+                self._look(value)
+            elif value.op == "cat":
+                for part, place in placement.parts_of(value, self._room(value)):
+                    self._copy(self.view(part), place)
+            elif value.op == "gather":
+                self.problems.append(Gather(self.view(value.args[0]), self._room(value), *value.detail))
+            else:
+                self._pass(self._companions(value))
+        return self.views[value]
+
+    def _room(self, value: Value) -> View:
+        self.views[value] = self.wanted.get(value) or placement.fresh(value)
+        return self.views[value]
+
+    def _copy(self, source: View, result: View) -> None:
+        if not _same_place(source, result):
+            self.problems.append(Gather.copy(source, result))
+
+    def _look(self, value: Value) -> None:
+        source = self.view(value.args[0])
+        if view := placement.viewed(value, source):
+            self.views[value] = view
+        elif room := placement.reshaped(self._room(value), source.shape):
+            self._copy(source, room)
+        else:
+            dense = temporary(f"dense {value.number}", source.shape, source.dtype)
+            self._copy(source, dense)
+            self.views[value] = placement.viewed(value, dense) or dense
+        if value in self.wanted:
+            self._copy(self.views[value], self.wanted[value])
+
+    def _convolve(self, value: Value) -> None:
+        fused = self.storage.fused[value]
+        call, want, names, precision = fused.conv.detail
+        operands = dict(zip(names, map(self.view, fused.conv.args)))
+        bias, residual = (
+            term and _five_axes(self.view(term).broadcast(value.shape)) for term in (fused.bias, fused.residual)
+        )
+        conv: Conv = call.over(want, self._room(value), precision, **operands)
+        conv = conv._replace(epilogue=Epilogue(bias, residual, fused.activation))
+        mean = next((user for user in self.storage.users[value] if user.op == "mean"), None)
+        self.problems.append(ConvMoments(conv, self._moments(mean)) if mean and self._is_ready(mean) else conv)
+
+    def _is_available(self, value: Value) -> bool:
+        return value in self.views or (value.op in VIEWS and self._is_available(value.args[0]))
+
+    def _is_ready(self, value: Value, group: Sequence[Value] = ()) -> bool:
+        """Whether a pass that stores the `group` can compute this value too."""
+        sources = [leaf.source for leaf in self.storage.leaves[value] if leaf not in group or leaf.op in REDUCTIONS]
+        return all(map(self._is_available, (*sources, *value.memory_args)))
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        """Of the pass that computes a value."""
+        if value.op in REDUCTIONS:
+            return value.args[0].shape
+        return resized(value.shape, 1, self.storage.channels[value]) if len(value.shape) > 1 else value.shape
+
+    def _companions(self, value: Value) -> list[Value]:
+        """The value, and all others that can be computed now from tensors that its pass has in registers anyway."""
+        group, shape = [value], self._shape(value)
+        for member in group:
+            tensors = [leaf.source for leaf in self.storage.big_leaves(member)]
+            others = {other for tensor in (member, *tensors) for other in self._readers[tensor]}
+            for other in sorted(others, key=lambda other: other.number):
+                fits = other.op != "rstd" and len(group) < MOST_OUTPUTS and self._shape(other) == shape
+                if fits and other not in self.views and other not in group and self._is_ready(other, group):
+                    group.append(other)
+        return group
+
+    def _table(self, view: View) -> View:
+        """(samples or 1, channels) of a view that has one number for each."""
+        return view.restrided(view.shape[:2], view.strides[:2])
+
+    def _moments(self, either: Value) -> Moments:
+        width, eps, momentum = either.detail
+        pair = (either.graph.add(op, either.args, either.detail, either.shape, either.dtype) for op in ("mean", "rstd"))
+        mean, rstd = (self._table(self._room(value)) for value in pair)
+        tracked = [self.view(arg) for arg in either.memory_args]
+        return Moments(mean, rstd, width, eps, Running(tracked[0], tracked[1], momentum) if tracked else None)
+
+    def _output(self, value: Value) -> View | Sums | Moments:
+        if value.op == "sums":
+            weight = self._table(self.view(value.args[1])) if value.memory_args else None
+            return Sums(self._table(self._room(value)), value.detail, weight)
+        return self._moments(value) if value.op in REDUCTIONS else _five_axes(self._room(value))
+
+    def _pass(self, group: list[Value]) -> None:
+        first, stored = group[0], self.storage.stored
+        if first.op == "copy" and (is_cast_filter(first) or len(group) == 1):
+            source = first.args[0]
+            if source in stored and source.shape == first.shape:
+                return self._cast(first, self.view(source))
+            if (source.op, source.detail) == ("constant", "0.0"):
+                return self.problems.append(Gather(None, self._room(first)))
+        results = [value.args[0] if value.op in REDUCTIONS else value for value in group]
+        expression, leaves = expression_of(results, stored, {value for value in group if value.op not in REDUCTIONS})
+        operands: Any = tuple(leaf.detail[0] if leaf.op == "number" else _five_axes(self.view(leaf)) for leaf in leaves)
+        shape = _five_axes(temporary("", self._shape(first), "float32")).shape
+        self.problems.append(Pass(shape, expression, operands, tuple(map(self._output, group))))
+
+    def _cast(self, value: Value, source: View) -> None:
+        if is_cast_filter(value) and value not in self.wanted:
+            self.wanted[value] = placement.alike(value, source)
+        self._copy(source, self._room(value))

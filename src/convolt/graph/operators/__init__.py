@@ -1,0 +1,1 @@
+"""The operators of a network, each as values and a rule for its gradient."""

@@ -1,0 +1,200 @@
+"""Plans a graph's problems: each distinct one once, and with the work on weights taken out and done in batches."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from ..backends import backend
+from ..errors import ArgumentError
+from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
+from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
+from ..problem.passes import ConvMoments, Gathers
+from ..runtime.program import SPARE_WORKSPACE
+from ..settings import Options
+
+MOST_PLANS = 4096
+EARLY_BYTES = 64 << 20  # of weights packed ahead of their layers, which bounds the memory that this costs
+LATE_BYTES = 24 << 20  # of partial gradients that wait for their sum, and should still be in the L2 by then
+Binding = Mapping[Buffer, tuple[Buffer, int]]
+
+
+class Task(NamedTuple):
+    """Launches over stand-in buffers, and the real buffer and byte offset of each."""
+
+    steps: tuple[Step, ...]
+    binding: Binding
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.binding[buffer][0] for step in self.steps for buffer in step.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.binding[buffer][0] for step in self.steps for buffer in step.writes]
+
+
+class Loose(NamedTuple):
+    """A gather that has no launch yet, because it may share one."""
+
+    gather: Gather
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in (self.gather.source, *self.gather.epilogue.views) if view]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.gather.result.buffer]
+
+
+Item = Task | Loose
+
+
+def mapped(record: Any, change: Callable[[View], View]) -> Any:
+    """A problem with each of its views changed."""
+    if isinstance(record, View):
+        return change(record)
+    if not isinstance(record, tuple) or type(record).__name__ == "Expression":
+        return record
+    items = [mapped(item, change) for item in record]
+    return type(record)(*items) if hasattr(record, "_fields") else tuple(items)
+
+
+@cache
+def _stand_in(name: str, align: int) -> Buffer:
+    return Buffer(name, align)
+
+
+def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffer, tuple[Buffer, int]]]:
+    """The problem over stand-in buffers, which is the same for all layers of one shape."""
+    binding: dict[Buffer, tuple[Buffer, int]] = {}
+    stand_ins: dict[tuple[Buffer, int], Buffer] = {}
+
+    def change(view: View) -> View:
+        place = view.buffer, view.offset * view.itemsize
+        buffer = stand_ins.setdefault(place, _stand_in("weight" if view is weight else f"#{len(binding)}", view.align))
+        binding[buffer] = place
+        return view._replace(buffer=buffer, offset=0)
+
+    return mapped(problem, change), binding
+
+
+def _loosened(problem: Gather, planner: Planner) -> Iterator[Schedule]:
+    if problem.epilogue == Epilogue() and "weight" in (view and view.buffer.name for view in problem[:2]):
+        yield Schedule((Loose(problem),), problem.bytes / planner.device.bandwidth)
+
+
+_LOOSE = Algorithm("loose", Gather, _loosened, when="instead")
+
+
+@lru_cache(MOST_PLANS)
+def _schedule(problem: Problem, device: Any, options: Options) -> Schedule:
+    limit = SPARE_WORKSPACE + problem.bytes if options.workspace_limit is None else options.workspace_limit
+    convolves = isinstance(problem, Conv | ConvMoments)
+    planner = Planner(device, (_LOOSE, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
+    for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
+        try:
+            return Planner(device, planner.algorithms, planner.limit, forced).best(problem)
+        except NoFit:
+            continue
+    raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={limit}")
+
+
+class Tasks:
+    """Plans for one device."""
+
+    def __init__(self, device: Any, options: Options) -> None:
+        self.device, self.options = device, options
+
+    def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
+        if loosen and isinstance(problem, Gather):
+            yield Loose(problem)
+            return
+        conv = problem.conv if isinstance(problem, ConvMoments) else problem
+        general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
+        steps = _schedule(general, self.device, self.options).steps
+        # What a loose gather touches outlives the schedule's workspace.
+        shared = {b for step in steps if isinstance(step, Loose) for b in (*step.reads, *step.writes) if b.nbytes}
+        binding |= {buffer: (Buffer(buffer.name, nbytes=buffer.nbytes), 0) for buffer in shared}
+        offsets, nbytes = lay_out(steps, shared)
+        workspace = Buffer("workspace", nbytes=nbytes)
+        binding |= {buffer: (workspace, offset) for buffer, offset in offsets.items()}
+
+        def real(view: View) -> View:
+            buffer, offset = binding[view.buffer]
+            return view._replace(buffer=buffer, offset=view.offset + offset // view.itemsize)
+
+        run: list[Step] = []
+        for step in (*steps, None):
+            if run and (step is None or isinstance(step, Loose)):
+                yield Task(tuple(run), binding)
+                run = []
+            if isinstance(step, Loose):
+                yield Loose(mapped(step.gather, real))
+            elif step:
+                run.append(step)
+
+    def launched(self, gathers: Sequence[Loose]) -> list[Task]:
+        parts = tuple(loose.gather for loose in gathers)
+        found: Any = self.items(Gathers(parts) if parts[1:] else parts[0], loosen=False) if parts else ()
+        return list(found)
+
+
+def without_casts(items: Sequence[Item], results: Collection[Buffer]) -> list[Item]:
+    """A gather that packs a cast weight reads the weight itself, and a cast that is then unread is dropped."""
+    casts: dict[Buffer, View] = {}
+    changed: list[Item] = []
+    for item in items:
+        if isinstance(item, Loose) and (source := item.gather.source):
+            result = item.gather.result
+            if original := casts.get(source.buffer):
+                source = original.restrided(source.shape, source.strides, source.offset)
+                item = Loose(item.gather._replace(source=source))
+            elif result.buffer.name.startswith("cast") and item.gather == Gather.copy(source, result):
+                casts[result.buffer] = source
+        changed.append(item)
+    unread = casts.keys() - {buffer for item in changed for buffer in item.reads} - set(results)
+    return [item for item in changed if unread.isdisjoint(item.writes)]
+
+
+def from_constants(items: Sequence[Item], constants: Collection[Buffer]) -> tuple[list[Loose], list[Item]]:
+    """The gathers whose temporaries depend on the `constants` alone, and all other items."""
+    writers, known = Counter(buffer for item in items for buffer in set(item.writes)), set(constants)
+    early, others = [], []
+    for item in items:
+        alone = isinstance(item, Loose) and item.writes[0].nbytes and writers[item.writes[0]] == 1
+        if isinstance(item, Loose) and alone and item.reads and known.issuperset(item.reads):
+            early.append(item)
+            known.update(item.writes)
+        else:
+            others.append(item)
+    return early, others
+
+
+def batched(
+    items: Sequence[Item], weights: Collection[Buffer], gradients: Collection[Buffer], tasks: Tasks
+) -> list[Task]:
+    """Gathers from `weights` move up to the first of their batch, and gathers into `gradients` down to the last."""
+    early = {id(item) for item in from_constants(items, weights)[0] if item.reads[0] in weights}
+    touches = Counter(buffer for item in items for buffer in {*item.reads, *item.writes})
+    order: list[Task | list[Loose]] = []
+    packs: list[Loose] = []
+    sums: list[Loose] = []
+    for item in items:
+        if isinstance(item, Task):
+            order.append(item)
+        elif id(item) in early:
+            if not packs or sum(pack.gather.result.nbytes for pack in (*packs, item)) > EARLY_BYTES:
+                order.append(packs := [])
+            packs.append(item)
+        elif item.writes[0] in gradients and touches[item.writes[0]] == 1:
+            sums.append(item)
+            if sum(loose.gather.bytes for loose in sums) > LATE_BYTES:
+                order.append(sums)
+                sums = []
+        else:
+            order.append([item])
+    return [
+        task for entry in (*order, sums) for task in ([entry] if isinstance(entry, Task) else tasks.launched(entry))
+    ]

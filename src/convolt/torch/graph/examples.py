@@ -1,0 +1,110 @@
+"""What Dynamo's example values tell of a captured graph: shapes, layouts, and which tensors share memory."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ...problem.views import Shape
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    found = example(node)
+    return [x for x in (found if isinstance(found, list | tuple) else [found]) if isinstance(x, Tensor)]
+
+
+def hint(size: Any) -> int | None:
+    """A size as it was when the graph was captured, or None if it depends on data. Asking adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def hinted(sizes: Any) -> Any:
+    return tuple(map(hint, sizes))
+
+
+def order_of(tensor: Tensor) -> Shape:
+    """Its axes from outermost to innermost."""
+    sizes, strides = hinted(tensor.shape), hinted(tensor.stride())
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
+
+
+def memories(node: fx.Node) -> set[Hashable]:
+    return {tensor.untyped_storage()._cdata for tensor in tensors_of(node) if tensor.layout is torch.strided}
+
+
+def aliases_input(node: fx.Node) -> bool:
+    return any(memories(node) & memories(argument) for argument in node.all_input_nodes)
+
+
+def size_symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
+    """The placeholder of each size that may change."""
+    found = ((example(node), node) for node in graph.find_nodes(op="placeholder"))
+    return {
+        size.node._expr: node for size, node in found if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol
+    }
+
+
+def detach_sizes(graph: fx.Graph) -> None:
+    """Compute sizes from the placeholders, so that asking for a tensor's size does not need the tensor."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    symbols = {symbol: fx.Proxy(node, tracer) for symbol, node in size_symbols(graph).items()}
+
+    def computed(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        expression = size.node.expr
+        if expression.is_number:
+            return int(expression)
+        found = sympy_interp(PythonReferenceAnalysis, symbols, expression).node
+        found.meta.setdefault("example_value", size)
+        return found
+
+    for node in list(graph.nodes):
+        found = example(node)
+        sizes = list(found) if isinstance(found, torch.Size) else [found] if isinstance(found, torch.SymInt) else None
+        asks = node.target in ("size", "numel", getattr, operator.getitem) and node.op != "placeholder"
+        if sizes is None or not asks:
+            continue
+        if all(size.node.expr.free_symbols <= symbols.keys() for size in sizes if isinstance(size, torch.SymInt)):
+            with graph.inserting_before(node):
+                value = tuple(map(computed, sizes)) if isinstance(found, torch.Size) else computed(found)
+            for user in list(node.users):
+                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: value if x is node else x)  # noqa: B023
+            graph.erase_node(node)
+
+
+class Aliases:
+    """Decides whether a write in place can be treated as giving a new tensor."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._places = {node: i for i, node in enumerate(graph.nodes)}
+        self._sharers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for memory in memories(node):
+                self._sharers[memory].append(node)
+
+    def _earlier(self, node: fx.Node) -> Iterator[fx.Node]:
+        return (other for memory in memories(node) for other in self._sharers[memory] if self._is_before(other, node))
+
+    def _is_before(self, a: fx.Node, b: fx.Node) -> bool:
+        return self._places.get(a, -1) < self._places.get(b, -1)
+
+    def hide_write(self, node: fx.Node) -> bool:
+        """Send later users of the written tensor to this node. False if the write also shows by another way."""
+        earlier = list(self._earlier(node))
+        later = {other: [user for user in other.users if self._is_before(node, user)] for other in earlier}
+        if any(o.op in ("placeholder", "get_attr") or (later[o] and example(o) is not example(node)) for o in earlier):
+            return False
+        for other, users in later.items():
+            for user in users:
+                user.replace_input_with(other, node)
+        return True

@@ -1,0 +1,274 @@
+"""Runs a region: compiles it for the shapes that it meets, and makes it one node of autograd's graph."""
+
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, reduce
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor, fx
+
+from ... import convolution, settings
+from ...arrays import torch as tensors
+from ...graph.compiled import Compiled, Operand, Target
+from ...graph.values import Unsupported, inverse
+from ...problem import Spec
+from ...problem.views import Shape, dense_strides
+from ...settings import Options
+from .. import aten, dropin
+from ..autograd import intercepted
+from .examples import example, order_of, tensors_of
+from .interpreter import Interpreter, name_of
+from .partition import Cut, writes_in_place
+from .translation import KINDS
+
+LIBRARY: Any = tensors
+MOST_SHAPES = 256  # for which one region stays compiled
+_PLAIN = frozenset(tensors.PLAIN)
+
+
+@cache
+def target_for(device: torch.device) -> Target | None:
+    """None where a region runs as PyTorch's operators around our convolutions."""
+    return Target.of(str(device)) if device.type == "cuda" and aten.serves(device) else None
+
+
+class Frozen:
+    """A model's packed weights, which all its regions and shapes share."""
+
+    def __init__(self) -> None:
+        self._shared: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+        self._found: WeakKeyDictionary[Compiled, dict[Hashable, Any]] = WeakKeyDictionary()
+
+    def constants(self, compiled: Compiled, arrays: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+        """The copies and their addresses."""
+        found, key = self._found.setdefault(compiled, {}), tuple(map(id, weights))
+        if key not in found:
+            copies = compiled.constants(LIBRARY, arrays, self._shared)
+            found[key] = copies, [copy.data_ptr() for copy in copies], weights  # which keeps their ids theirs
+        return found[key][:2]
+
+
+def _copied(cut: Cut, inputs: Sequence[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
+    for i, node in enumerate(cut.nodes):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        target = "reshape" if node.target == "view" else node.target  # layouts inside may differ from PyTorch's
+        copies[node] = graph.create_node(node.op, target, args, kwargs, f"step_{i}")
+        copies[node].meta["dtype"] = name_of(tensors_of(node)[0].dtype)
+    graph.output([copies[node] for node in cut.outputs])
+    return graph
+
+
+def laid_out(tensor: Tensor, order: Shape) -> Tensor:
+    turned = tensor.permute(order)
+    return tensor if turned.is_contiguous() else turned.contiguous().permute(inverse(order)).clone()
+
+
+def gradient_order(tensor: Tensor) -> Shape:
+    """A gradient lies as its tensor does, unless that repeats elements."""
+    return tuple(range(tensor.ndim)) if 0 in tensor.stride() else order_of(tensor)
+
+
+def _is_fixed(node: fx.Node) -> bool:
+    tensor = example(node)
+    static = all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride()))
+    return static and node.op == "placeholder" and (isinstance(tensor, torch.nn.Parameter) or tensor.ndim == 1)
+
+
+def autocast_state(like: Tensor) -> tuple[str, torch.dtype, bool]:
+    device = like.device.type
+    return device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+
+class Region:
+    """Takes `tensors` and then `sizes`, in the order of the nodes that `arguments` gives."""
+
+    def __init__(
+        self,
+        cut: Cut,
+        changes: Mapping[str, Any],
+        frozen: Callable[[], Frozen | None] = lambda: None,
+        guarded: bool = True,
+    ) -> None:
+        nodes = self.arguments(cut)
+        self.graph, self.count = _copied(cut, nodes), sum(bool(tensors_of(node)) for node in nodes)
+        self.orders = [order_of(example(node)) for node in cut.outputs]
+        self.tracked = [nodes.index(node) for node in cut.tracked]
+        self._changes, self._frozen = {**changes, "strict": False}, frozen
+        examples = [example(node) for node in nodes[: self.count]]
+        self._parameters = [i for i, tensor in enumerate(examples) if isinstance(tensor, torch.nn.Parameter)]
+        # Dynamo's guards hold the shapes and strides of parameters and buffers; those of the others are looked at.
+        self._varying = [i for i in range(self.count) if not (guarded and _is_fixed(nodes[i]))]
+        self.autocast = autocast_state(examples[0])
+        self._float32 = next((i for i, tensor in enumerate(examples) if tensor.dtype is torch.float32), None)
+        written = {example(node).untyped_storage()._cdata for node in cut.nodes if writes_in_place(node)}
+        self._written = [i for i, tensor in enumerate(examples) if tensor.untyped_storage()._cdata in written]
+        self._compiled: dict[Hashable, Compiled | None] = {}
+        self._module: fx.GraphModule | None = None
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def arguments(cut: Cut) -> list[fx.Node]:
+        return sorted(cut.inputs, key=lambda node: not tensors_of(node))
+
+    def options(self) -> Options:
+        return _changed(dropin.in_force() or settings.current(), *self._changes.items())
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        arrays, sizes = list(arguments[: self.count]), arguments[self.count :]
+        recorded = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
+        compiled, addresses = self.prepared(arrays, sizes, recorded)
+        if compiled is None:
+            return self.unfused(arguments)
+        if recorded:
+            return _Function.apply(self, compiled, sizes, addresses, *arrays)
+        if frozen := self._frozen():
+            copies, places = frozen.constants(compiled, arrays, [arrays[i] for i in self._parameters])
+            arrays += copies
+            addresses += places
+        return compiled.forward(LIBRARY, arrays[0], arrays, addresses)
+
+    def prepared(self, arrays: Sequence[Tensor], sizes: Sequence[int], needs: Any) -> tuple[Compiled | None, list[int]]:
+        """`needs` says which arrays need a gradient; True stands for those that require one."""
+        target, options = target_for(arrays[0].device), self.options()
+        if target is None or options.tune or not _PLAIN.issuperset(map(type, arrays)) or intercepted():
+            return None, []
+        addresses = list(map(Tensor.data_ptr, arrays))
+        aligned = not reduce(operator.or_, addresses) & 15 or tuple(address & 15 for address in addresses)
+        float32 = arrays[self._float32 or 0]
+        precisions = tuple(options.precision or tensors.precision(float32, gemm) for gemm in (False, True))
+        layouts = [(arrays[i].shape, arrays[i].stride(), arrays[i].is_neg()) for i in self._varying]
+        key = target, options, precisions, needs, aligned, *sizes, *layouts
+        if key not in self._compiled:
+            with self._lock:
+                if len(self._compiled) >= MOST_SHAPES:
+                    del self._compiled[next(iter(self._compiled))]
+                if isinstance(needs, bool):
+                    needs = [needs and array.requires_grad for array in arrays]
+                self._compiled[key] = self._compile(arrays, sizes, needs, target, options, precisions)
+        return self._compiled.get(key), addresses
+
+    def _compile(
+        self,
+        arrays: Sequence[Tensor],
+        sizes: Sequence[int],
+        needs: Sequence[bool],
+        target: Target,
+        options: Options,
+        precisions: Any,
+    ) -> Compiled | None:
+        interpreter, operands = Interpreter(*precisions), []
+        placeholders = self.graph.find_nodes(op="placeholder")
+        constants = self._parameters if self._frozen() else ()
+        try:
+            for i, (node, array) in enumerate(zip(placeholders, arrays)):
+                if array.is_neg():
+                    raise Unsupported("a tensor is a negated view")
+                gradient = Spec(array.shape, array.dtype, dense_strides(array.shape, gradient_order(array)))
+                operands.append(
+                    Operand(interpreter.given(node, array, needs[i]), tensors.spec(array), gradient, i in constants)
+                )
+            interpreter.values.update(zip(placeholders[self.count :], sizes))
+            for node in self.graph.nodes:
+                if "dtype" in node.meta:
+                    interpreter.run(node, node.meta["dtype"])
+            variables = [interpreter.values[node] for node in self.graph.output_node().args[0]]
+            specs = [Spec(v.shape, v.dtype, dense_strides(v.shape, order)) for v, order in zip(variables, self.orders)]
+            return Compiled(operands, list(zip(variables, specs)), target, options)
+        except Unsupported as error:
+            shapes = ", ".join(str(tuple(arrays[i].shape)) for i in self._varying)
+            warnings.warn(f"convolt: a part of the model runs unfused on inputs {shapes}: {error}", stacklevel=1)
+            return None
+
+    def unfused(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """By PyTorch's operators and our convolutions. Running statistics may be None."""
+        if self._module is None:
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(self.graph, {}))
+            for node in graph.nodes:
+                if KINDS.get(node.target) == "convolution":
+                    node.target = getattr(convolution, node.target.__name__)  # type: ignore[union-attr]
+            self._module = fx.GraphModule({}, graph)
+        with settings.using(self.options()):
+            results = self._module.forward(*(x.clone() if i in self._written else x for i, x in enumerate(arguments)))
+        return list(map(laid_out, results, self.orders))
+
+    def unfused_gradients(
+        self, arrays: Sequence[Any], sizes: Sequence[int], given: Sequence[Tensor | None]
+    ) -> dict[int, Any]:
+        """From a second forward pass, which autograd follows, so that they can be differentiated in turn."""
+        recorded = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(*self.autocast):
+            # Views, so that an operand that was computed from another is not differentiated twice.
+            views = [None if i in self.tracked else array.view_as(array) for i, array in enumerate(arrays)]
+            results = self.unfused([*views, *sizes])
+        outputs, seeds = zip(*((y, dy) for y, dy in zip(results, given) if dy is not None and y.requires_grad))
+        wanted = [i for i, view in enumerate(views) if view is not None and view.requires_grad]
+        found = torch.autograd.grad(
+            outputs, [views[i] for i in wanted], seeds, create_graph=recorded, allow_unused=True
+        )
+        return dict(zip(wanted, found))
+
+
+@cache
+def _changed(options: Options, *changes: tuple[str, Any]) -> Options:
+    return options._replace(**dict(changes))
+
+
+def run_backward(compiled: Compiled, saved: list[Tensor], given: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    """The operands' gradients by their numbers. `saved` is used up."""
+    present = [tensors.plain(gradient) for gradient in given if gradient is not None]
+    if not present:
+        return {}
+    layouts = iter(present)
+    specs = tuple(None if gradient is None else _spec(next(layouts)) for gradient in given)
+    run, reached = compiled.backward(specs)
+    saved += present
+    return dict(zip(reached, run(LIBRARY, present[0], saved, list(map(Tensor.data_ptr, saved)))))
+
+
+def _spec(gradient: Tensor) -> Spec:
+    return Spec(gradient.shape, gradient.dtype, gradient.stride(), align=tensors.spec(gradient).align)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, region: Region, compiled: Compiled, sizes: Any, addresses: list[int], *arrays: Tensor) -> Any:
+        made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
+        everything, results = (*arrays, *made), made[: len(region.orders)]
+        ctx.save_for_backward(*(everything[i] for i in compiled.saved))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(result for result, needs in zip(results, compiled.differentiable) if not needs))
+        region.autocast = autocast_state(arrays[0])
+        # Only a second derivative needs the other operands, so changing them in place must not fail the first.
+        ctx.others = {i: arrays[i] for i in compiled.unsaved}
+        ctx.versions = {i: array._version for i, array in ctx.others.items() if not array.is_inference()}
+        ctx.region, ctx.compiled, ctx.sizes = region, compiled, sizes
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        saved = list(ctx.saved_tensors)
+        if torch.is_grad_enabled() or intercepted():
+            found = _differentiably(ctx, saved, given)
+        else:
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
+                ctx.others = None
+            found = run_backward(ctx.compiled, saved, given)
+        return None, None, None, None, *map(found.get, range(ctx.region.count))
+
+
+def _differentiably(ctx: Any, saved: Sequence[Tensor], given: Sequence[Tensor | None]) -> dict[int, Any]:
+    if any(ctx.others[i]._version != version for i, version in ctx.versions.items()):
+        raise RuntimeError("convolt: a tensor that a second derivative of a fused model needs was changed in place")
+    known = dict(zip(ctx.compiled.saved, saved)) | ctx.others
+    return ctx.region.unfused_gradients([known[i] for i in range(ctx.region.count)], ctx.sizes, given)
+
+
+dropin.hide_from_dynamo(_Function.backward)
