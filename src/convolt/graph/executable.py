@@ -46,7 +46,7 @@ class Executable:
             self._stages.append(_Stage(allocations, load(task.steps, slots), frees))
 
     def __call__(self, library: Library, like: Any, arrays: list[Any], addresses: list[Any]) -> list[Any]:
-        """`arrays` and `addresses` are used up, so that an input that nothing else holds is freed after its last use."""
+        """`arrays` and `addresses` are used up, so an input that nothing else holds is freed after its last use."""
         stream = library.stream(like)
         arrays += self._blanks
         _held, address = library.scratch(self._arena, like)

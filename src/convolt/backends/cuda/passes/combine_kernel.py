@@ -58,7 +58,9 @@ def _spread(result: Strided, value: tl.tensor, sets: Sets, own: tl.tuple, BLOCK_
 
 
 @triton.jit
-def combine_sums(jobs: tl.tuple, JOBS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr) -> None:
+def combine_sums(
+    jobs: tl.tuple, JOBS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr
+) -> None:
     """The grid's second axis picks the job."""
     pdl_wait(PDL)
     for i in tl.static_range(JOBS):
