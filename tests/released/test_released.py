@@ -47,7 +47,7 @@ def test_a_pickled_fused_model_is_whole_and_still_fused():
 
 
 def test_a_layer_file_and_the_rows_measured_from_it():
-    layers, rows = lists.read(str(FILES / "layers.jsonl")), results.read(FILES / "rows.csv")
+    layers, rows = lists.read(str(FILES / "layers.jsonl")), results.TABLE.read(FILES / "rows.csv")
     assert [(layer.family, layer.output) for layer in layers] == [("custom", (2, 8, 6, 6)), ("decoder", (2, 4, 33))]
     assert [(row.name, row.shape) for row in rows] == [(layer.name, layer.shape) for layer in layers for _ in range(6)]
     assert all(row.speedup and row.algorithm and row.tiles for row in rows)
