@@ -81,7 +81,7 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
 
 
 def _record(schedule: Schedule, gpu: Any) -> Path:
-    text = repr((sorted(_kernels(schedule, gpu)), gpu._replace(ordinal=0)))
+    text = repr((sorted(_kernels(schedule, gpu)), gpu.name, gpu.multiprocessors))
     return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
 
 

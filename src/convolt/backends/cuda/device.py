@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 from ...errors import ArgumentError
 from ...problem import Problem
+from .costs.rates import DEFAULT_RATES, Rates
 
 KIB = 1024
+REACHED = 0.89  # the share of the memory's peak bandwidth that a large copy gets
 HOST_CALL, HOST_LAUNCH, HOST_WORKSPACE = 10, 4, 2  # microseconds of the host's time for each
 IDLE_WEIGHT = 0.17  # small, since a CUDA graph or a queue of longer work hides the host
 
 
 class Gpu(NamedTuple):
-    """Rates are what large jobs reach, not the datasheet's. `ordinal` is None for a GPU that is only described."""
+    """Speeds are what large jobs reach, not the datasheet's. `ordinal` is None for a GPU that is only described."""
 
     sm: int
     multiprocessors: int
@@ -19,6 +21,8 @@ class Gpu(NamedTuple):
     sm_flops: float  # of one multiprocessor in a microsecond, with 16-bit operands
     bandwidth: float  # bytes in a microsecond
     ordinal: int | None = None
+    name: str = ""
+    rates: Rates = DEFAULT_RATES
 
     @property
     def target(self) -> str:
@@ -38,7 +42,7 @@ class Gpu(NamedTuple):
         return cost + IDLE_WEIGHT * max(host - cost, 0)
 
 
-# T4, A100, A10, Orin, L40S, H100, B200, B300, RTX 5090, GB10. Blackwell rates are those of the portable kernels.
+# T4, A100, A10, Orin, L40S, H100, B200, B300, RTX 5090, GB10. Blackwell speeds are those of the portable kernels.
 TYPICAL = {
     gpu.sm: gpu
     for gpu in (
@@ -54,6 +58,11 @@ TYPICAL = {
         Gpu(121, 48, 99 * KIB, 1.3e6, 0.24e6),
     )
 }
+
+
+def reached_bandwidth(kilohertz: int, bus_bits: int) -> float:
+    """Memory moves data on both edges of its clock. `REACHED` is good to two digits, and so is the result."""
+    return float(f"{REACHED * 2 * kilohertz / 1000 * bus_bits / 8:.2g}")
 
 
 def described(target: str) -> Gpu:

@@ -9,6 +9,7 @@ import triton.language as tl
 from ....planning import Planner, Schedule, chain
 from ....problem import Epilogue, Gather, View, cdiv, round_up
 from ....problem.views import Shape
+from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
 from . import tile_costs as costs
@@ -20,7 +21,6 @@ from .tile_plan import COLUMNS, DEPTH, ROWS, Tiling
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
 DEPTHS = (1, 4, 16, 64, 256, 1024)
-MEETING = 48  # instructions' worth of time for each value that warps add through shared memory
 RESIDENT = 8  # blocks on a multiprocessor
 
 
@@ -101,6 +101,7 @@ class Sum:
         return self._loads[among]
 
     def cost(self, tile: Tile) -> float:
+        r = self.gpu.rates[PortableRates]
         gpu, blocks, steps, extents = self.gpu, self.blocks(tile) * tile.splits, self.steps(tile), (1, *tile[:3])
         moved, issued = self.nest.result.nbytes * self.stores.waste(extents), self.stores.work(extents)
         for operand, load in zip(self.nest.operands, self.loads(tile)):
@@ -108,12 +109,12 @@ class Sum:
             issued += steps * (load.work(extents) + (load.indexing(extents, 128) if DEPTH in self.among else 0))
         issued += steps * math.prod(tile[:3]) * len(self.nest.operands) * costs.fma_slowdown(gpu, self.nest.dtype)
         if tile.depth > 1 and [load.along == DEPTH for load in self.loads(tile)] == [False]:
-            issued += MEETING * 4 * tile.rows * tile.columns
-        busy = cdiv(blocks, gpu.multiprocessors) * (issued + costs.BLOCK_START) / costs.ISSUE_RATE
-        waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * costs.LATENCY
+            issued += r.gather_reduction * 4 * tile.rows * tile.columns
+        busy = cdiv(blocks, gpu.multiprocessors) * (issued + r.gather_start) / r.issue
+        waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * r.latency
         moved += self.nest.epilogue.bytes
         second = costs.summing(gpu, self.nest.result.size, tile.splits)
-        return LAUNCH_COST + costs.overlapped(moved / gpu.bandwidth, busy, waiting) + second
+        return LAUNCH_COST + costs.overlapped(r, moved / gpu.bandwidth, busy, waiting) + second
 
     def arguments(self, tile: Tile, tiling: Tiling, partials: View | None = None) -> dict[str, Any]:
         """What `gather` and `repair` have in common."""

@@ -2,9 +2,9 @@
 
 from ....planning import NoFit, Schedule, chain
 from ....problem import Conv, Gemm, View
+from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
-from . import tile_costs as costs
 from .gather_plan import Sum
 from .iteration_space import nest_of
 from .repair_kernel import recompute
@@ -26,7 +26,7 @@ def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
     grid = (min(tiled.blocks(tile), gpu.multiprocessors),)
     launch = Launch(recompute, grid, arguments, WARPS, pdl=arguments["PDL"])
     rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
-    return Schedule((launch,), LAUNCH_COST / 2 + rounds * costs.LATENCY)
+    return Schedule((launch,), LAUNCH_COST / 2 + rounds * gpu.rates[PortableRates].latency)
 
 
 def repaired(problem: Conv, main: Schedule, flags: View | None, gpu: Gpu) -> Schedule:

@@ -6,15 +6,12 @@ from typing import Protocol, TypeVar
 
 from ....planning import Planner
 from ....problem import total
+from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
 from .iteration_space import Operand
 from .tile_plan import DEPTH, Tiling
 
-ISSUE_RATE = 0.13e6  # instructions that a multiprocessor gets through in a microsecond, on integer-heavy code
-BLOCK_START = 128 * 80  # instructions in which a block finds its coordinates
-LATENCY = 0.6  # microseconds that a load takes
-CACHE_SPEEDUP = 2.9  # the second-level cache's bandwidth over the memory's
 LINE, SECTOR = 128, 32  # bytes that the first-level cache serves at once, and that memory does
 FINALISTS = 3  # the tiles of one kernel that tuning tries
 HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even worth timing
@@ -42,9 +39,9 @@ def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile
     return found
 
 
-def overlapped(*times: float) -> float:
+def overlapped(r: PortableRates, *times: float) -> float:
     """Activities that hide each other, though never perfectly."""
-    return max(times) + 0.12 * (total(times) - max(times))
+    return max(times) + r.exposed * (total(times) - max(times))
 
 
 def fma_slowdown(gpu: Gpu, dtype: str) -> int:
@@ -54,7 +51,8 @@ def fma_slowdown(gpu: Gpu, dtype: str) -> int:
 
 def summing(gpu: Gpu, size: int, splits: int) -> float:
     """What splitting a sum adds: its parts are written, mostly to the cache, and another kernel reads them."""
-    return LAUNCH_COST + LATENCY + 6 * size * splits / gpu.bandwidth if splits > 1 else 0
+    r = gpu.rates[PortableRates]
+    return LAUNCH_COST + r.latency + r.partials * size * splits / gpu.bandwidth if splits > 1 else 0
 
 
 class Traffic:

@@ -9,7 +9,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ....errors import DeviceError
-from ..device import TYPICAL, Gpu
+from ..costs.rates import rates_file, read_rates
+from ..device import TYPICAL, Gpu, reached_bandwidth
 from .compiler import Binary
 from .launch import TensorMap
 
@@ -35,11 +36,22 @@ def present(ordinal: int) -> Gpu:
     sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     if sm < min(TYPICAL):
         raise DeviceError(f"GPU {ordinal} is sm_{sm}; convolt needs sm_{min(TYPICAL)} or newer")
-    return TYPICAL[max(known for known in TYPICAL if known <= sm)]._replace(
+    typical, multiprocessors = (
+        TYPICAL[max(known for known in TYPICAL if known <= sm)],
+        attribute("MULTIPROCESSOR_COUNT"),
+    )
+    name = checked(cu.cuDeviceGetName(256, ordinal)).partition(b"\0")[0].decode()
+    bandwidth = reached_bandwidth(attribute("MEMORY_CLOCK_RATE"), attribute("GLOBAL_MEMORY_BUS_WIDTH"))
+    if attribute("INTEGRATED") or not bandwidth:  # the host's memory, whose clock the driver does not know
+        bandwidth = typical.bandwidth
+    return typical._replace(
         sm=sm,
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        multiprocessors=multiprocessors,
+        bandwidth=bandwidth,
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         ordinal=ordinal,
+        name=name,
+        rates=read_rates(rates_file(name, multiprocessors)),
     )
 
 

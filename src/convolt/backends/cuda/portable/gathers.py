@@ -11,9 +11,8 @@ from ....problem.views import FLOAT8S
 from ..categories import category
 from ..common.gather_plan import Sum
 from ..common.iteration_space import nest_of
+from ..costs.portable import PortableRates
 from ..device import Gpu
-
-PRODUCT_DELAY = 3.5  # microseconds by which a sum of products outlasts a copy's estimate
 
 
 def _as_bytes(problem: Gather) -> Gather:
@@ -54,7 +53,7 @@ def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Sche
     if problem.dtype not in FLOAT8S and not folded:
         for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
             kind = category(problem, gpu) if isinstance(problem, Gemm) else schedule.category
-            yield replace(schedule, cost=schedule.cost + PRODUCT_DELAY, category=kind)
+            yield replace(schedule, cost=schedule.cost + gpu.rates[PortableRates].direct_delay, category=kind)
 
 
 GATHER = Algorithm("gather", Gather, propose_gather)

@@ -16,6 +16,7 @@ from ..common.gather_plan import finishing_with
 from ..common.integers import divisor, integer, power_of_two
 from ..common.iteration_space import Nest, Operand
 from ..common.tile_plan import BATCH, COLUMNS, DEPTH, ROWS, Access, Tiling
+from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
 from .product_kernel import product
@@ -55,7 +56,8 @@ class Arithmetic(NamedTuple):
 
 
 def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic | None:
-    fma = costs.ISSUE_RATE * 1.2
+    r = gpu.rates[PortableRates]
+    fma = r.issue * 1.2  # multiply-adds issue faster than integer code
     if dtype == "float64":
         if gpu.sm // 10 in (10, 11):  # Triton 3.6 crashes on a float64 dot there
             return None
@@ -64,12 +66,12 @@ def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic |
     if gpu.sm < 80 or (dtype == "float32" and precision == "full" and terms < SHORT):
         return Arithmetic("plain", "float32", fma, 64, 4 // ITEMSIZE[dtype], 0, 16, 1)
     if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
-        return Arithmetic("plain", "float16", gpu.sm_flops * 0.8, 128, 2, 2 if gpu.sm >= 89 else 6, 64, 16)
+        return Arithmetic("plain", "float16", gpu.sm_flops * r.float8, 128, 2, 2 if gpu.sm >= 89 else 6, 64, 16)
     if dtype != "float32":
         return Arithmetic("plain", dtype, gpu.sm_flops, 128, 0, 0, 128, 16)
     if precision == "fast":
-        return Arithmetic("tf32", dtype, gpu.sm_flops * 0.35, 128, 1, 6, 64, 8)
-    return Arithmetic("split", dtype, gpu.sm_flops * 0.11, 64, 2, 9, 32, 32)
+        return Arithmetic("tf32", dtype, gpu.sm_flops * r.tf32, 128, 1, 6, 64, 8)
+    return Arithmetic("split", dtype, gpu.sm_flops * r.tf32x3, 64, 2, 9, 32, 32)
 
 
 class Contraction:
@@ -194,40 +196,39 @@ class Contraction:
 
     def cost(self, tile: Tile) -> float:
         gpu, how, steps, extents = self.gpu, self.how, self.steps(tile), (1, *tile[:3])
-        blocks, threads = self.blocks(tile) * tile.splits, 32 * tile.warps
-        issued: float = (tile.rows + tile.columns) * tile.depth * how.conversions + 30 * threads
+        r, blocks, threads = gpu.rates[PortableRates], self.blocks(tile) * tile.splits, 32 * tile.warps
+        issued: float = (tile.rows + tile.columns) * tile.depth * how.conversions + r.k_block * threads
         issued += 4 * tile.rows * tile.columns * (how.method == "split")
         fetched = 0.0
         for side, load in zip(tile, self.loads):
             if self._literal(load, tile):
-                issued += 0.8 * load.work(extents)
+                issued += r.unrolled_load * load.work(extents)
             else:
-                issued += (1.2 if load.width == 8 or self.window == DEPTH else 2.1) * load.work(
-                    extents
-                ) + load.indexing(extents, threads)
+                dearer = r.vector_load if load.width == 8 or self.window == DEPTH else r.other_load
+                issued += dearer * load.work(extents) + load.indexing(extents, threads)
             fetched += side * tile.depth * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
-        rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / 170)
+        rate = how.flops * min(1, 0.25 + min(tile.rows, tile.columns) / r.full_width)
         if how.dtype == "float32" and any(load.along != DEPTH for load in self.loads):
-            rate *= 0.42  # TF32 operands must be transposed in registers
-        cache = fetched * gpu.multiprocessors / (costs.CACHE_SPEEDUP * gpu.bandwidth)
-        step = costs.overlapped(2 * math.prod(tile[:3]) / rate, cache, issued / costs.ISSUE_RATE)
-        ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + 120 * threads) / costs.ISSUE_RATE
-        ends += tile.rows * tile.columns * instructions(self.nest.epilogue.expression) / costs.ISSUE_RATE
+            rate *= r.transposed_tf32
+        cache = fetched * gpu.multiprocessors / (r.l2_speedup * gpu.bandwidth)
+        step = costs.overlapped(r, 2 * math.prod(tile[:3]) / rate, cache, issued / r.issue)
+        ends = (self.stores.work(extents) + 2 * tile.rows * tile.columns + r.block * threads) / r.issue
+        ends += tile.rows * tile.columns * instructions(self.nest.epilogue.expression) / r.issue
         turns, resident = cdiv(blocks, gpu.multiprocessors), self.resident(tile, self.run(tile) is not None)
         waves = cdiv(turns, resident)
         if self.pipelined:
-            step = max(step, costs.LATENCY / max(tile.stages - 1, 1) * waves / turns)
+            step = max(step, r.latency / max(tile.stages - 1, 1) * waves / turns)
         # The waits that no pipeline covers are hidden only by the multiprocessor's other blocks.
         busy, waiting = (
             turns * (steps * step + ends),
-            waves * (2 + (0 if self.pipelined else steps / 2)) * costs.LATENCY,
+            waves * (2 + (0 if self.pipelined else steps / 2)) * r.latency,
         )
         sharing = min(resident, turns)
         working = (busy**sharing + waiting**sharing) ** (1 / sharing)
         moved = self.least_bytes + self.nest.result.nbytes * self.stores.waste(extents)
-        time = costs.overlapped(1.12 * working, 1.06 * moved / gpu.bandwidth)
-        return LAUNCH_COST + 1 + time + costs.summing(gpu, self.nest.result.size, tile.splits)
+        time = costs.overlapped(r, r.product_busy * working, r.product_memory * moved / gpu.bandwidth)
+        return LAUNCH_COST + r.product_start + time + costs.summing(gpu, self.nest.result.size, tile.splits)
 
     def _access(self, tiling: Tiling, operand: Operand, load: costs.Traffic, tile: Tile) -> Access:
         """A mask of taps pays where it serves many loads: all through the loop, or along a row of single elements."""
