@@ -13,7 +13,6 @@ from ..settings import Options
 from .autodiff import Variable, gradients
 from .executable import Executable, Load
 from .lowering import Lowering
-from .storage import Saved, base_of, is_cast_filter
 from .tasks import Item, Task, Tasks, batched, canonical, from_constants, without_casts
 from .values import VIEWS, Value, ancestors
 
@@ -66,11 +65,8 @@ class Compiled:
         usual = tuple(spec if variable.needs_gradient else None for variable, spec in results)
         boundary = len(graph)
         later = [value for value in ancestors(self._gradients(usual)[1].values()) if value.number >= boundary]
-        needed = [arg for value in later for arg in value.args if arg.number < boundary]
-        whole = [base_of(arg) for value in later for arg in value.memory_args if arg.number < boundary]
-        kept = [*graph.effects, *(value for value in whole if not is_cast_filter(value))]
-        lowering = Lowering(outputs, inputs, kept=kept, needed=needed)
-        self._saved = lowering.storage.saved_for(later)
+        lowering = Lowering(outputs, inputs, graph.effects, later)
+        self._saved = lowering.saved
         self._saved_views = {value: lowering.views[value] for value in self._saved.values}
         self.problems = lowering.problems
 
@@ -118,7 +114,7 @@ class Compiled:
         specs = [self._operands[i].gradient for i in found]
         outputs = [(value, View.of(f"gradient of {i}", spec)) for (i, value), spec in zip(found.items(), specs)]
         made = {view.buffer: spec for (_, view), spec in zip(outputs, specs)}
-        lowering = Lowering(outputs, self._saved_views | known, Saved(recomputed=self._saved.recomputed))
+        lowering = Lowering(outputs, self._saved_views | known, recomputed=self._saved.recomputed)
         self.backward_problems = lowering.problems
         tasks = batched(self._items(lowering, made), self._weights, made, self._tasks)
         return tasks, [*self._saved_buffers, *(view.buffer for view in known.values())], made, list(found)

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..problem import Conv, Epilogue, Gather, Problem, View, temporary
 from ..problem.calls import lift
-from ..problem.passes import ConvMoments, Moments, Pass, Running, Sums
+from ..problem.passes import ConvPass, Moments, Pass, Running, Sums
 from . import placement
-from .storage import Saved, Storage, is_cast_filter
-from .values import INLINE, REDUCTIONS, VIEWS, Value, expression_of, resized
+from .storage import Saved, Storage, base_of, is_cast_filter
+from .values import INLINE, REDUCTIONS, VIEWS, Value, ancestors, expression_of, resized
 
 MOST_OUTPUTS = 8  # of one pass
 
@@ -26,21 +26,27 @@ def _same_place(a: View, b: View) -> bool:
 
 
 class Lowering:
-    """Computes each of `results` into its view, and stores the `kept`, given the `known` values' views.
+    """Computes each of `results` into its view, given the `known` values' views, and runs the `effects`.
 
-    Afterwards `problems` is the work in order, and `views` says where each stored value lies.
+    Afterwards `problems` is the work in order, `views` says where each stored value lies, and `saved` what the `later`
+    values of a backward pass will need. That pass is lowered with those as known, and told which are `recomputed`.
     """
 
     def __init__(
         self,
         results: Sequence[tuple[Value, View]],
         known: Mapping[Value, View],
-        saved: Saved = Saved(),  # noqa: B008
-        kept: Sequence[Value] = (),
-        needed: Sequence[Value] = (),
+        effects: Sequence[Value] = (),
+        later: Sequence[Value] = (),
+        recomputed: frozenset[Value] = frozenset(),
     ) -> None:
+        backward = set(later)
+        needed = {arg for value in later for arg in value.args} - backward
+        whole = (base_of(arg) for value in later for arg in value.memory_args if arg not in backward)
+        kept = [*effects, *(value for value in whole if not is_cast_filter(value))]
         targets, origins = self._targets(results, known, kept)
-        self.storage = storage = Storage([*targets, *kept], saved._replace(values=tuple(known)), needed)
+        self.storage = storage = Storage([*targets, *kept], Saved(tuple(known), recomputed), needed)
+        self.saved = storage.saved_for(later)
         self.wanted = placement.destinations(storage, targets)
         self.views = dict(known)
         self.problems: list[Problem] = []
@@ -50,8 +56,13 @@ class Lowering:
             storage.stored - known.keys(), key=lambda value: (origins.get(value, value).number, value.number)
         )
         for value in filter(self._is_pass, pending):
-            for leaf in storage.big_leaves(value):
+            for leaf in storage.leaves[value]:
                 self._readers[leaf.source].append(value)
+        self._outliving = {
+            *targets,
+            *self.saved.values,
+            *(a for value in storage.values for a in storage.memory_args(value)),
+        }
         for value in pending:
             self.view(value)
 
@@ -60,11 +71,12 @@ class Lowering:
         results: Sequence[tuple[Value, View]], known: Mapping[Value, View], kept: Sequence[Value]
     ) -> tuple[dict[Value, View], dict[Value, Value]]:
         """A value of its own for each result, which is a copy where the value is needed in another place or type."""
-        shared = Storage([*(value for value, _ in results), *kept], Saved(tuple(known))).users
+        values = ancestors([*(value for value, _ in results), *kept], known)
+        shared = {arg for value in values if value not in known for arg in value.args}
         targets, origins = {}, {}
         for value, view in results:
             natural = placement.is_channels_last(view)
-            if value in known or value in targets or value.dtype != view.dtype or (shared[value] and not natural):
+            if value in known or value in targets or value.dtype != view.dtype or (value in shared and not natural):
                 origin, value = value, value.copied(view.dtype)
                 origins[value] = origin
             targets[value] = view
@@ -86,7 +98,7 @@ class Lowering:
             elif value.op == "gather":
                 self.problems.append(Gather(self.view(value.args[0]), self._room(value), *value.detail))
             else:
-                self._pass(self._companions(value))
+                self._compute(value)
         return self.views[value]
 
     def _room(self, value: Value) -> View:
@@ -119,8 +131,20 @@ class Lowering:
         )
         conv: Conv = call.over(want, self._room(value), precision, **operands)
         conv = conv._replace(epilogue=Epilogue(bias, residual, fused.activation))
-        mean = next((user for user in self.storage.users[value] if user.op == "mean"), None)
-        self.problems.append(ConvMoments(conv, self._moments(mean)) if mean and self._is_ready(mean) else conv)
+        readers = self._readers[value]
+        ready = (r for r in readers if r not in self.views and self._shape(r) == value.shape and self._is_ready(r))
+        first = next((reader for reader in ready if value in self.storage.leaves[reader]), None)
+        if first is None or self._is_plain_copy(first):
+            return self.problems.append(conv)
+        group = self._companions(first)
+        elsewhere = value in self._outliving or any(r not in group and r.op != "rstd" for r in readers)
+        place, after = len(self.problems), self._as_pass(group)
+        views = sum(isinstance(view, View) and view.buffer is conv.result.buffer for view in after.operands)
+        if views == 1 and place == len(self.problems):
+            self.problems.append(ConvPass(conv, after, elsewhere))
+        else:  # the pass also reads a view or a copy of the result, and so must wait for all of it
+            self.problems.insert(place, conv)
+            self.problems.append(after)
 
     def _is_available(self, value: Value) -> bool:
         return value in self.views or (value.op in VIEWS and self._is_available(value.args[0]))
@@ -165,19 +189,25 @@ class Lowering:
             return Sums(self._table(self._room(value)), value.detail, weight)
         return self._moments(value) if value.op in REDUCTIONS else _five_axes(self._room(value))
 
-    def _pass(self, group: list[Value]) -> None:
-        first, stored = group[0], self.storage.stored
-        if first.op == "copy" and (is_cast_filter(first) or len(group) == 1):
-            source = first.args[0]
-            if source in stored and source.shape == first.shape:
-                return self._cast(first, self.view(source))
-            if (source.op, source.detail) == ("constant", "0.0"):
-                return self.problems.append(Gather(None, self._room(first)))
+    def _is_plain_copy(self, value: Value) -> bool:
+        return value.op == "copy" and value.args[0] in self.storage.stored and value.args[0].shape == value.shape
+
+    def _compute(self, value: Value) -> None:
+        group = [value] if is_cast_filter(value) else self._companions(value)
+        if len(group) == 1 and self._is_plain_copy(value):
+            self._cast(value, self.view(value.args[0]))
+        elif value.op == "copy" and (value.args[0].op, value.args[0].detail) == ("constant", "0.0"):
+            self.problems.append(Gather(None, self._room(value)))
+        else:
+            self.problems.append(self._as_pass(group))
+
+    def _as_pass(self, group: list[Value]) -> Pass:
         results = [value.args[0] if value.op in REDUCTIONS else value for value in group]
-        expression, leaves = expression_of(results, stored, {value for value in group if value.op not in REDUCTIONS})
+        written = {value for value in group if value.op not in REDUCTIONS}
+        expression, leaves = expression_of(results, self.storage.stored, written)
         operands: Any = tuple(leaf.detail[0] if leaf.op == "number" else _five_axes(self.view(leaf)) for leaf in leaves)
-        shape = _five_axes(temporary("", self._shape(first), "float32")).shape
-        self.problems.append(Pass(shape, expression, operands, tuple(map(self._output, group))))
+        shape = _five_axes(temporary("", self._shape(group[0]), "float32")).shape
+        return Pass(shape, expression, operands, tuple(map(self._output, group)))
 
     def _cast(self, value: Value, source: View) -> None:
         if is_cast_filter(value) and value not in self.wanted:

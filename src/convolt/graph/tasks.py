@@ -9,7 +9,7 @@ from ..backends import backend
 from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
 from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
-from ..problem.passes import ConvMoments, Gathers
+from ..problem.passes import ConvPass, Gathers
 from ..runtime.program import SPARE_WORKSPACE
 from ..settings import Options
 
@@ -91,7 +91,7 @@ _LOOSE = Algorithm("loose", Gather, _loosened, when="instead")
 @lru_cache(MOST_PLANS)
 def _schedule(problem: Problem, device: Any, options: Options) -> Schedule:
     limit = SPARE_WORKSPACE + problem.bytes if options.workspace_limit is None else options.workspace_limit
-    convolves = isinstance(problem, Conv | ConvMoments)
+    convolves = isinstance(problem, Conv | ConvPass)
     planner = Planner(device, (_LOOSE, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
@@ -111,7 +111,7 @@ class Tasks:
         if loosen and isinstance(problem, Gather):
             yield Loose(problem)
             return
-        conv = problem.conv if isinstance(problem, ConvMoments) else problem
+        conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
         steps = _schedule(general, self.device, self.options).steps
         # What a loose gather touches outlives the schedule's workspace.

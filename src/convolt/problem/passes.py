@@ -63,19 +63,23 @@ class Pass(NamedTuple):
         return sum(view.nbytes for view in self.views)
 
 
-class ConvMoments(NamedTuple):
-    """A convolution and the moments of its result, planned together so that its epilogue can take them."""
+class ConvPass(NamedTuple):
+    """A convolution and a pass over its result, planned together so that its epilogue can do the pass's work.
+
+    Unless it is `kept`, nothing else reads that result, and it need not be written.
+    """
 
     conv: Conv
-    moments: Moments
+    after: Pass
+    kept: bool = True
 
     @property
     def flops(self) -> int:
-        return self.conv.flops
+        return self.conv.flops + self.after.flops
 
     @property
     def bytes(self) -> int:
-        return self.conv.bytes
+        return self.conv.bytes + self.after.bytes
 
 
 class Gathers(NamedTuple):

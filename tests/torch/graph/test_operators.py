@@ -8,7 +8,7 @@ from torch import nn
 
 import convolt
 from convolt.problem import Conv, Gather
-from convolt.problem.passes import ConvMoments, Pass
+from convolt.problem.passes import ConvPass, Pass
 
 CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
@@ -41,7 +41,7 @@ def test_norms(compiled, name):
     make, shape = NORMS[name]
     model = between(lambda net, x: net.act(net.norm(x)), shape, norm=make(), act=nn.LeakyReLU(0.1, inplace=True))
     assert convolt.torch.fused(model) == [("first", "norm", "act")]
-    assert len(compiled) == 1 and kinds(compiled[0].problems).count(Pass) == 1
+    assert len(compiled) == 1 and kinds(compiled[0].problems).count(Pass) == model.norm.training
 
 
 def rms(x):
@@ -154,8 +154,8 @@ def test_a_u_net_copies_no_skip_and_adds_its_gradients_in_an_epilogue(compiled):
     }
     assert_fuses_alike(Net(forward, **layers, head=nn.Conv2d(8, 2, 1)), (2, 1, 8, 8))
     (region,) = compiled
-    assert kinds(region.problems) == [ConvMoments, Pass, ConvMoments, Pass, Conv, ConvMoments, Pass, Conv]
-    assert sum(bool(problem.epilogue.residual) for problem in region.backward_problems if type(problem) is Conv) == 1
+    assert kinds(region.problems) == [ConvPass, Pass, ConvPass, Pass, Conv, ConvPass, Pass, Conv]
+    assert sum(bool(p.conv.epilogue.residual) for p in region.backward_problems if type(p) is ConvPass) == 1
 
 
 def test_a_residual_block_takes_one_pass_for_each_activation(compiled):
@@ -171,4 +171,4 @@ def test_a_residual_block_takes_one_pass_for_each_activation(compiled):
     }
     assert_fuses_alike(Net(forward, **layers, last=nn.Conv2d(8, 4, 1)), (2, 8, 5, 4))
     assert kinds(compiled[0].problems).count(Pass) == 2
-    assert kinds(compiled[0].backward_problems).count(Pass) == 5  # the last bias, and sums and dx for each activation
+    assert kinds(compiled[0].backward_problems).count(Pass) == 3  # the last bias, and a dx for each activation

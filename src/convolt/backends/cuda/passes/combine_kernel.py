@@ -23,6 +23,7 @@ class Sets(NamedTuple):
 
 class SumsJob(NamedTuple):
     partials: Any
+    pitch: int  # from one part to the next
     sets: Sets
     weight: Strided | None
     result: Strided
@@ -74,7 +75,7 @@ def _combine_sums(job: SumsJob, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr) ->
     acc = tl.zeros((BLOCK_S, BLOCK_K), tl.float64)
     for start in range(0, job.sets.width * job.sets.span, BLOCK_K):
         c, at, mask = _members(job.sets, own, start, BLOCK_K)
-        term = tl.load(job.partials + at, mask, 0.0)
+        term = tl.load(job.partials + at * job.pitch, mask, 0.0)
         if job.weight is not None:
             term *= tl.load(address(job.weight, (0, c)), mask, 0.0).to(tl.float32)
         acc += term.to(tl.float64)

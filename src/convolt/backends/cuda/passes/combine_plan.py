@@ -31,8 +31,8 @@ def _launch(kernel: Any, jobs: Sequence[Sets], gpu: Gpu, /, **arguments: Any) ->
 def combining_sums(sums: Sequence[tuple[View, Sums]], gpu: Gpu) -> Launch:
     """Each view holds partial sums: (channels, samples, parts)."""
     jobs = tuple(
-        SumsJob(partials, _sets(partials, result, width), weight and strided(weight), strided(result, written=True))
-        for partials, (result, width, weight) in sums
+        SumsJob(parts, parts.strides[2], _sets(parts, result, width), weight and strided(weight), strided(result, True))
+        for parts, (result, width, weight) in sums
     )
     return _launch(combine_sums, [job.sets for job in jobs], gpu, jobs=jobs, JOBS=len(jobs))
 

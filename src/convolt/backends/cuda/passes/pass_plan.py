@@ -1,16 +1,13 @@
-"""Chooses a pass's tile and grid, and whether a convolution's epilogue or a pass takes its statistics."""
+"""Chooses a pass's tile and grid."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from ....planning import Algorithm, NoFit, Planner, Schedule, chain
-from ....problem import View, WithStatistics, cdiv, round_up, temporary
-from ....problem.expression import Expression, Op
-from ....problem.passes import ConvMoments, Moments, Pass, Sums
+from ....planning import Algorithm, Planner, Schedule
+from ....problem import View, cdiv, round_up, temporary
+from ....problem.passes import Moments, Pass, Sums
 from ..common.integers import NARROW, Divisor, divisor, integer, power_of_two
-from ..common.statistics import statistics_of
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch, Written
 from .combine_plan import combining_moments, combining_sums
@@ -28,7 +25,6 @@ LONGEST_SUM = 4096  # tiles that one block adds in float32
 STAGES = 1
 REGISTERS = 128  # told of no limit, ptxas saves registers by delaying each load until the one before has been used
 VECTOR = 8  # the most elements in 16 bytes
-_IDENTITY = Expression((Op("operand", (), 0),), (0,))
 
 
 class _Walk:
@@ -132,16 +128,4 @@ def propose(problem: Pass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     yield Schedule((main, *combining), cost, tiles={"block_p": block_p, "block_c": block_c})
 
 
-def propose_moments(problem: ConvMoments, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    conv, moments = problem
-    reading = planner.best(Pass(conv.result.shape, _IDENTITY, (conv.result,), (moments,)))
-    main = planner.best(conv)
-    yield chain(main, reading, main=main, why="statistics in a pass of their own")
-    with contextlib.suppress(NoFit):
-        main = planner.best(WithStatistics(conv, pooled=moments.mean.shape[0] == 1))
-        combining = Schedule((combining_moments(statistics_of(main), moments, planner.device),), LAUNCH_COST)
-        yield chain(main, combining, main=main, why="statistics from the epilogue")
-
-
 PASS = Algorithm("pass", Pass, propose)
-CONV_MOMENTS = Algorithm("conv_moments", ConvMoments, propose_moments, wraps=True)

@@ -1,0 +1,76 @@
+"""Whether the pass after a convolution runs as its own kernel or in the convolution's epilogue."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ....planning import Algorithm, NoFit, Planner, Schedule, chain
+from ....problem import Conv, View, WithStatistics, WithSums
+from ....problem.expression import ELEMENTWISE, Expression
+from ....problem.passes import ConvPass, Moments, Sums
+from ..common.statistics import statistics_of
+from ..device import Gpu
+from ..jit.launch import LAUNCH_COST, Launch
+from .combine_plan import combining_moments, combining_sums
+
+_SERVED = ELEMENTWISE | {"operand", "constant"}
+
+
+def _with_expression(problem: ConvPass, results: tuple[int, ...], stored: View | None) -> Conv:
+    """The convolution, with these of the pass's results in its epilogue. The first is `stored`, if anything is."""
+    conv, after, kept = problem
+    own = next(i for i, view in enumerate(after.operands) if view.buffer is conv.result.buffer)  # type: ignore[union-attr]
+    order = [own, *(i for i in range(len(after.operands)) if i != own)]
+    ops = tuple(
+        op._replace(detail=order.index(op.detail)) if op.name == "operand" else op for op in after.expression.ops
+    )
+    if stored is None:
+        results = next(i for i, op in enumerate(ops) if op == ("operand", (), 0)), *results
+    if len(results) == 1 and stored is None:
+        return conv
+    operands = tuple(after.operands[i].broadcast(after.shape) for i in order[1:])  # type: ignore[union-attr]
+    skip = conv.result if stored and kept else None
+    epilogue = conv.epilogue._replace(expression=Expression(ops, results), operands=operands, skip=skip)
+    return conv._replace(epilogue=epilogue, **{conv.written: stored or conv.result})  # type: ignore[arg-type]
+
+
+def _in_epilogue(problem: ConvPass, planner: Planner[Gpu]) -> Schedule:
+    """An epilogue can store one result, and take its statistics or any two sums. Raises `NoFit` for all else."""
+    conv, (_, (ops, results), operands, outputs), _ = problem
+    stores, moments, sums = (
+        [(result, output) for result, output in zip(results, outputs) if isinstance(output, kind)]
+        for kind in (View, Moments, Sums)
+    )
+    terms = tuple(dict.fromkeys(result for result, _ in sums))
+    plain = all(op.name in _SERVED for op in ops) and all(isinstance(operand, View) for operand in operands)
+    same_type = all(view.dtype == conv.result.dtype for _, view in stores)
+    if not (plain and same_type) or len(stores) > 1 or len(terms) > 2 or len(moments) + bool(sums) > 1:
+        raise NoFit(False)
+    first, stored = ((stores[0][0],), stores[0][1]) if stores else ((), None)
+    pooled = all(output[0].shape[0] == 1 for _, output in (*moments, *sums))
+    if moments:
+        ((result, wanted),) = moments
+        if (result,) != first if stores else len(ops) > 1:
+            raise NoFit(False)
+        main = planner.best(WithStatistics(_with_expression(problem, first, stored), pooled))
+        return _finished(main, combining_moments(statistics_of(main), wanted, planner.device))
+    if sums:
+        main = planner.best(WithSums(_with_expression(problem, (*first, terms[0], terms[-1]), stored), pooled))
+        pieces = statistics_of(main)
+        jobs = [(pieces.select(3, terms.index(result)), wanted) for result, wanted in sums]
+        return _finished(main, combining_sums(jobs, planner.device))
+    return planner.best(_with_expression(problem, first, stored))
+
+
+def _finished(main: Schedule, combining: Launch) -> Schedule:
+    return chain(main, Schedule((combining,), LAUNCH_COST), main=main)
+
+
+def propose(problem: ConvPass, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    main = planner.best(problem.conv)
+    yield chain(main, planner.unforced.best(problem.after), main=main, why="a pass follows")
+    with contextlib.suppress(NoFit):
+        main = _in_epilogue(problem, planner)
+        yield chain(main, main=main, why="the epilogue does the pass's work")
+
+
+CONV_PASS = Algorithm("conv_pass", ConvPass, propose, wraps=True)
