@@ -12,6 +12,8 @@ from ..common.epilogue import epilogue_params, strided
 from ..common.integers import divisor
 from ..common.repair_plan import repaired
 from ..common.stencil import AxisRule, whole_periods
+from ..costs.depthwise import DepthwiseRates
+from ..costs.multiprocessor import SYSTEM_SHARED, at_h100_speed
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch, Written
 from .block_kernel import spill_bytes
@@ -30,7 +32,6 @@ MOST_TAPS = 4096  # no larger filter fits the registers, so its tables are not e
 MOST_ROWS = 64  # read in one step, all unrolled
 OTHER_REGISTERS = 48  # for addresses and counters
 STAGES = 3  # or 2, where that many would leave no room for three blocks
-MATRIX_CYCLES = 6.4  # of an H100's multiprocessor, for one product in each of a block's warps
 
 
 class ChannelsFirstConfig(NamedTuple):
@@ -60,7 +61,7 @@ class Arithmetic(NamedTuple):
 
     instructions: float
     products: int
-    matrix_cycles: float
+    mmas: float  # of full depth: a band's odd last block takes half of one
     transposes: int
     rows: int
     held: int  # registers of the filter, or of its gradient
@@ -77,30 +78,26 @@ def arithmetic(mapper: ThreadMapper, rules: tuple[AxisRule, ...]) -> Arithmetic:
     if shape.banded:
         blocks = Band.of(rules[2]).blocks
         products = pairs * shape.columns // (2 * BLOCK) * cdiv(blocks, 2)
-        cycles = MATRIX_CYCLES * products * (1 if wgrad else blocks / round_up(blocks, 2))
+        mmas = products * (1 if wgrad else blocks / round_up(blocks, 2))
         held, values = filter_rows * (cdiv(blocks, 2) * 4 if wgrad else blocks), 2 * len(source.held)
         transposes, kept = wgrad * (rows * len(source.held) + outputs // 2), outputs // (1 + wgrad)
     else:
-        products, cycles, transposes, kept = pairs * len(width.terms), 0, 0, outputs
+        products, mmas, transposes, kept = pairs * len(width.terms), 0, 0, outputs
         held, values = filter_rows * rules[2].taps, len({i for *_, i in width.terms})
-    instructions = (
-        70 + products + transposes + rows * (3 + len(source.loads) + words + values * (source.itemsize == 2) * 0.6)
-    )
+    # The loop and its products; reading the source's rows; the other tensors' rows; the copies; what is carried.
+    instructions: float = 70 + products + transposes
+    instructions += rows * (3 + len(source.loads) + words + values * (source.itemsize == 2) * 0.6)
     instructions += sum(own_rows * (3 + 2 * len(w.loads)) + outputs * (w.itemsize == 2) / w.halves for w in others)
     instructions += sum(w.planes * (15 + (w.chunks + 1) * (8 + 4 * w.ragged)) for w in mapper.windows)
     instructions += depth.lag * kept * wgrad + 30 * others[0].ragged
-    registers = (
-        held
-        + (depth.lag * kept + kept if depth.lag or wgrad or shape.banded else kept * 3 // 4)
-        + min(values, 16)
-        + len(source.loads)
-        + OTHER_REGISTERS
-    )
-    return Arithmetic(instructions, products, cycles, transposes, rows, held, registers)
+    # With nothing to carry, a patch's first rows are stored before its last are begun. A long row is read in parts.
+    live = depth.lag * kept + kept if depth.lag or wgrad or shape.banded else kept * 3 // 4
+    registers = held + live + min(values, 16) + len(source.loads) + OTHER_REGISTERS
+    return Arithmetic(instructions, products, mmas, transposes, rows, held, registers)
 
 
 def rated_configs(mapper: ThreadMapper, rules: tuple[AxisRule, ...], gpu: Gpu) -> list[ChannelsFirstConfig]:
-    counts = arithmetic(mapper, rules)
+    counts, rates = arithmetic(mapper, rules), gpu.rates[DepthwiseRates]
     registers = register_limit(counts.registers)
     if registers is None or counts.products > MOST_PRODUCTS or counts.rows > MOST_ROWS:
         return []
@@ -108,30 +105,31 @@ def rated_configs(mapper: ThreadMapper, rules: tuple[AxisRule, ...], gpu: Gpu) -
     def copied(runs: RunConfig) -> int:
         return THREADS // runs.lanes * sum(mapper.slot(i, runs) * w.planes for i, w in enumerate(mapper.windows))
 
-    runs = min(
-        mapper.run_configs(), key=lambda d: mapper.blocks(d) * (counts.instructions + copied(d) / 80), default=None
-    )
+    def effort(runs: RunConfig) -> float:
+        return mapper.blocks(runs) * (counts.instructions + copied(runs) / rates.first_copy_instruction)
+
+    runs = min(mapper.run_configs(), key=effort, default=None)
     if runs is None or mapper.blocks(runs) * THREADS >= 2**31:
         return []
     stages = STAGES if 3 * mapper.tensor_params(runs, STAGES, STAGES)[1] < gpu.shared_bytes else 2
     table = spill_bytes(counts.held) * mapper.wgrad
     shared = tuple(max(mapper.tensor_params(runs, stages, steps + 1)[1], table) for steps in range(stages))
-    if shared[-1] > gpu.shared_bytes - 1024:
+    if shared[-1] > gpu.shared_bytes - SYSTEM_SHARED:
         return []
     rows = [counts.rows] + [w.planes * w.rows for w in mapper.windows[1:]]
-    banks = (
-        WARPS * (2 * counts.transposes + sum(n * mapper.conflicts(i, runs) for i, n in enumerate(rows)))
-        + copied(runs) / 96
-    )
+    banks = WARPS * (2 * counts.transposes + sum(n * mapper.conflicts(i, runs) for i, n in enumerate(rows)))
+    banks += copied(runs) / rates.first_copy
+    tensor_cores = rates.first_mma * at_h100_speed(gpu, counts.mmas)
+    per_register = rates.first_band if mapper.shape.banded else rates.first_tap
     needed, own = sum(t.view.nbytes for t in mapper.operands), mapper.operands[1].view.nbytes * (not mapper.wgrad)
     steps, taps = mapper.blocks(runs) * mapper.total_steps, math.prod(rule.taps for rule in rules)
     work = BlockWork(
         needed,
-        cycles=(counts.instructions * 1.1, banks * 1.1, counts.matrix_cycles * 6.06e6 / gpu.sm_flops),
+        cycles=(counts.instructions * rates.first_issue, banks * rates.first_banks, tensor_cores),
         halo=max(copied(runs) - needed / steps, 0),
         fresh=(needed - own) / steps,
         ahead=stages - 1,
-        setup=400 + counts.held * (8 if mapper.shape.banded else 3) + 250 * mapper.wgrad,
+        setup=rates.first_setup + counts.held * per_register + rates.first_reduction * mapper.wgrad,
         partial=mapper.wgrad * 4 * taps * runs.pack * (THREADS // runs.lanes) / mapper.together(runs),
         registers=registers,
         shared=shared,

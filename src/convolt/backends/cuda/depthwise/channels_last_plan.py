@@ -11,6 +11,8 @@ from ....problem import Conv, cdiv, round_up
 from ..common.epilogue import epilogue_params, strided
 from ..common.integers import divisor
 from ..common.stencil import Stencil, footprint, whole_periods
+from ..costs.depthwise import DepthwiseRates
+from ..costs.multiprocessor import REGISTERS, SYSTEM_SHARED
 from ..device import Gpu
 from ..jit.launch import Launch, Wide, Written
 from .block_kernel import RESERVED, spill_bytes
@@ -33,7 +35,7 @@ MOST_STEPS = 1024  # of a thread that takes several images
 MOST_PIXELS = 64  # loaded in one step, all unrolled
 MOST_HELD = 256  # values in a group's filter: more than a thread has registers
 WHOLE_SLAB = 40  # vectors; up to here a pixel's channels are not cut
-SLOWDOWN = {4: 1.08, 8: 1.02, 16: 1.07}  # of memory, by the bytes that a thread copies at once
+PADDING_STEP = 0.7  # of a step's time, for one of those that only finish outputs: in the padding it multiplies nothing
 SECTOR = 32  # bytes that memory serves at once
 
 
@@ -99,23 +101,25 @@ class SlidingWindow:
         sizes = [patch.groups * n * view.itemsize for view, n in zip(self.views, self.members)]
         queued = pixels * sizes[0] + own * sizes[-1] * (wgrad or len(sizes) > 2)
         fresh = min(pixels, math.prod(r.ins for r in footprints)) * sizes[0] + queued - pixels * sizes[0]
-        resident = 2**16 // (registers * THREADS)
+        resident = REGISTERS // (registers * THREADS)
         room = int(QUEUE_SHARE * gpu.shared_bytes) // (resident * THREADS * queued)
         stages = max(min(1 + cdiv(IN_FLIGHT, resident * THREADS * fresh), room, MOST_STAGES), 2)
         shared = max(RESERVED.value + stages * THREADS * queued, spill_bytes(held) * wgrad)
-        if (shared + 1024) * (2 if own > 2 else 1) > gpu.shared_bytes:  # a large patch must leave room for two blocks
+        if (shared + SYSTEM_SHARED) * (2 if own > 2 else 1) > gpu.shared_bytes:  # a large patch needs two blocks' room
             return None
 
-        narrow = self.views[0].itemsize == 2
+        narrow, rates = self.views[0].itemsize == 2, gpu.rates[DepthwiseRates]
+        slowdown = {4: rates.last_memory_4, 8: rates.last_memory_8, 16: rates.last_memory_16}[sizes[0]]
+        # Counted roughly: the loop, products, loading and widening, storing and rounding; then what is carried.
         instructions = 60 + products + pixels * (4.5 + narrow * sizes[0] / 2) + own * (4 + wgrad) + outputs * narrow
         instructions += (waiting - outputs) * (1 if wgrad else 0.5)
         return BlockWork(
-            sum(view.nbytes for view in self.views) * SLOWDOWN[sizes[0]],
-            cycles=(instructions * 1.05, WARPS * (3 * queued + own * sizes[1]) / 4),
-            halo=THREADS * (queued - fresh) * (1 if sizes[0] == 16 else 0.3),  # narrower copies are cached nearby
+            sum(view.nbytes for view in self.views) * slowdown,
+            cycles=(instructions * rates.last_issue, WARPS * (3 * queued + own * sizes[1]) / 4),
+            halo=THREADS * (queued - fresh) * (1 if sizes[0] == 16 else rates.last_narrow_halo),
             fresh=THREADS * fresh,
             ahead=stages - 1,
-            setup=300 + held * (6 + 4 * wgrad),
+            setup=rates.last_setup + held * (rates.last_tap + rates.last_reduction * wgrad),
             partial=wgrad * 4 * held * self.lanes(patch),
             registers=registers,
             shared=(shared,),
@@ -136,20 +140,15 @@ class SlidingWindow:
         if work is None or blocks * THREADS * self.spacing >= 2**31:
             return []
         depth = footprint(self.sliding, patch.planes)
-        lag = depth.lag * 0.7  # steps in the padding multiply nothing
+        lag = depth.lag * PADDING_STEP
         found = [
             (cost, 1, steps)
             for cost, steps in work.chunkings(self.gpu, blocks * slabs * self.spacing, total_steps, lag, depth.overlap)
         ]
         for images in {cdiv(batch, cdiv(batch, n)) for n in IMAGES if n * total_steps < MOST_STEPS} - {1}:
             blocks = self.counts(patch, images)[-1]
-            found.append(
-                (
-                    work.time(self.gpu, blocks * slabs * self.spacing, images * (total_steps + lag / 2), 0),
-                    images,
-                    total_steps,
-                )
-            )
+            cost = work.time(self.gpu, blocks * slabs * self.spacing, images * (total_steps + lag / 2), 0)
+            found.append((cost, images, total_steps))
         return [ChannelsLastConfig(patch, work, *option) for option in sorted(found)[:LENGTHS_TIMED]]
 
     def tensor_params(self, i: int, patch: VectorPatch) -> TensorParams:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....problem import cdiv, distinct
+from ..costs.depthwise import DepthwiseRates
+from ..costs.multiprocessor import REGISTERS, blocks_in_shared
 from ..costs.overlap import blended
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
@@ -13,14 +15,10 @@ from . import block_kernel
 
 THREADS = block_kernel.THREADS.value
 WARPS = THREADS // 32
-SOFTNESS = 4  # the power by which overlapping activities add up
-CLOCK = 1750  # cycles in a microsecond
 REGISTER_LIMITS = (64, 80, 96, 128, 168, 255)  # each lets one block fewer share a multiprocessor
 MOST_PRODUCTS = 2600  # in one step: the loop must fit the instruction cache
-TIMED, LENGTHS_TIMED = 10, 3  # tiles that are worth timing, and how many of them may differ only in a block's length
+TIMED, LENGTHS_TIMED = 10, 3  # configs that are worth timing, and how many of them may differ only in a block's length
 LENGTHS = (1, 2, 4, 8, 16, 32, 64)  # of a block, in steps or images
-CACHED = 0.25  # the cost of a byte that comes from the cache, over that of one from memory
-LATENCY = 1.2  # microseconds from a block's start to its first data
 
 
 def register_limit(needed: int) -> int | None:
@@ -29,7 +27,7 @@ def register_limit(needed: int) -> int | None:
 
 def wavefronts(addresses: Sequence[int], nbytes: int) -> int:
     """The cycles that shared memory takes over one access by a warp."""
-    lanes = 128 // max(nbytes, 4)
+    lanes = 128 // max(nbytes, 4)  # served at once, by 32 banks of 4 bytes
     words = ({a // max(nbytes, 4) for a in addresses[i : i + lanes]} for i in range(0, 32, lanes))
     return sum(max(Counter(word % lanes for word in group).values()) for group in words)
 
@@ -52,18 +50,22 @@ class BlockWork(NamedTuple):
 
     def time(self, gpu: Gpu, blocks: int, steps: float, repeated: float) -> float:
         """Each block takes `steps` steps, and reads `repeated` steps' worth from memory a second time."""
-        resident = min(2**16 // (self.registers * THREADS), (gpu.shared_bytes + 1024) // (self.room(steps) + 1024))
+        rates = gpu.rates[DepthwiseRates]
+        resident = min(REGISTERS // (self.registers * THREADS), blocks_in_shared(gpu, self.room(steps)))
         each = blocks / gpu.multiprocessors
         together, waves = min(resident, math.ceil(each)), max(each / resident, 1)
-        busiest = math.ceil(each) if each <= resident else max(each + 0.3 * resident, math.ceil(each))
-        busy = (blended(SOFTNESS, *self.cycles) * steps + self.setup) * busiest / CLOCK
-        busy *= 1 + 0.7 / together  # one warp alone cannot keep a scheduler busy
-        again = steps * self.halo * CACHED + repeated * self.fresh + 4 * self.partial
+        busiest = math.ceil(each) if each <= resident else max(each + rates.tail * resident, math.ceil(each))
+        busy = (blended(rates.softness, *self.cycles) * steps + self.setup) * busiest / rates.clock
+        busy *= 1 + rates.lone_block / together
+        again = steps * self.halo * rates.cached + repeated * self.fresh + rates.partials * self.partial
         memory = (self.needed + blocks * again) / gpu.bandwidth
-        # Multiprocessors get unequal shares of memory's speed. Many short blocks even that out.
-        memory *= 1.08 + 0.9 * (busiest / max(each, 1) - 1) if waves == 1 else 1 + 0.25 / waves
-        waiting = (LATENCY * (1 + steps / self.ahead / 1.5) + 2 * self.setup / CLOCK) * math.ceil(waves)
-        return LAUNCH_COST + LATENCY + blended(SOFTNESS, busy, memory, waiting)
+        if waves == 1:
+            memory *= rates.one_wave + rates.imbalance * (busiest / max(each, 1) - 1)
+        else:
+            memory *= 1 + rates.few_waves / waves
+        loading = rates.latency * (1 + steps / self.ahead / rates.latency_overlap)
+        waiting = (loading + 2 * self.setup / rates.clock) * math.ceil(waves)
+        return LAUNCH_COST + rates.latency + blended(rates.softness, busy, memory, waiting)
 
     def chunkings(self, gpu: Gpu, blocks: int, whole: int, lag: float, overlap: float) -> list[tuple[float, int]]:
         """The time and the steps of each way to cut up `whole` steps. Every chunk takes `lag` more, and reads

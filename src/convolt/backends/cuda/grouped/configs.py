@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ....planning import Planner
 from ....problem import cdiv, round_up
 from ..common.accumulation import longest_run
+from ..costs.grouped import GroupedRates
+from ..costs.multiprocessor import MOST_REGISTERS, REGISTERS, SCHEDULERS, blocks_in_shared
 from ..device import Gpu
 from .costs import Grid, Traffic, WarpTask, task, time
 from .layers import Band, Layer
@@ -19,6 +21,8 @@ LINE_PATCHES = ((14, 1), (6, 1), (2, 1))
 MOST_HELD = 170  # registers of the filter, or of its gradient
 MOST_PRODUCTS, MOST_OUTPUTS = 640, 64  # of one patch: the loop must fit the instruction cache
 MOST_RESIDENT = 6  # blocks on a multiprocessor
+MOST_WARPS = 48  # on a multiprocessor, of the GPUs that hold fewest
+LANE_REGISTERS = REGISTERS // (32 * SCHEDULERS)  # that the warps of one scheduler share, for each lane
 MOST_CONSUMERS = 16  # warps of a block
 COPYING_REGISTERS = 16  # more, for a consumer that copies too
 
@@ -84,13 +88,17 @@ def configs(layer: Layer, task: WarpTask, planner: Planner[Gpu]) -> Iterator[Gro
         if 2 * sum(nbytes) > gpu.shared_bytes:  # not even two stages
             continue
         slabs, tiles = cdiv(layer.units, units), cdiv(rows, down) * layer.dense.view.shape[0]
-        traffic, turns = Traffic.of(bands, units, slabs, tiles), cdiv(down * across, task.patches)
+        traffic = Traffic.of(bands, units, slabs, tiles, gpu.rates[GroupedRates])
+        turns = cdiv(down * across, task.patches)
         for roles in filter(planner.allows, _warp_roles(layer, units, task.parts, turns)):
-            registers = round_up(min(task.registers + COPYING_REGISTERS * (not roles.producers), 255), 8)
-            most, before = min(min(512 // registers * 4, 48) // roles.warps, MOST_RESIDENT), 0
+            registers = round_up(min(task.registers + COPYING_REGISTERS * (not roles.producers), MOST_REGISTERS), 8)
+            most, before = (
+                min(min(LANE_REGISTERS // registers * SCHEDULERS, MOST_WARPS) // roles.warps, MOST_RESIDENT),
+                0,
+            )
             for stages in 3, 2:  # fewer only where that makes room for another block
                 shared = _shared(layer, roles, stages, *nbytes)
-                if (resident := min((gpu.shared_bytes + 1024) // (shared + 1024), most)) > before:
+                if (resident := min(blocks_in_shared(gpu, shared), most)) > before:
                     steps, before = cdiv(tiles, max(gpu.multiprocessors * resident // slabs, 1)), resident
                     if layer.wgrad:  # a block adds into one accumulator; an MMA takes four pixels of each patch
                         steps = min(steps, longest_run(cdiv(turns, roles.team) * cdiv(math.prod(task.patch), 4)))

@@ -1,21 +1,18 @@
-"""The time that the kernels take. The constants were fitted to an H100."""
+"""The time that the grouped kernels take, from counts of what they do."""
 
 import math
 from typing import NamedTuple
 
 from ....problem import cdiv, round_up
+from ..costs.grouped import GroupedRates
+from ..costs.multiprocessor import SCHEDULERS, at_h100_speed
 from ..costs.overlap import blended
 from ..device import Gpu
 from .layers import Band, Layer, PatchAccess
 from .tables import WarpRoles
 
-CLOCK = 1750  # cycles in a microsecond
-SOFTNESS = 4.5  # the power by which overlapping activities add up
-START = 3.7  # microseconds
-LATENCY = 0.85  # microseconds for a tile to arrive
-RUN, SPLIT_RUN = 9.5, 24.5  # bytes wasted on each run of memory, and on one whose ends share sectors with others
-CACHED = 0.05  # the cost of a byte that another block has just read, over that of one from memory
-EVICTION = 5.4  # microseconds, at most, that a kernel which only reads spends writing back what the cache held
+OTHER_REGISTERS = 28  # for addresses and counters
+MOST_WORKING = 64  # registers of fragments and unfinished outputs; past this the assembler reloads instead
 
 
 class WarpTask(NamedTuple):
@@ -42,6 +39,7 @@ def _conflicts(access: PatchAccess, patches: int) -> float:
 
 
 def task(layer: Layer, patch: tuple[int, ...], parts: int) -> WarpTask:
+    """Instructions and registers are counted roughly, from the kernels' text."""
     wgrad, (rows, columns), patches = layer.wgrad, layer.source.rules, 4 if layer.wgrad else 8
     inputs, outputs = layer.unit.warp_octets(parts, wgrad)
     chunks, size, accesses = layer.taps * inputs, math.prod(patch), tuple(layer.accesses(patch))
@@ -59,7 +57,15 @@ def task(layer: Layer, patch: tuple[int, ...], parts: int) -> WarpTask:
     else:
         working = 6 * inputs + 4 * outputs * min(1 + high * patch[1] / 2, size / 2)
     return WarpTask(
-        patch, parts, accesses, patches, held, int(held + min(working, 64)) + 28, products, banks, instructions
+        patch,
+        parts,
+        accesses,
+        patches,
+        held,
+        int(held + min(working, MOST_WORKING)) + OTHER_REGISTERS,
+        products,
+        banks,
+        instructions,
     )
 
 
@@ -71,16 +77,16 @@ class Traffic(NamedTuple):
     cost: float
 
     @classmethod
-    def of(cls, bands: tuple[Band, ...], units: int, slabs: int, tiles: int) -> "Traffic":
+    def of(cls, bands: tuple[Band, ...], units: int, slabs: int, tiles: int, rates: GroupedRates) -> "Traffic":
         copies = nbytes = cost = 0.0
         for tensor, _, pixels, vector, flat in bands:
             moved, own = 16 * tensor.octets * units * pixels, tensor.view.nbytes / (slabs * tiles)
             run = 2 * pixels if tensor.channels_first else 16 * tensor.octets * units
             whole = flat or (slabs == 1 and not tensor.channels_first)
             split = run % 32 or tensor.view.strides[1 if tensor.channels_first else 2] % 16
-            ends = 0 if whole else (SPLIT_RUN if split else RUN) / run
-            copies, nbytes = copies + moved / (64 * vector), nbytes + moved
-            cost += (own + CACHED * max(moved - own, 0)) * (1 + ends)
+            ends = 0 if whole else (rates.split_run if split else rates.run) / run
+            copies, nbytes = copies + moved / (64 * vector), nbytes + moved  # 32 lanes, 2 bytes an element
+            cost += (own + rates.cached * max(moved - own, 0)) * (1 + ends)
         return cls(copies, nbytes, cost)
 
 
@@ -94,21 +100,24 @@ class Grid(NamedTuple):
 
 
 def time(layer: Layer, task: WarpTask, roles: WarpRoles, traffic: Traffic, grid: Grid, stages: int, gpu: Gpu) -> float:
-    blocks, resident, steps, turns = grid
+    (blocks, resident, steps, turns), rates = grid, gpu.rates[GroupedRates]
     together, waves = min(cdiv(blocks, gpu.multiprocessors), resident), cdiv(blocks, gpu.multiprocessors * resident)
-    warps, products = roles.consumers * together, turns * task.products * 6.06e6 / gpu.sm_flops
-    # Cycles in a step: of the four schedulers, of one warp on its own, and of one that copies.
-    issue = 0.207 * round_up(warps, 4) * turns * task.instructions + 5.7 * together * traffic.copies
-    shared = 0.81 * round_up(warps, 4) * products + 1.18 * issue
-    alone = 840 + 4.24 * products + 1.67 * turns * task.instructions
-    copying = 450 + 28 * traffic.copies / (roles.producers or roles.warps)
-    alone = blended(SOFTNESS, alone, copying) if roles.producers else alone + copying
-    step = blended(SOFTNESS, shared, issue, warps * turns * task.banks, alone) / CLOCK
+    warps, products = roles.consumers * together, at_h100_speed(gpu, turns * task.products)
+    slots, instructions = round_up(warps, SCHEDULERS), turns * task.instructions
+    # Cycles in a step: of the schedulers, of one warp on its own, and of one that copies.
+    issue = rates.issue * slots * instructions + rates.issue_copy * together * traffic.copies
+    shared = rates.mma * slots * products + rates.issue_beside_mma * issue
+    alone = rates.warp_step + rates.warp_mma * products + rates.warp_instruction * instructions
+    copying = rates.warp_copying + rates.warp_copy * traffic.copies / (roles.producers or roles.warps)
+    alone = blended(rates.softness, alone, copying) if roles.producers else alone + copying
+    step = blended(rates.softness, shared, issue, warps * turns * task.banks, alone) / rates.clock
 
-    filters = blocks * roles.units * roles.parts * task.held * 128 * (1.66 if layer.wgrad else 0.5)
-    memory = (blocks * steps * traffic.cost * (1.12 if layer.wgrad else 1.08) + filters) / gpu.bandwidth
-    memory += layer.wgrad * min(EVICTION, 0.3 * memory)
-    ends = (6.1 * task.held * warps + 1.16 * task.instructions) / CLOCK + 0.76 * step
-    ends += 0.27 * min(blocks, gpu.multiprocessors * resident) * traffic.nbytes / gpu.bandwidth
-    waiting = waves * steps * LATENCY / (stages - 1)
-    return START + waves * ends + blended(SOFTNESS, memory, waves * steps * step, waiting)
+    per_byte, per_held = (rates.wgrad_memory, rates.partials) if layer.wgrad else (rates.forward_memory, rates.filter)
+    filters = blocks * roles.units * roles.parts * task.held * 128  # bytes: a register of a warp has 128
+    memory = (blocks * steps * traffic.cost * per_byte + filters * per_held) / gpu.bandwidth
+    memory += layer.wgrad * min(rates.most_eviction, rates.eviction * memory)
+    ends = (rates.held * task.held * warps + rates.cold_instruction * task.instructions) / rates.clock
+    ends += rates.drain * step
+    ends += rates.fill * min(blocks, gpu.multiprocessors * resident) * traffic.nbytes / gpu.bandwidth
+    waiting = waves * steps * rates.latency / (stages - 1)
+    return rates.start + waves * ends + blended(rates.softness, memory, waves * steps * step, waiting)

@@ -10,9 +10,10 @@ from ....problem import Conv, Gather, cdiv, temporary
 from ..common.epilogue import epilogue_params
 from ..common.integers import divisor
 from ..common.repair_plan import repaired
+from ..costs.multiprocessor import MOST_REGISTERS, SCHEDULERS
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Const, Launch, Wide, Written
-from .configs import GroupedConfig, configs, tasks
+from .configs import LANE_REGISTERS, GroupedConfig, configs, tasks
 from .copy_kernel import TensorParams
 from .costs import WarpTask
 from .grouped_kernel import FilterParams, grouped_forward, grouped_wgrad
@@ -71,7 +72,7 @@ def schedule(problem: Conv, layer: Layer, config: GroupedConfig, planner: Planne
     arguments["P"] = kernel_table(layer.wgrad, problem.dtype, layer.source.rules, unit, roles, (source, dense), stages)
 
     def launched(kernel: Any, **more: Any) -> Schedule:
-        registers = min(512 // cdiv(warps * config.resident, 4) // 8 * 8, 255)
+        registers = min(LANE_REGISTERS // cdiv(warps * config.resident, SCHEDULERS) // 8 * 8, MOST_REGISTERS)
         launch = Launch(kernel, (blocks,), arguments | more, warps, 1, registers, config.shared, pdl=gpu.sm >= 90)
         why = "bands of rows move in their own layout, and the filter stays in registers"
         why += f"; {unit.merged} groups to a block-diagonal tile" * (unit.merged > 1)
