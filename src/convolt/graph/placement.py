@@ -64,7 +64,8 @@ def destinations(storage: Storage, results: Mapping[Value, View]) -> dict[Value,
     wanted = dict(results)
 
     def want(value: Value, view: View | None) -> None:
-        if view and value not in results and value not in storage.given and value.op not in ("input", "narrow"):
+        free = value not in results and value not in storage.given and value.op not in ("input", "narrow")
+        if view and free and (len(storage.users[value]) == 1 or is_channels_last(view)):
             wanted[value] = view
 
     for value in reversed(storage.values):
@@ -79,7 +80,6 @@ def destinations(storage: Storage, results: Mapping[Value, View]) -> dict[Value,
                 want(part, view)
         elif value.op in ("permute", "reshape"):
             source, view = value.args[0], wanted[value]
-            place = view.permute(*inverse(value.detail)) if value.op == "permute" else reshaped(view, source.shape)
-            if place and (len(storage.users[source]) == 1 or is_channels_last(place)):
-                want(source, place)
+            turns = value.op == "permute"
+            want(source, view.permute(*inverse(value.detail)) if turns else reshaped(view, source.shape))
     return wanted
