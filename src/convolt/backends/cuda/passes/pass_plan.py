@@ -23,6 +23,7 @@ REDUCING_BLOCKS = 8
 MOST_STEPS = 8  # of a block that sums nothing: enough to repay its start
 LONGEST_SUM = 4096  # tiles that one block adds in float32
 STAGES = 1
+EVEN = True
 REGISTERS = 128  # told of no limit, ptxas saves registers by delaying each load until the one before has been used
 VECTOR = 8  # the most elements in 16 bytes
 
@@ -40,6 +41,9 @@ class _Walk:
         by_index = self.taken or any(op.name == "coordinate" for op in ops)
         self.pooled = not by_index and all(table.shape[0] == 1 for table in tables)
         self.pooled = self.pooled and all(self._flat(view, pooled=True) for view in problem.views)
+        # Threads take equally many elements of every tensor, or tiles would change layout in shared memory.
+        whole = (view.itemsize for view in problem.views if view.size > view.shape[0] * view.shape[1])
+        self.vector = 16 // max(whole, default=2) if EVEN else VECTOR
         self.samples = 1 if self.pooled else self.shape[0]
         self.pixels = math.prod(self.shape) // (self.samples * self.shape[1])
 
@@ -56,7 +60,7 @@ class _Walk:
         strides = {axis: stride for axis, size, stride in axes if size > 1 and stride}
         contiguous = next((axis for axis in "cp" if strides.get(axis) == 1), "")
         strides.pop(contiguous, None)
-        vector = math.gcd(VECTOR, *strides.values()) if contiguous else 1
+        vector = math.gcd(self.vector, *strides.values()) if contiguous else 1
         wide = (walked.select(1, 0).reach[1] if walked.shape[1] else 0) >= NARROW
         bounded = sorted(taken)
         access = Access("".join(strides), contiguous, vector, wide, "".join(SPACE[axis] for axis in bounded))
@@ -111,8 +115,8 @@ def propose(problem: Pass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     combining += [combining_sums(sums, gpu)] if sums else []
     results, kinds, written = zip(*stores, *((*key, Written(view)) for key, view in partials.items()))
 
-    vector_c = math.gcd(VECTOR, channels)
-    vector_p = math.gcd(VECTOR, walk.pixels) if any(access.contiguous == "p" for access in accesses) else 1
+    vector_c = math.gcd(walk.vector, channels)
+    vector_p = math.gcd(walk.vector, walk.pixels) if any(access.contiguous == "p" for access in accesses) else 1
     wide, pdl = walk.pixels >= NARROW, gpu.sm >= 90
     expression, operands = problem.expression._replace(results=results), tuple(access for access, _ in inputs)
     form = Form(expression, operands, kinds, block_p, block_c, vector_p, vector_c, wide, STAGES)
