@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench, check, demo, plan, run
+from . import bench, check, demo, plan, refit, run
 from .common import plain_errors
 
 app = typer.Typer(
@@ -12,6 +12,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in demo.demo, plan.plan, bench.bench, check.check:
+for command in demo.demo, plan.plan, bench.bench, check.check, refit.refit:
     app.command()(plain_errors(command))
 app.command(context_settings={"allow_interspersed_args": False})(plain_errors(run.run))

@@ -6,8 +6,9 @@ from functools import partial
 from ....problem import Epilogue, View, gcd, temporary
 from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided
 from ..common.expression import function_of, instructions
+from ..costs.hopper import StoreClocks
+from ..device import Gpu
 from ..jit.launch import Const, TensorMap, Written
-from .costs import STORE_CLOCKS
 from .epilogue_kernel import Output, StoreConfig
 from .operands_plan import tma_addressable
 
@@ -41,7 +42,7 @@ def varies(view: View, axes: range) -> bool:
     return any(view.strides[axis] and view.shape[axis] > 1 for axis in axes)
 
 
-def _with_expression(store: StoreConfig, result: View, epilogue: Epilogue) -> StoreConfig | None:
+def _with_expression(r: StoreClocks, store: StoreConfig, result: View, epilogue: Epilogue) -> StoreConfig | None:
     """An expression works on staged rows, and on views that it can take 8 columns of at once."""
     if epilogue.expression is None:
         return store
@@ -49,7 +50,7 @@ def _with_expression(store: StoreConfig, result: View, epilogue: Epilogue) -> St
     aligned = all(view.itemsize in (2, 4) and view.vector(5) * view.itemsize == 16 for view in vectors)
     if not (store.staged and aligned) or store.m_major or (epilogue.skip and epilogue.skip.dtype != result.dtype):
         return None
-    row_operands, r = tuple(varies(view, range(1, 5)) for view in epilogue.operands), STORE_CLOCKS
+    row_operands = tuple(varies(view, range(1, 5)) for view in epilogue.operands)
     clocks = r.expression + r.instruction * instructions(epilogue.expression)
     clocks += r.row_operand * (sum(row_operands) + bool(epilogue.skip))
     return replace(store, row_operands=row_operands, clocks=store.clocks + clocks)
@@ -63,18 +64,21 @@ def expression_registers(store: StoreConfig) -> int:
 
 
 def choose_store(
-    result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool = False, interleaved: bool = False
+    gpu: Gpu, result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool = False, interleaved: bool = False
 ) -> StoreConfig | None:
     """`result` ends in (..., w, k). Aligned runs of `run` rows are neighbours along w.
 
     With `boxes`, it is (g, n, 1, 1, w, k), and no 64 rows span two values of n, so that TMA can store them. With
     `interleaved`, neighbouring columns are neighbours along w instead. None if no store can apply the expression.
     """
-    return _with_expression(_by_layout(result, epilogue, block_n, run, boxes, interleaved), result, epilogue)
+    r = gpu.rates[StoreClocks]
+    return _with_expression(r, _by_layout(r, result, epilogue, block_n, run, boxes, interleaved), result, epilogue)
 
 
-def _by_layout(result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool, interleaved: bool) -> StoreConfig:
-    (w, k), bias, r = result.shape[-2:], epilogue.bias, STORE_CLOCKS
+def _by_layout(
+    r: StoreClocks, result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool, interleaved: bool
+) -> StoreConfig:
+    (w, k), bias = result.shape[-2:], epilogue.bias
     column_bias = bias is not None and not varies(bias, range(1, 5))
     make = partial(StoreConfig, plain=epilogue == Epilogue(), column_bias=column_bias)
     chunk_n, cached = min(64, max(16, 1 << (block_n - 1).bit_length())), result.nbytes < CACHED

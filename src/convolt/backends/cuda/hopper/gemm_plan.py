@@ -73,8 +73,8 @@ class GemmPolicy(MainloopPolicy):
         params = GemmParams(divisor(self.result.shape[1]), tiling.num_k_blocks, varies, output_map(self.result, 3))
         return tuple(maps), params
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
-        return choose_store(result, epilogue, tiling.block_n, run=64, boxes=True)
+    def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
+        return choose_store(gpu, result, epilogue, tiling.block_n, run=64, boxes=True)
 
 
 def _mapped(problem: Gemm, cut: Any) -> Gemm:

@@ -110,7 +110,7 @@ class HaloPlanner:
                     continue
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + k_steps * WGMMA_K_BYTES
                 run = 64 // height if self.windows[3].phases == 1 or interleaved else 1
-                store = choose_store(self.result, self.epilogue, blocks * block_n, run, False, interleaved)
+                store = choose_store(self.gpu, self.result, self.epilogue, blocks * block_n, run, False, interleaved)
                 if store is None:
                     continue
                 for (consumers, m_tiles), swizzle in itertools.product(WARPGROUP_SHAPES, swizzles_for(nbytes)):
@@ -163,7 +163,7 @@ class HaloPlanner:
 
     def with_statistics(self, c: HaloConfig, sets: int) -> Candidate | None:
         """The candidate that also takes each channel's statistics, over the batch or, with `sets`, in each sample."""
-        store = statistics_plan.with_statistics(c.store, self.epilogue, sets)
+        store = statistics_plan.with_statistics(self.gpu, c.store, self.epilogue, sets)
         if store is None or not self._takes_statistics:
             return None
         registers = c.num_acc + statistics_plan.registers(store, c.columns)
@@ -174,7 +174,7 @@ class HaloPlanner:
         statistics = statistics_plan.schedule(
             store, self.result.shape[5], self.form.phases, sets, tiles // sets, 1, teams, 1
         )
-        return found._replace(cost=found.cost + statistics_plan.cost(statistics), statistics=statistics)
+        return found._replace(cost=found.cost + statistics_plan.cost(self.gpu, statistics), statistics=statistics)
 
     @property
     def _takes_statistics(self) -> bool:

@@ -7,9 +7,10 @@ from ....planning import Planner, Schedule
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
 from ..common.integers import divisor
 from ..common.repair_plan import repair
+from ..costs.hopper import StoreClocks
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap
-from .costs import STORE_CLOCKS, TmaRows
+from .costs import TmaRows
 from .epilogue_kernel import StoreConfig
 from .halo_wgrad_kernel import HaloWgradParams, PatchShape, get_tile, load_tile, output_coords
 from .operands_kernel import SmemLayout
@@ -123,9 +124,10 @@ class HaloWgradPolicy(MainloopPolicy):
             *map(Const, (problem.c, problem.k, p)),
         )
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig:
+    def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig:
         contiguous = abs(result.strides[4]) == 1 or self.conv.c == 1
-        clocks = STORE_CLOCKS.wgrad_contiguous / result.itemsize if contiguous else STORE_CLOCKS.wgrad_scattered
+        r = gpu.rates[StoreClocks]
+        clocks = r.wgrad_contiguous / result.itemsize if contiguous else r.wgrad_scattered
         return StoreConfig(staged=False, m_major=False, vector=1, plain=epilogue == Epilogue(), clocks=clocks)
 
 

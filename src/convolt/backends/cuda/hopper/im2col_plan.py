@@ -180,9 +180,9 @@ class Im2colPolicy(MainloopPolicy):
         samples = Samples(divisor(tiling.batch // self.samples), self.m) if self.samples > 1 else None
         return tuple(maps), Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output, samples)
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
+    def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         run = 64 if self.form.windows[2].phases == 1 else 1
-        return choose_store(result, epilogue, tiling.block_n, run, self.boxes, self.form.interleaved)
+        return choose_store(gpu, result, epilogue, tiling.block_n, run, self.boxes, self.form.interleaved)
 
 
 def _takes_statistics(problem: Conv, form: Correlation, phase_columns: bool) -> bool:

@@ -73,8 +73,8 @@ class Im2colWgradPolicy(MainloopPolicy):
         output = output_map(self.result, 2, 3)
         return tuple(maps), WgradParams(window_grid(self.windows), *rows, problem.c, tiling.num_k_blocks, output)
 
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
-        return choose_store(result, epilogue, tiling.block_n, run=16)  # the narrowest slab
+    def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
+        return choose_store(gpu, result, epilogue, tiling.block_n, run=16)  # the narrowest slab
 
 
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:

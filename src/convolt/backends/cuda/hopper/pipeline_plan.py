@@ -130,7 +130,7 @@ class MainloopPolicy(ABC):
         """The maps of a and b for each piece, and the kernel's `params`."""
 
     @abstractmethod
-    def store(self, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None: ...
+    def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None: ...
 
     def tile_shapes(self, m: int, n: int) -> Iterator[tuple[int, int, int, int]]:
         """For `tilings`: the shapes that the planner wants tried."""
@@ -150,7 +150,7 @@ class MainloopPolicy(ABC):
             for splits in self._split_counts(tiling, gpu, room):
                 if (key := (tiling.block_n, splits > 1)) not in stores:
                     written = (partial, Epilogue()) if splits > 1 else (self.result, self.epilogue)
-                    stores[key] = self.store(tiling, *written)
+                    stores[key] = self.store(gpu, tiling, *written)
                 if (store := stores[key]) is None or tiling.free_registers < expression_registers(store) > 0:
                     continue
                 if fitted := self._fit_shared(tiling, store, splits, gpu):
@@ -176,7 +176,9 @@ class MainloopPolicy(ABC):
         ragged = self.m // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
         if (sets > self.samples and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
             return None
-        store = statistics_plan.with_statistics(self.store(t, self.result, self.epilogue), self.epilogue, sets)
+        store = statistics_plan.with_statistics(
+            gpu, self.store(gpu, t, self.result, self.epilogue), self.epilogue, sets
+        )
         gpu = gpu._replace(multiprocessors=gpu.multiprocessors // team * team)
         if not (store and gpu.multiprocessors and (fitted := self._fit_shared(t, store, 1, gpu))):
             return None
@@ -189,7 +191,9 @@ class MainloopPolicy(ABC):
             store, channels, self.column_phases, sets, m_blocks, t.num_n_blocks, teams, warpgroups
         )
         counts = self._counts(t, store, 1, fitted[0], fitted[2], gpu)
-        return Candidate(counts.time(gpu) + statistics_plan.cost(statistics), counts, t, store, 1, *fitted, statistics)
+        return Candidate(
+            counts.time(gpu) + statistics_plan.cost(gpu, statistics), counts, t, store, 1, *fitted, statistics
+        )
 
     def _partials(self, splits: int) -> View:
         """Room for the parts of a split sum, along a last axis."""

@@ -6,20 +6,22 @@ from ....planning.correlation import Correlation
 from ....problem import Conv, Epilogue, cdiv, temporary
 from ..common.integers import divisor
 from ..common.statistics import NAME
+from ..costs.hopper import HopperRates, StoreClocks
+from ..device import Gpu
 from ..jit.launch import Written
-from .costs import PIECES_MEGABYTE, STORE_CLOCKS
 from .epilogue_kernel import StoreConfig
 from .epilogue_plan import expression_registers, varies
 from .statistics_kernel import StatisticsSchedule
 
 
-def with_statistics(store: StoreConfig | None, epilogue: Epilogue, sets: int) -> StoreConfig | None:
+def with_statistics(gpu: Gpu, store: StoreConfig | None, epilogue: Epilogue, sets: int) -> StoreConfig | None:
     """An expression with further results has those summed instead. With `sets`, a tile keeps to one sample."""
     if store is None or not store.staged or store.m_major:
         return None
     sums = epilogue.expression is not None and len(epilogue.expression.results) > 1
     row_operands = tuple(varies(view, range(2 if sets > 1 else 1, 5)) for view in epilogue.operands)
-    clocks = STORE_CLOCKS.statistics - STORE_CLOCKS.row_operand * (sum(store.row_operands) - sum(row_operands))
+    r = gpu.rates[StoreClocks]
+    clocks = r.statistics - r.row_operand * (sum(store.row_operands) - sum(row_operands))
     return replace(store, statistics=True, sums=sums, row_operands=row_operands, clocks=store.clocks + clocks)
 
 
@@ -57,6 +59,6 @@ def schedule(
     return StatisticsSchedule(Written(pieces), sets * pieces.shape[2], phases, *sizes, parts)
 
 
-def cost(statistics: StatisticsSchedule) -> float:
+def cost(gpu: Gpu, statistics: StatisticsSchedule) -> float:
     pieces = statistics.pieces.view
-    return PIECES_MEGABYTE * pieces.nbytes / 1e6 if pieces.size < 2**31 else float("inf")
+    return gpu.rates[HopperRates].statistics * pieces.nbytes / 1e6 if pieces.size < 2**31 else float("inf")
