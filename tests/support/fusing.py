@@ -56,7 +56,7 @@ def observed(model, inputs, backward, call=None):
     inputs = [x.detach().clone().requires_grad_(backward) for x in inputs]
     model.zero_grad()
     with torch.set_grad_enabled(backward):
-        results = pytree.tree_leaves((call or model)(*inputs))
+        results = pytree.tree_leaves((model if call is None else call)(*inputs))
     seen = {f"result {i}": y for i, y in enumerate(results)}
     if backward:
         generator = torch.Generator().manual_seed(1)

@@ -24,3 +24,12 @@ def install() -> None:
         return original(self, module, inputs, **named)
 
     wrapper.__call__ = call  # type: ignore[method-assign]
+
+
+def guard_on_enable() -> None:
+    """Have Dynamo use the graph that it is compiling only while `enable` stays on, or stays off."""
+    from torch._dynamo import guards, source, symbolic_convert
+
+    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
+        options = source.AttrSource(tracer.import_source(f"{__package__}.dropin"), "_options")
+        guards.install_guard(options.make_guard(guards.GuardBuilder.TYPE_MATCH))

@@ -59,7 +59,7 @@ def _captured(fusion: Fusion, kind: type, name: str) -> Any:
     capture = Capture(fusion, kind, name)
 
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
             return getattr(kind, name)(self, *args, **kwargs)
         return capture(self, args, kwargs)
 
@@ -74,7 +74,6 @@ def _fused_class(kind: type, fusion: Fusion, methods: tuple[str, ...]) -> type:
         members = {name: _captured(fusion, kind, name) for name in methods}
         members |= {"_convolt": (kind, fusion), "__reduce_ex__": reduce, "__module__": kind.__module__}
         fusion.classes[kind, methods] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
-    compile_hook.install()
     return fusion.classes[kind, methods]
 
 
@@ -129,14 +128,19 @@ def fusions(model: nn.Module) -> Iterator[Fusion]:
 
 def _before_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """A graph gets the pass if it takes a fused model's parameters, with that model's options, or under `enable`."""
-    given = set(map(id, inputs))
+    # DDP hands over parts of a graph with fake inputs, but their placeholders still know the real ones.
+    sources = (node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder"))
+    given = {*map(id, inputs), *(id(source.example) for source in sources if source)}
     owner = next((m for m in list(_fused_modules) if not given.isdisjoint(map(id, m.parameters()))), None)
     if owner is not None:
         fusion = next(fusions(owner))
         report = inductor.rewrite(module, fusion.changes)
         fusion.seen[report, report.witness(inputs)] = None
-    elif dropin.in_force():
-        inductor.rewrite(module, {})
+    elif inductor.gains(module):
+        compile_hook.guard_on_enable()
+        if dropin.in_force():
+            inductor.rewrite(module, {})
 
 
 compile_hook.passes.append(_before_inductor)
+compile_hook.install()  # now, so that a graph compiled before `enable` is compiled again under it

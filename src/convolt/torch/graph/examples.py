@@ -45,6 +45,21 @@ def aliases_input(node: fx.Node) -> bool:
     return any(memories(node) & memories(argument) for argument in node.all_input_nodes)
 
 
+def autocast_at(node: fx.Node) -> tuple[str, torch.dtype, bool]:
+    """The arguments of the `torch.autocast` under which the node runs: the caller's, or a block's in the graph."""
+    device = tensors_of(node)[0].device.type
+    entered, left = (
+        [marker for marker in node.graph.find_nodes(op="call_function", target=target) if marker < node]
+        for target in (torch.amp._enter_autocast, torch.amp._exit_autocast)  # type: ignore[attr-defined]
+    )
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    for marker in entered:
+        kind, chosen, on = marker.args[:3]
+        if kind == device and not any(end.args[0] is marker for end in left):
+            dtype, enabled = chosen or dtype, on
+    return device, dtype, enabled
+
+
 def size_symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
     """The placeholder of each size that may change."""
     found = ((example(node), node) for node in graph.find_nodes(op="placeholder"))

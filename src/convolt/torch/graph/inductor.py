@@ -7,6 +7,7 @@ what Inductor's caches are keyed on, and never enters an exported model, which c
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,49 +15,60 @@ from torch import Tensor, fx
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .examples import example, size_symbols
+from . import region as regions
+from .examples import example, memories, size_symbols, tensors_of
 from .partition import Cut, partition
-from .region import LIBRARY, Region, autocast_state, gradient_order, laid_out, run_backward
+from .region import LIBRARY, Region, gradient_order, laid_out, run_backward
 from .report import Report
+from .translation import KINDS
 
 _library = torch.library.Library("convolt", "FRAGMENT")
 # The memory that a forward call keeps for its backward is not among its results, where CUDA graphs would look for it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
+class _Result(NamedTuple):
+    """One that `escapes` reaches the user, who may change it in place. Its gradient reaches the `sources`."""
+
+    shape: list[Any]
+    dtype: torch.dtype
+    differentiable: bool
+    escapes: bool
+    sources: list[int]
+
+
 class _Entry(NamedTuple):
-    """A region, and the symbolic shape and the type of each of its results."""
+    """An operator's `sizes` are the region's own, and then the values of the `symbols` in the results' shapes."""
 
     region: Region
     symbols: list[Any]
-    results: list[tuple[list[Any], torch.dtype]]
+    results: list[_Result]
+
+    def own(self, sizes: Sequence[int]) -> Sequence[int]:
+        return sizes[: len(sizes) - len(self.symbols)]
 
 
 _entries: dict[str, _Entry] = {}
 
 
-def _merged(region: Region, plain: Sequence[Tensor], tracked: Sequence[Tensor]) -> list[Tensor]:
-    arrays = list(plain)
-    for i, tensor in sorted(zip(region.tracked, tracked), key=lambda pair: pair[0]):
-        arrays.insert(i, tensor)
-    return arrays
-
-
 def _forward(key: str, plain: list[Tensor], tracked: list[Tensor], sizes: list[int], needs: list[bool]) -> Any:
     """The results, and a token whose storage carries what the backward pass needs: how much depends on the sizes."""
-    region = _entries[key].region
-    arrays, sizes = _merged(region, plain, tracked), sizes[: len(sizes) - len(_entries[key].symbols)]
-    compiled, addresses = region.prepared(arrays, sizes, tuple(needs))
+    entry, arrays = _entries[key], list(plain)
+    for i, tensor in zip(sorted(entry.region.tracked), tracked):
+        arrays.insert(i, tensor)
+    compiled, addresses = entry.region.prepared(arrays, entry.own(sizes), tuple(needs))
     token = arrays[0].new_empty(1, dtype=torch.uint8)
     if compiled is None:
-        with torch.autocast(*region.autocast):
-            results = region.unfused([*arrays, *sizes])
-        return *(result.clone() for result in results), token
+        return *(result.clone() for result in entry.region.unfused([*arrays, *entry.own(sizes)])), token
     made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
-    if any(needs):
-        first = len(arrays) + len(region.orders)  # operands and results are saved by autograd, which guards them
-        token.untyped_storage().kept = compiled, {i: made[i - len(arrays)] for i in compiled.saved if i >= first}  # type: ignore[attr-defined]
-    return *made[: len(region.orders)], token
+    if any(needs):  # autograd saves the operands and the results that stay inside, so that Inductor leaves them alone
+        count, end = len(arrays), len(arrays) + len(entry.results)
+        kept = {i: made[i - count] for i in compiled.saved if i >= end}
+        for i, result in enumerate(entry.results, count):
+            if result.escapes and i in compiled.saved:
+                kept[i] = made[i - count].clone()
+        token.untyped_storage().kept = compiled, kept  # type: ignore[attr-defined]
+    return *made[: len(entry.results)], token
 
 
 def _fake_forward(key: str, plain: list[Tensor], tracked: list[Tensor], sizes: list[Any], needs: list[bool]) -> Any:
@@ -66,10 +78,9 @@ def _fake_forward(key: str, plain: list[Tensor], tracked: list[Tensor], sizes: l
     def size(n: Any) -> Any:
         return n if isinstance(n, int) else sympy_interp(PythonReferenceAnalysis, known, n)
 
-    device = plain[0].device
     made = [
-        torch.empty_permuted(list(map(size, shape)), order, dtype=dtype, device=device)
-        for (shape, dtype), order in zip(results, region.orders)
+        torch.empty_permuted(list(map(size, result.shape)), order, dtype=result.dtype, device=plain[0].device)
+        for result, order in zip(results, region.orders)
     ]
     return *made, plain[0].new_empty(1, dtype=torch.uint8)
 
@@ -92,40 +103,42 @@ def _autograd_allowed() -> Any:
 
 
 def _backward(
-    key: str, token: Tensor, seen: list[Tensor], given: list[Tensor], sizes: list[int], needs: list[bool]
+    key: str,
+    token: Tensor,
+    seen: list[Tensor],
+    given: list[Tensor],
+    present: list[bool],
+    sizes: list[int],
+    needs: list[bool],
 ) -> list[Tensor]:
-    """`seen` are the operands and the results."""
-    region, symbols, _ = _entries[key]
-    arrays, storage = seen[: region.count], token.untyped_storage()
-    compiled, kept = getattr(storage, "kept", None) or (None, None)
+    """`seen` are the operands and the results. `given` are the gradients of those results that are `present`."""
+    entry, storage, rest = _entries[key], token.untyped_storage(), iter(given)
+    region, seeds = entry.region, [next(rest) if there else None for there in present]
+    compiled, kept = getattr(storage, "kept", (None, None))
     if compiled is None or kept is None:  # it ran unfused, or a hook has moved the token
-        leaves = [None if i in region.tracked else x.detach().requires_grad_(needs[i]) for i, x in enumerate(arrays)]
+        leaves = [x.detach().requires_grad_(need) for x, need in zip(seen, needs)]
         with _autograd_allowed():
-            found = region.unfused_gradients(leaves, sizes[: len(sizes) - len(symbols)], given)
-        found = {i: laid_out(dx, gradient_order(arrays[i])).clone() for i, dx in found.items() if dx is not None}
+            found = region.unfused_gradients(leaves, entry.own(sizes), seeds)
+        found = {i: laid_out(dx, gradient_order(seen[i])).clone() for i, dx in found.items() if dx is not None}
     else:
-        saved = [seen[i] if i < len(seen) else kept[i] for i in compiled.saved]
+        saved = [kept[i] if i in kept else seen[i] for i in compiled.saved]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            kept.clear()
-        found = run_backward(
-            compiled, saved, [g if wanted else None for g, wanted in zip(given, compiled.differentiable)]
-        )
-    blanks = _fake_backward(
-        key, token, seen, given, sizes, [need and found.get(i) is None for i, need in enumerate(needs)]
-    )
-    zeros = (blank.zero_() for blank in blanks)
-    return [next(zeros) if found.get(i) is None else found[i] for i, need in enumerate(needs) if need]
+            del storage.kept, kept  # type: ignore[attr-defined]
+        found = run_backward(compiled, saved, [dy if has else None for dy, has in zip(seeds, compiled.differentiable)])
+    return [found[i] if i in found else _blank_gradient(seen[i]).zero_() for i, need in enumerate(needs) if need]
 
 
-def _fake_backward(
-    key: str, token: Tensor, seen: list[Tensor], given: list[Tensor], sizes: list[int], needs: list[bool]
-) -> list[Tensor]:
-    wanted = (array for array, need in zip(seen, needs) if need)
-    return [torch.empty_permuted(x.shape, gradient_order(x), dtype=x.dtype, device=x.device) for x in wanted]
+def _blank_gradient(x: Tensor) -> Tensor:
+    return torch.empty_permuted(x.shape, gradient_order(x), dtype=x.dtype, device=x.device)
+
+
+def _fake_backward(key: str, token: Tensor, seen: list[Tensor], *others: Any) -> list[Tensor]:
+    return [_blank_gradient(array) for array, need in zip(seen, others[-1]) if need]
 
 
 _library.define(
-    "region_backward(str key, Tensor token, Tensor[] seen, Tensor[] given, SymInt[] sizes, bool[] needs) -> Tensor[]",
+    "region_backward(str key, Tensor token, Tensor[] seen, Tensor[] given, bool[] present, SymInt[] sizes, "
+    "bool[] needs) -> Tensor[]",
     tags=_TAGS,
 )
 _library.impl("region_backward", _backward, "CompositeExplicitAutograd")
@@ -135,7 +148,7 @@ torch.library.register_fake("convolt::region_backward", _fake_backward, lib=_lib
 def _called(key: str, sizes: Sequence[Any], arrays: Sequence[Tensor], needs: Sequence[bool]) -> Any:
     region = _entries[key].region
     plain = [array for i, array in enumerate(arrays) if i not in region.tracked]
-    tracked = [arrays[i] for i in region.tracked]
+    tracked = [arrays[i] for i in sorted(region.tracked)]
     return _forward_operator(len(region.orders), any(needs))(key, plain, tracked, list(sizes), list(needs))
 
 
@@ -144,43 +157,85 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, key: str, sizes: Sequence[Any], *arrays: Tensor) -> Any:
-        ctx.key, ctx.sizes, ctx.needs = key, sizes, list(ctx.needs_input_grad[2:])
-        *results, token = _called(key, sizes, arrays, ctx.needs)
-        tracked = _entries[key].region.tracked
-        ctx.save_for_backward(token, *(token if i in tracked else array for i, array in enumerate(arrays)), *results)
+        region, _, described = _entries[key]
+        ctx.key, ctx.sizes = key, sizes
+        *results, token = _called(key, sizes, arrays, ctx.needs_input_grad[2:])
+        ctx.save_for_backward(
+            token,
+            *(token if i in region.tracked else array for i, array in enumerate(arrays)),
+            *(token if about.escapes else result for result, about in zip(results, described)),
+        )
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(result for result, about in zip(results, described) if not about.differentiable))
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
         token, *seen = ctx.saved_tensors
-        found = iter(torch.ops.convolt.region_backward(ctx.key, token, seen, list(given), list(ctx.sizes), ctx.needs))
-        return None, None, *(next(found) if need else None for need in ctx.needs)
+        given, present = [dy for dy in seeds if dy is not None], [dy is not None for dy in seeds]
+        reached = {i for result, there in zip(_entries[ctx.key].results, present) if there for i in result.sources}
+        needs = [need and i in reached for i, need in enumerate(ctx.needs_input_grad[2:])]
+        found = iter(torch.ops.convolt.region_backward(ctx.key, token, seen, given, present, list(ctx.sizes), needs))
+        return None, None, *(next(found) if need else None for need in needs)
 
 
 def call_region(key: str, sizes: Sequence[Any], *arrays: Tensor) -> Any:
-    _entries[key].region.autocast = autocast_state(arrays[0])
+    entry = _entries[key]
+    if regions.target_for(arrays[0].device) is None:  # Inductor then compiles all but the convolutions
+        return entry.region.unfused([*arrays, *entry.own(sizes)])
     if torch.is_grad_enabled() and any(array.requires_grad for array in arrays):
         return _Function.apply(key, sizes, *arrays)
     return _called(key, sizes, arrays, [False] * len(arrays))[:-1]
 
 
+def _results(cut: Cut, operands: Sequence[fx.Node]) -> list[_Result]:
+    behind = {node: {i} for i, node in enumerate(operands)}
+    for node in cut.nodes:
+        if any(tensor.requires_grad for tensor in tensors_of(node)):
+            behind[node] = set().union(*(behind.get(source, ()) for source in node.all_input_nodes))
+    returned = set().union(*map(memories, cut.nodes[0].graph.output_node().all_input_nodes))
+    return [
+        _Result(
+            [n if isinstance(n, int) else n.node.expr for n in example(node).shape],
+            example(node).dtype,
+            example(node).requires_grad,
+            bool(memories(node) & returned),
+            sorted(behind.get(node, ())),
+        )
+        for node in cut.outputs
+    ]
+
+
 def _replace(changes: Mapping[str, Any], report: Report, cut: Cut) -> fx.Node:
     report.add(cut)
     graph, region, nodes = cut.nodes[0].graph, Region(cut, changes, guarded=False), Region.arguments(cut)
-    symbols = size_symbols(graph)
-    results = [
-        ([n if isinstance(n, int) else n.node.expr for n in example(node).shape], example(node).dtype)
-        for node in cut.outputs
-    ]
-    dtypes = [node.meta.get("dtype") for node in region.graph.nodes]
-    text = repr((str(region.graph), dtypes, region.orders, results, list(symbols), changes))
-    key = hashlib.sha256(text.encode()).hexdigest()[:24]
-    _entries.setdefault(key, _Entry(region, list(symbols), results))
-    return graph.call_function(call_region, (key, [*nodes[region.count :], *symbols.values()], *nodes[: region.count]))
+    operands, symbols = nodes[: region.count], size_symbols(graph)
+    entry = _Entry(region, list(symbols), _results(cut, operands))
+    # The key names all that the region does, since it stands for the region in PyTorch's caches on disk.
+    dtypes = [example(node).dtype for node in operands], [node.meta.get("dtype") for node in region.graph.nodes]
+    served = regions.target_for(example(operands[0]).device) is not None or region.options()
+    text = repr((str(region.graph), dtypes, region.orders, region.autocast, entry[1:], changes, served))
+    key = hashlib.sha256(text.encode() + Path(__file__).read_bytes()).hexdigest()[:24]
+    _entries.setdefault(key, entry)
+    for recorded in False, True:  # a graph from those caches is not traced, and calls the operator straight away
+        _forward_operator(len(entry.results), recorded)
+    call = graph.call_function(call_region, (key, [*nodes[region.count :], *symbols.values()], *operands))
+    call.meta.update(is_wrapped=True, user_cache_hash=key)  # or AOTAutograd would not cache a graph that holds it
+    return call
+
+
+def _convolutions(nodes: Any) -> list[fx.Node]:
+    return [node for node in nodes if KINDS.get(node.target) == "convolution"]
+
+
+def gains(module: fx.GraphModule) -> bool:
+    """Whether the graph convolves on a device for which regions are compiled."""
+    return any(regions.target_for(y.device) for node in _convolutions(module.graph.nodes) for y in tensors_of(node))
 
 
 def rewrite(module: fx.GraphModule, changes: Mapping[str, Any]) -> Report:
+    """Inductor keeps the norms that are far from any convolution: it can fuse them with what lies around them."""
     report = Report(module.graph)
-    partition(module.graph, partial(_replace, changes, report), report.leave_out)
+    partition(module.graph, partial(_replace, changes, report), report.leave_out, needs="convolution")
     module.recompile()
     return report

@@ -127,7 +127,7 @@ def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: 
         if _repeats_outside(node) and any(user not in inside or user in repeated for user in node.users):
             repeated.insert(0, node)
     outputs = [n for n in nodes if n not in repeated and any(u not in inside or u in repeated for u in n.users)]
-    if not outputs or not any(node.target in KINDS for node in nodes):
+    if not outputs:
         return
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
     with graph.inserting_before(before):
@@ -157,8 +157,21 @@ def _count_together(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, str], Any]) -> None:
-    """Rewrite the graph in place. `left_out` hears of each convolution and norm that no region takes, and why."""
+def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, str], Any], needs: str = "") -> None:
+    """Rewrite the graph in place. A region must hold a convolution or a norm, and the kind that it `needs`.
+
+    `left_out` hears of each convolution and norm that no region takes, and why.
+    """
+
+    def closed(region: _Open, before: fx.Node) -> _Open:
+        layers = [node for node in region.nodes if node.target in KINDS]
+        if any(needs in ("", KINDS[node.target]) for node in layers):
+            _close(graph, list(region.nodes), before, replace)
+        else:
+            for node in layers:
+                left_out(node, f"it is beside no {needs}")
+        return _Open()
+
     captured = set(graph.nodes)
     detach_sizes(graph)
     for node in set(graph.nodes) - captured:
@@ -167,8 +180,7 @@ def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, st
     for node in list(graph.nodes):
         if node in starters or region.feeds(node):
             if region.conflicts(node):
-                _close(graph, list(region.nodes), node, replace)
-                region = _Open()
+                region = closed(region, node)
             try:
                 region.add(node, aliases)
                 continue
@@ -176,6 +188,5 @@ def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, st
                 if node.target in KINDS:
                     left_out(node, str(error))
         if not region.can_follow(node):
-            _close(graph, list(region.nodes), node, replace)
-            region = _Open()
+            region = closed(region, node)
     _count_together(graph)

@@ -20,7 +20,7 @@ from ...problem.views import Shape, dense_strides
 from ...settings import Options
 from .. import aten, dropin
 from ..autograd import intercepted
-from .examples import example, order_of, tensors_of
+from .examples import autocast_at, example, order_of, tensors_of
 from .interpreter import Interpreter, name_of
 from .partition import Cut, writes_in_place
 from .translation import KINDS
@@ -80,11 +80,6 @@ def _is_fixed(node: fx.Node) -> bool:
     return static and node.op == "placeholder" and (isinstance(tensor, torch.nn.Parameter) or tensor.ndim == 1)
 
 
-def autocast_state(like: Tensor) -> tuple[str, torch.dtype, bool]:
-    device = like.device.type
-    return device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-
 class Region:
     """Takes `tensors` and then `sizes`, in the order of the nodes that `arguments` gives."""
 
@@ -104,7 +99,7 @@ class Region:
         self._parameters = [i for i, tensor in enumerate(examples) if isinstance(tensor, torch.nn.Parameter)]
         # Dynamo's guards hold the shapes and strides of parameters and buffers; those of the others are looked at.
         self._varying = [i for i in range(self.count) if not (guarded and _is_fixed(nodes[i]))]
-        self.autocast = autocast_state(examples[0])
+        self.autocast = autocast_at(cut.nodes[0])
         self._float32 = next((i for i, tensor in enumerate(examples) if tensor.dtype is torch.float32), None)
         written = {example(node).untyped_storage()._cdata for node in cut.nodes if writes_in_place(node)}
         self._written = [i for i, tensor in enumerate(examples) if tensor.untyped_storage()._cdata in written]
@@ -194,7 +189,7 @@ class Region:
                 if KINDS.get(node.target) == "convolution":
                     node.target = getattr(convolution, node.target.__name__)  # type: ignore[union-attr]
             self._module = fx.GraphModule({}, graph)
-        with settings.using(self.options()):
+        with settings.using(self.options()), torch.autocast(*self.autocast):
             results = self._module.forward(*(x.clone() if i in self._written else x for i, x in enumerate(arguments)))
         return list(map(laid_out, results, self.orders))
 
@@ -203,7 +198,7 @@ class Region:
     ) -> dict[int, Any]:
         """From a second forward pass, which autograd follows, so that they can be differentiated in turn."""
         recorded = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(*self.autocast):
+        with torch.enable_grad():
             # Views, so that an operand that was computed from another is not differentiated twice.
             views = [None if i in self.tracked else array.view_as(array) for i, array in enumerate(arrays)]
             results = self.unfused([*views, *sizes])
@@ -244,7 +239,6 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(*(everything[i] for i in compiled.saved))
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(result for result, needs in zip(results, compiled.differentiable) if not needs))
-        region.autocast = autocast_state(arrays[0])
         # Only a second derivative needs the other operands, so changing them in place must not fail the first.
         ctx.others = {i: arrays[i] for i in compiled.unsaved}
         ctx.versions = {i: array._version for i, array in ctx.others.items() if not array.is_inference()}
