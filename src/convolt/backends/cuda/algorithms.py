@@ -3,7 +3,7 @@
 from ...planning.planner import taking_expressions
 from ...planning.rewrites import REWRITES
 from ...planning.rewrites.relayout import RELAYOUT, RELAYOUT_ONCE
-from . import depthwise, grouped, hopper, passes, portable
+from . import depthwise, grouped, hopper, multi_tensor, passes, portable
 from .stream_k import STREAM_K
 from .thin import THIN
 
@@ -14,5 +14,6 @@ ALGORITHMS = (
     *grouped.ALGORITHMS,
     *taking_expressions(*hopper.ALGORITHMS),
     *passes.ALGORITHMS,
+    *multi_tensor.ALGORITHMS,
     THIN,
 )

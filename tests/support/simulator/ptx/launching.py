@@ -40,7 +40,7 @@ def _parameters(launch, slots, addresses):
         else:
             bits = int.from_bytes(struct.pack("f", value), "little") if type_of(value) == "fp32" else value % 2**64
         values.append(bits)
-    return values, maps, Global(extents)
+    return values, maps, Global(extents, values)
 
 
 def _special(launch, grid, gpu, block, warp):

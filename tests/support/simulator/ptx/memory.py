@@ -32,8 +32,8 @@ def _aligned(addresses, size, space):
 class Global:
     """Host memory. An extent is a name, the first byte's address, the address past the last, and if it is written."""
 
-    def __init__(self, extents):
-        self.extents = extents
+    def __init__(self, extents, parameters=()):
+        self.extents, self.parameters = extents, np.array(parameters, np.uint64)
         self.base = min((start for _, start, _, _ in extents), default=0) // 16 * 16
         size = (max((stop for _, _, stop, _ in extents), default=0) - self.base + 15) // 16 * 16
         self.bytes = np.frombuffer((ctypes.c_uint8 * size).from_address(self.base), np.uint8) if size else None

@@ -37,6 +37,19 @@ def _rows(operand):
     return list(operand) if isinstance(operand, tuple) else [operand]
 
 
+def _load_parameter(row, address, dtype, extended):
+    """Through a register, from parameters of 64 bits each. The first one's value stands in for its address."""
+
+    def execute(w, mask):
+        parameters = w.cluster.memory.parameters
+        at = (w.file["u64"][address.base][mask] - parameters[0]).astype(np.int64) + address.offset
+        inside = at.min() >= 0 and at.max() < parameters.nbytes
+        require(inside and not (at % dtype.itemsize).any(), f"byte {at[0]} of the parameters cannot be loaded")
+        w.file[extended][row][mask] = parameters.view(dtype)[at // dtype.itemsize]
+
+    return execute
+
+
 @instruction("ld", "ldu")
 def _load(made):
     kind, rows, address = made.types[-1], _rows(made.operands[0]), made.operands[1]
@@ -44,6 +57,8 @@ def _load(made):
     dtype, extended = np.dtype(f"{'i' if signed else 'u'}{size}"), "s64" if signed else "u64"
     if made.has("param", "param::entry"):
         assert len(rows) == 1
+        if "_param_" not in made.text:
+            return _load_parameter(rows[0], address, dtype, extended)
         return lambda w, mask: w.put(
             extended, rows[0], (w.file["u64"][address.base] >> 8 * address.offset).astype(dtype), mask
         )

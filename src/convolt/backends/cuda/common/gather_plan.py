@@ -16,7 +16,7 @@ from . import tile_costs as costs
 from .accumulation import run_length
 from .gather_kernel import gather
 from .integers import integer, power_of_two
-from .iteration_space import Nest, Operand, nest_of
+from .iteration_space import Nest, Operand
 from .tile_plan import COLUMNS, DEPTH, ROWS, Tiling
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
@@ -143,16 +143,16 @@ class Sum:
             arguments["SUM"] = None
         launch = Launch(gather, (self.blocks(tile), tile.splits), arguments, pdl=arguments["PDL"])
         main = Schedule((launch,), self.cost(tile), why, tile._asdict(), route=planner.chose(tile[:-1]))
-        return finishing_with(adding, main, planner.device)
+        return finishing_with(adding, main, planner)
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
         for tile in costs.finalists(planner, self.tiles(), self.cost):
             yield self.schedule(tile, planner, why)
 
 
-def finishing_with(adding: Gather | None, main: Schedule, gpu: Gpu) -> Schedule:
+def finishing_with(adding: Gather | None, main: Schedule, planner: Planner[Gpu]) -> Schedule:
     """`main`, whose cost already counts it, followed by the sum of its partial results if it has any."""
     if adding is None:
         return main
-    last = next(Sum(nest_of(adding), gpu).schedules(Planner(gpu, (), 0), ""))
+    last = Planner(planner.device, planner.algorithms, 2**62).best(adding)
     return chain(main, Schedule(last.steps, 0), main=main)

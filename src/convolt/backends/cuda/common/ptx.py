@@ -315,6 +315,12 @@ def tensor_maps(maps: Value, _semantic: Any = None, _generator: Any = None) -> V
 
 
 @builtin
+def first_parameter(_semantic: Any = None, _generator: Any = None) -> Value:
+    """Where the kernel's parameters start, for `ld.param` at an offset. Call this in the kernel itself."""
+    return _asm(_semantic, f"mov.b64 {{0}}, {_generator.function_name}_param_0;", (), [tl.int64], True)[0]
+
+
+@builtin
 def tma_load(
     tensor: Value, at: Value, to: Value, barrier: Value, offsets: Value = (), blocks: int = 1, _semantic: Any = None
 ) -> None:

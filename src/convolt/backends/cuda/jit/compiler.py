@@ -27,7 +27,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from ....problem import View
 from ....settings import cache_folder
-from .launch import Const, Launch, TensorMap, Wide, text_of, view_of
+from .launch import Address, Const, Launch, TensorMap, Wide, text_of, view_of
 
 TYPES = {
     "float16": "fp16",
@@ -62,6 +62,8 @@ def type_of(value: Any) -> str:
         return "constexpr"
     if isinstance(value, TensorMap):
         return _TENSOR_MAP
+    if isinstance(value, Address):
+        return "i64"
     if view := view_of(value):
         return "*" + TYPES[view.dtype]
     if isinstance(value, float):
@@ -71,7 +73,7 @@ def type_of(value: Any) -> str:
 
 def _aligned(value: Any) -> bool:
     view = view_of(value)
-    return view is not None and view.align == 16 and not isinstance(value, TensorMap)
+    return view is not None and view.align == 16 and not isinstance(value, TensorMap | Address)
 
 
 def _signature(value: Any, constant: bool = False) -> Any:

@@ -34,6 +34,14 @@ class Written:
     view: View
 
 
+@dataclass(frozen=True)
+class Address:
+    """Where a view starts, as a 64-bit integer: the compiled kernel is the same for any type and alignment."""
+
+    view: View
+    written: bool = False
+
+
 class Windows(NamedTuple):
     """TMA's im2col mode: `pixels` windows, whose first taps run from `lower` to size - 1 + `upper` by `steps`."""
 
@@ -62,7 +70,7 @@ class TensorMap:
 def view_of(argument: Any) -> View | None:
     """The memory that an argument points to, if any."""
     kind = type(argument)
-    return argument if kind is View else argument.view if kind is Written or kind is TensorMap else None
+    return argument if kind is View else argument.view if kind in (Written, TensorMap, Address) else None
 
 
 def text_of(value: Any) -> str:
@@ -95,6 +103,9 @@ class Flat(NamedTuple):
             elif kind is TensorMap:
                 passed += value, 0, 0  # Triton adds two unused parameters
                 form.append(kind)
+            elif kind is Wide or kind is Address:
+                passed.append(value)
+                form.append(Wide)
             elif value is None:
                 form.append(None)
             else:
@@ -160,7 +171,7 @@ class Launch:
                 reads.append(value.buffer)
             elif isinstance(value, tuple):
                 pending += value
-            elif isinstance(value, Written | TensorMap):
+            elif isinstance(value, Written | TensorMap | Address):
                 (writes if getattr(value, "written", True) else reads).append(value.view.buffer)
         return reads, writes
 

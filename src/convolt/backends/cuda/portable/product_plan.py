@@ -281,4 +281,4 @@ class Contraction:
             launch = Launch(product, grid, arguments, tile.warps, tile.stages, pdl=self.gpu.sm >= 90)
             route = planner.chose((tile.rows, tile.columns, tile.warps), tile[:-1])
             main = Schedule((launch,), self.cost(tile), text, tile._asdict(), route=route)
-            yield finishing_with(adding, main, self.gpu)
+            yield finishing_with(adding, main, planner)
