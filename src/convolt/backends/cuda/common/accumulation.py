@@ -2,10 +2,10 @@
 
 from ....problem import cdiv
 
-# A tensor core truncates each addition, so a sum shrinks by up to 3e-8 for each MMA added to one accumulator. After
-# this many it has lost 2**-13, a quarter of one rounding to float16 or TF32. A longer sum is cut into runs, each
-# from zero, that are joined by ordinary, rounded additions. Plain running sums keep to the same limit, which stops
-# their roundings from piling up. Runs are this long so that joining them costs under a hundredth of their time.
+# A tensor core truncates each addition, so a sum shrinks with each MMA added to one accumulator: by up to 3e-8 where
+# signs are random, and 1e-7 where they agree. After this many it has lost, at worst, one rounding to float16 or TF32
+# (2**-11), and as a rule a quarter of that. A longer sum is cut into runs, each from zero, that are joined by ordinary,
+# rounded additions. Plain running sums keep to the same limit, which stops their roundings from piling up.
 LONGEST_RUN = 4096
 
 
