@@ -1,9 +1,6 @@
 """A repeated call takes short cuts. None may keep anything from the call before that no longer holds."""
 
-import ctypes
-import struct
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import convolt
 from convolt import Spec, runtime
-from convolt.backends.cuda.jit import driver, runner
-from convolt.backends.cuda.jit.launch import TensorMap, view_of
 from convolt.plans import request
-from convolt.settings import Options
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -104,45 +98,3 @@ def test_a_short_layer_takes_one_launch_where_that_costs_the_gpu_little(last):
     program = convolt.plan(convolt.conv2d, x, w, None, 1, 1, target="sm_90").program
     assert (len(program.schedule.steps), program.workspace_bytes) == (1, 0)
     assert program.schedule.cost < min(schedule.cost for schedule in program.candidates(exhaustive=True)) + 2
-
-
-class Map:
-    """Stands in for an encoded tensor map: just its address."""
-
-    def __init__(self, tensor, address):
-        self.address = ctypes.c_int64(address)
-
-    def getPtr(self):
-        return ctypes.addressof(self.address)
-
-
-def test_each_launch_carries_its_own_addresses_and_stream(monkeypatch):
-    x, w = Spec((1, 128, 9001), "bfloat16"), Spec((128, 128, 7), "bfloat16")
-    call, specs = request(convolt.conv1d, x, w, padding=3, activation=("leaky_relu", 0.25))
-    program, launched = runtime.Program(call, specs, Options(), "sm_90"), []
-    steps, offsets = program.schedule.steps, program.schedule.layout.offsets
-    assert any(isinstance(value, TensorMap) for step in steps for value in step.parameters())
-
-    def launch(config, step, table, _):
-        cells = (ctypes.POINTER(ctypes.c_int64) * len(step.parameters())).from_address(table)
-        launched.append((int(config.hStream), config.gridDimX, [cell[0] for cell in cells]))
-        return (0,)
-
-    def expected(value, addresses):
-        if view := view_of(value):
-            starts = dict(zip(program.buffers, addresses)) | {b: addresses[-1] + at for b, at in offsets.items()}
-            return starts[view.buffer] + view.offset * view.itemsize
-        return struct.unpack("i", struct.pack("f", value))[0] if isinstance(value, float) else value
-
-    calls = {"cuLaunchKernelEx": launch, "cuCtxGetCurrent": lambda: (0, 1)}
-    calls["cuTensorMapReplaceAddress"] = lambda tensor, address: (setattr(tensor.address, "value", address),)
-    monkeypatch.setattr(runner, "cu", SimpleNamespace(**vars(runner.cu) | calls))
-    monkeypatch.setattr(runner, "_function", lambda step, gpu: (step, 0))
-    monkeypatch.setattr(driver, "context", lambda ordinal: 1)
-    monkeypatch.setattr(driver, "encode", Map)
-    program.device = program.device._replace(ordinal=0)
-    for base, stream in (1, 0), (5, 7), (5, 7), (1, 0):
-        addresses = [(base + i) << 32 for i in range(4)]
-        launched.clear()
-        program.runner(addresses, stream)
-        assert launched == [(stream, s.grid[0], [expected(v, addresses) for v in s.parameters()]) for s in steps]

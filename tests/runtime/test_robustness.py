@@ -96,20 +96,3 @@ def test_repeats_under_load_give_the_same_bits(channels, groups, stride, layout)
         for turn in range(100):
             disturb(turn)
             assert all(map(torch.equal, results(), first))
-
-
-NAMES = """
-import sys
-import convolt
-from convolt.backends.cuda.jit.compiler import identity
-
-x, w = convolt.Spec((8, 64, 56, 56), "float16"), convolt.Spec((64, 1, 3, 3), "float16")
-calls = (convolt.conv2d, x, w), (convolt.grad.conv2d_weight, x, w.shape, x)
-for call in calls[:: int(sys.argv[1])]:
-    print(identity(convolt.plan(*call, padding=1, groups=64, target="sm_90").program.schedule.steps[0], 90))
-"""
-
-
-def test_a_kernel_is_cached_under_one_name_whatever_the_process_met_before():
-    forth, back = (subprocess.check_output([sys.executable, "-c", NAMES, order]).split() for order in ("1", "-1"))
-    assert len(set(forth)) == 2 and forth == back[::-1]

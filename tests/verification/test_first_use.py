@@ -94,6 +94,20 @@ def test_a_lack_of_memory_is_announced_and_not_remembered(product, monkeypatch, 
     assert not list(tmp_path.rglob("*.verdict"))
 
 
+@pytest.mark.parametrize("stage", ["compiling", "running"])
+def test_a_passing_failure_is_held_against_no_kernel(stage, product, monkeypatch, tmp_path):
+    with monkeypatch.context() as passing:
+        if stage == "compiling":
+            passing.setattr(first_use.compiler, "compiled", raising(OSError("No space left on device")))
+        else:
+            passing.setattr(spot_check, "verify", raising(convolt.DeviceError("CUDA_ERROR_LAUNCH_TIMEOUT")))
+        with pytest.raises(convolt.DeviceError, match=r"No space|TIMEOUT"):
+            product.vet()
+    assert not list(tmp_path.rglob("*.verdict"))
+    product.vet()
+    assert [path.read_text() for path in tmp_path.rglob("*.verdict")] == ["\n"]
+
+
 def test_an_earlier_fault_of_the_device_is_held_against_no_kernel(product, tmp_path):
     product.backend = SimpleNamespace(**vars(product.backend))
     product.backend.allocate = raising(convolt.DeviceError("CUDA_ERROR_ILLEGAL_ADDRESS"))

@@ -23,7 +23,7 @@ from ..problem import Call, GemmCall
 from ..runtime import Program, compile_programs
 from ..settings import cache_folder
 from . import coverage, spot_check
-from .buffers import GuardedBuffer
+from .buffers import GuardedBuffer, WrongResult
 from .coverage import Setting
 from .tasks import Task
 
@@ -59,13 +59,22 @@ def _stand_in(program: Program, schedule: Schedule) -> Program:
     return stand_in
 
 
+def _record(schedule: Schedule, gpu: Any) -> Path:
+    text = repr((sorted(_kernels(schedule, gpu)), gpu.name, gpu.multiprocessors))
+    return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
+
+
+class _Undecided(Exception):
+    """The check ended before its comparison, for a cause that may pass, such as a full folder."""
+
+
 def _judged(program: Program, schedule: Schedule) -> str | None:
-    """None if there is no room for the check. Raises on a device that an earlier fault has spoilt."""
+    """What the comparison showed; None if there is no room for it. Raises on a device that an earlier fault spoilt."""
     try:
         for step in schedule.steps:
             compiler.compiled(step, program.device.sm)  # type: ignore[arg-type]
     except Exception as error:
-        return in_a_line(error)
+        raise _Undecided(in_a_line(error)) from None
     sound = False
     try:
         GuardedBuffer.workspace(program, 0).inspect(written=False)
@@ -76,24 +85,25 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
             return None
         if not sound:
             raise
+        if not isinstance(error, WrongResult):
+            raise _Undecided(in_a_line(error)) from None
         return in_a_line(error)
     return ""
 
 
-def _record(schedule: Schedule, gpu: Any) -> Path:
-    text = repr((sorted(_kernels(schedule, gpu)), gpu.name, gpu.multiprocessors))
-    return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
-
-
 def fault(program: Program, schedule: Schedule) -> str:
-    """Why the schedule's kernels must not be used, or nothing."""
+    """Why the schedule's kernels must not be used, or nothing. Only what a comparison showed is remembered."""
     path = _record(schedule, program.device)
     if path not in _verdicts:
         verdict = ""
         with contextlib.suppress(OSError, ValueError):
             verdict = path.read_text()
         if not verdict.endswith("\n"):  # absent or cut short
-            if (judged := _judged(program, schedule)) is None:
+            try:
+                judged = _judged(program, schedule)
+            except _Undecided as cause:
+                return str(cause)
+            if judged is None:
                 warnings.warn(
                     f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
                     f"{program.device.target}, so it runs unchecked in this process.",
@@ -109,8 +119,7 @@ def fault(program: Program, schedule: Schedule) -> str:
 
 
 def _alternatives(program: Program) -> Iterator[Schedule]:
-    """Its schedule, then each other algorithm's best. The caller has allocated the workspace already."""
-    yield program.schedule
+    """Each algorithm's best schedule, then the rest. The caller has allocated the workspace already."""
     others = [s for s in program.candidates(exhaustive=True) if s.workspace <= program.workspace_bytes]
     best = {s.algorithm: s for s in reversed(others)}
     yield from sorted(best.values(), key=lambda schedule: schedule.cost)
@@ -122,14 +131,15 @@ def vet(program: Program) -> None:
     first, target = program.schedule, program.device.target
     compile_programs([program])
     with _vetting:
+        if not (why := fault(program, first)):
+            return
         schedule = next((s for s in islice(_alternatives(program), MOST_TRIES) if not fault(program, s)), None)
     if schedule is None:
-        raise DeviceError(f"{program.call.name}: no kernel passed its check on {target}: {fault(program, first)}")
-    if schedule is not first:
-        warnings.warn(
-            f"convolt: {first.algorithm} {dict(first.tiles)} failed its check on {target} ({fault(program, first)}); "
-            f"{schedule.algorithm} runs instead. Please report this with the output of `convolt check`.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        program.schedule = schedule
+        raise DeviceError(f"{program.call.name}: no kernel passed its check on {target}: {why}")
+    warnings.warn(
+        f"convolt: {first.algorithm} {dict(first.tiles)} failed its check on {target} ({why}); "
+        f"{schedule.algorithm} runs instead. Please report this with the output of `convolt check`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    program.schedule = schedule

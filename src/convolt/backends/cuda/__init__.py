@@ -8,6 +8,7 @@ import triton
 from .algorithms import ALGORITHMS
 from .device import Gpu, described
 from .jit import driver
+from .jit.assembler import assembler
 from .jit.compiler import compiled, is_cold, variant
 from .jit.device_buffer import DeviceBuffer as allocate
 from .jit.driver import seconds
@@ -15,7 +16,7 @@ from .jit.launch import Launch
 from .jit.runner import load
 
 __all__ = ["ALGORITHMS", "allocate", "device", "is_cold", "load", "seconds", "source", "unverified"]
-VERIFIED = {(90, "3.6")}  # the architectures and Triton versions on which the tests have run
+VERIFIED = {(90, "3.6", "12.8")}  # the architectures, and the versions of Triton and ptxas, on which the tests have run
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Gpu:
@@ -26,7 +27,7 @@ def device(place: str | None, target: str | None, threads: int | None) -> Gpu:
 
 def unverified(gpu: Gpu) -> bool:
     """Whether kernels are checked before their first use. CONVOLT_FIRST_USE_CHECK, 0 or 1, overrides that."""
-    known = (gpu.sm, ".".join(triton.__version__.split(".")[:2])) in VERIFIED
+    known = (gpu.sm, ".".join(triton.__version__.split(".")[:2]), assembler(gpu.sm).release) in VERIFIED
     return gpu.ordinal is not None and os.environ.get("CONVOLT_FIRST_USE_CHECK", str(int(not known))) != "0"
 
 

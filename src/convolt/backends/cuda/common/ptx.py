@@ -13,8 +13,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
-from triton.language.core import _unwrap_if_constexpr as known
-from triton.language.core import builtin
+
+from ..jit.hooks import builtin, fma, inline_asm, known
 
 Value = Any
 PTX_TYPES = {
@@ -33,15 +33,6 @@ def _constraint(kind: Any) -> str:
     return "f" if kind.is_fp32() else {1: "b", 16: "h", 32: "r", 64: "l"}[kind.primitive_bitwidth]
 
 
-def _emit(
-    semantic: Any, text: str, constraints: Sequence[str], args: Sequence[Value], kinds: Sequence[Any], pure: bool
-) -> Value:
-    """`tl.inline_asm_elementwise` without its rule that the arguments share a type."""
-    handles, types = [value.handle for value in args], [kind.to_ir(semantic.builder) for kind in kinds]
-    call = semantic.builder.create_inline_asm(text, ",".join(constraints), handles, types, pure, 1)
-    return tl.tuple([tl.tensor(call.get_result(i), kind) for i, kind in enumerate(kinds)])
-
-
 def _asm(semantic: Any, text: str, args: Sequence[Value] = (), outs: Sequence[Any] = (), pure: bool = False) -> Any:
     """In `text`, {0}, {1}, ... are the results and then the arguments; << and >> stand for braces."""
     values = [semantic.to_tensor(value) for value in args]
@@ -49,7 +40,7 @@ def _asm(semantic: Any, text: str, args: Sequence[Value] = (), outs: Sequence[An
     operands = [f"${i}" for i in range(0 if outs else 1, len(kinds) + len(values))]
     body = "{ " + text.format(*operands).replace("<<", "{").replace(">>", "}") + " }"
     constraints = ["=" + _constraint(kind) for kind in kinds] + [_constraint(value.dtype) for value in values]
-    results = _emit(semantic, body, constraints, values, kinds, pure)
+    results = inline_asm(semantic, body, constraints, values, kinds, pure)
     return results if outs else None
 
 
@@ -187,7 +178,7 @@ def store_shared(address: Value, values: Value, mask: Value, _semantic: Any = No
 def local_array(count: int, _semantic: Any = None) -> Value:
     """The address of `count` float32 values in this thread's local memory. Call this once, at the kernel's start."""
     text = f".local .align 16 .b8 local_array[{4 * known(count)}]; mov.u32 $0, local_array;"
-    return _emit(_semantic, text, ["=r"], (), [tl.int32], pure=False)[0]
+    return inline_asm(_semantic, text, ["=r"], (), [tl.int32], pure=False)[0]
 
 
 @builtin
@@ -253,7 +244,7 @@ def products(sums: Value, a: Value, b: Value, terms: Any, kind: Any = None, _sem
     sums, kind = list(sums), known(kind)
     for s, i, j in known(terms):
         if kind is None:
-            sums[s] = tl.tensor(_semantic.builder.create_fma(a[i].handle, b[j].handle, sums[s].handle), tl.float32)
+            sums[s] = fma(_semantic, a[i], b[j], sums[s])
             continue
         name, at = "bf16" if kind.is_bf16() else "f16", 4 + len(i)
         text = f"mma.sync.aligned.m16n8k{8 * len(j)}.row.col.f32.{name}.{name}.f32 "
@@ -398,4 +389,4 @@ def _tied(semantic: Any, text: str, sums: Value, args: Sequence[Value] = ()) -> 
     """An instruction that updates `sums` in place."""
     count = len(sums)
     constraints = ["=f"] * count + [str(i) for i in range(count)] + [_constraint(value.dtype) for value in args]
-    return _emit(semantic, text, constraints, [*sums, *args], [tl.float32] * count, pure=False)
+    return inline_asm(semantic, text, constraints, [*sums, *args], [tl.float32] * count, pure=False)

@@ -1,7 +1,6 @@
 """Compiles a launch's kernel for any target, with no GPU, and keeps the result on disk."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -14,19 +13,15 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import triton
-import triton.language as tl
-from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.compiler.code_generator import ASTFunction
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
 
 from ....problem import View
 from ....settings import cache_folder
+from . import hooks
+from .assembler import Assembler, assembler
+from .fingerprint import fingerprint
 from .launch import Address, Const, Launch, TensorMap, Wide, text_of, view_of
 
 TYPES = {
@@ -42,6 +37,7 @@ TYPES = {
 # Only the 128 bytes of the map matter to `ptx.tensor_maps`; Triton adds a size and a stride, which go unread.
 _TENSOR_MAP = f"tensordesc<i8[16],{gl.NVMMASharedLayout(0, 8, rank=1)!r}>"
 _variants: dict[tuple[Any, ...], str] = {}
+_identities: dict[tuple[str, Assembler], str] = {}
 ANNOUNCED = 5  # one compile in this many is logged
 COLD_SECONDS = 10  # after a compile, for which more are expected
 _cold_until = 0.0
@@ -99,55 +95,22 @@ def _specialised(launch: Launch) -> tuple[dict[str, Any], dict[Any, Any], dict[A
 def variant(launch: Launch, sm: int) -> str:
     """Everything but source text that the compiled kernel depends on; sizes passed at run time are not part of it."""
     settings = launch.warps, launch.stages, launch.registers, sm
-    key = launch.kernel, settings, *launch.flat.form
+    key = launch.kernel.fn, settings, *launch.flat.form  # hashing the kernel itself would parse all that it calls
     if (found := _variants.get(key)) is None:
         types, constants, aligned = _specialised(launch)
-        found = _variants[key] = repr((text_of((launch.kernel, *constants.values())), types, list(aligned), *settings))
+        found = _variants[key] = repr((text_of((launch.kernel, *constants.values())), types, aligned, *settings))
     return found
 
 
-@cache
-def _toolchain() -> bytes:
-    """Triton's version and this back end's sources.
-
-    Triton's own hash of a kernel misses the intrinsics, and varies with the kernels that a process met before.
-    """
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return hashlib.sha256(b"".join([triton.__version__.encode(), *sources])).digest()
-
-
-def _settled(value: Any) -> Any:
-    """Triton 3.6 leaves constants out of the types of nested tuple arguments, and they then turn to None in loops."""
-    if isinstance(value, tl.tuple):
-        value.type = tl.tuple_type([_settled(item).type for item in value.values], value.type.fields)
-    return value
-
-
-_unsettled = ASTFunction.deserialize
-
-
-def _build(launch: Launch, sm: int) -> Binary:
-    """Triton's own stages, run here so that its cache stays out of it and a block may have, say, 12 warps."""
-    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, *_specialised(launch))
-    target, warps = GPUTarget("cuda", sm, 32), triton.next_power_of_2(launch.warps)
-    backend, context = make_backend(target), ir.context()
-    options = backend.parse_options(
-        {"num_warps": warps, "num_stages": launch.stages, "maxnreg": launch.registers, "enable_fp_fusion": True}
-    )
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    with patch.object(ASTFunction, "deserialize", lambda *arguments: _settled(_unsettled(*arguments))):
-        code = source.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-        )
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, source.language)
-    facts, assemble = {"target": target, **vars(options)}, stages.pop("cubin")
-    for stage in stages.values():
-        code = stage(code, facts)
-    assert not facts["global_scratch_size"], "kernels take their scratch memory from the plan"
-    ptx = code.replace(f".reqntid {32 * warps}", f".reqntid {32 * launch.warps}")
-    return Binary(facts["name"], facts["shared"], ptx, assemble(ptx, facts))
+def _build(launch: Launch, specialised: tuple[Any, ...], sm: int, ptxas: Assembler) -> Binary:
+    """Triton wants a power of two of warps; a thread-level kernel may have, say, 12."""
+    warps = triton.next_power_of_2(launch.warps)
+    options = {"num_warps": warps, "num_stages": launch.stages, "maxnreg": launch.registers, "enable_fp_fusion": True}
+    stages = hooks.Stages(sm, ptxas.path, ptxas.release, **options)
+    ptx = stages.ptx(launch.kernel, *specialised)
+    assert not stages.metadata["global_scratch_size"], "kernels take their scratch memory from the plan"
+    ptx = ptx.replace(f".reqntid {32 * warps}", f".reqntid {32 * launch.warps}")
+    return Binary(stages.metadata["name"], stages.metadata["shared"], ptx, stages.cubin(ptx))
 
 
 def _read(path: Path) -> Binary | None:
@@ -178,10 +141,20 @@ def _announce(launch: Launch) -> None:
         )
 
 
+@cache
+def _triton() -> str:
+    """Triton's version and switches, and how it is driven."""
+    return fingerprint(triton.__version__, hooks.switches(), _build)
+
+
 def identity(launch: Launch, sm: int) -> str:
-    """A compiled kernel's name in every process that has the same sources."""
-    digest = hashlib.sha256(_toolchain() + (launch.kernel.src + variant(launch, sm)).encode()).hexdigest()[:32]
-    return f"{launch.kernel.__name__}-{digest}"
+    """A compiled kernel's name, from its device code and constants, Triton and ptxas. It is the same in any process."""
+    form, ptxas = key = variant(launch, sm), assembler(sm)
+    if key not in _identities:
+        constants = [value.value for _, value in launch.leaves() if isinstance(value, Const)]
+        digest = fingerprint(_triton(), ptxas.version, form, launch.kernel, constants)
+        _identities[key] = f"{launch.kernel.__name__}-{digest[:32]}"
+    return _identities[key]
 
 
 def cache_file(launch: Launch, sm: int) -> Path:
@@ -199,7 +172,7 @@ def compiled(launch: Launch, sm: int) -> Binary:
     if binary is None:
         with _compiling:
             _announce(launch)
-            binary = _build(launch, sm)
+            binary = _build(launch, _specialised(launch), sm, assembler(sm))
         _write(path, binary)
         _cold_until = time.monotonic() + COLD_SECONDS
     return binary

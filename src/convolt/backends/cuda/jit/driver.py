@@ -11,8 +11,21 @@ from cuda.bindings import driver as cu
 from ....errors import DeviceError
 from ..costs.rates import rates_file, read_rates
 from ..device import TYPICAL, Gpu, reached_bandwidth
+from .assembler import require_loadable
 from .compiler import Binary
 from .launch import TensorMap
+
+DEFAULT_STREAMS = (0, 1, 2)  # the null stream, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD
+
+
+@cache
+def library() -> Any:
+    """For the few calls that every launch makes. They return a plain status, in a fraction of cuda-bindings' time."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def fail(status: int) -> None:
+    checked((cu.CUresult(status),))
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -36,6 +49,7 @@ def present(ordinal: int) -> Gpu:
     sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     if sm < min(TYPICAL):
         raise DeviceError(f"GPU {ordinal} is sm_{sm}; convolt needs sm_{min(TYPICAL)} or newer")
+    require_loadable(sm)
     typical, multiprocessors = (
         TYPICAL[max(known for known in TYPICAL if known <= sm)],
         attribute("MULTIPROCESSOR_COUNT"),
@@ -62,11 +76,34 @@ def context(ordinal: int) -> Any:
     return checked(cu.cuDevicePrimaryCtxRetain(ordinal))
 
 
+@cache
+def context_id(ordinal: int) -> int:
+    return int(checked(cu.cuCtxGetId(context(ordinal))))
+
+
 @contextmanager
 def current(ordinal: int) -> Iterator[None]:
     checked(cu.cuCtxPushCurrent(context(ordinal)))
     try:
         yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+@contextmanager
+def owner(ordinal: int, stream: int) -> Iterator[int]:
+    """Makes current the context that `stream` belongs to, such as a green one, and yields its id.
+
+    The default streams belong to the caller's context, if that is on this GPU. Ids, unlike handles, are never reused.
+    """
+    found = checked(cu.cuCtxGetCurrent())
+    if not int(found) or int(checked(cu.cuCtxGetDevice())) != ordinal:
+        found = context(ordinal)
+    elif stream not in DEFAULT_STREAMS:
+        found = checked(cu.cuStreamGetCtx(stream))
+    checked(cu.cuCtxPushCurrent(found))
+    try:
+        yield int(checked(cu.cuCtxGetId(found)))
     finally:
         cu.cuCtxPopCurrent()
 
@@ -89,13 +126,12 @@ def side_stream(ordinal: int) -> int:
         return int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
-def load_function(binary: Binary, gpu: Gpu) -> Any:
-    assert gpu.ordinal is not None
-    with current(gpu.ordinal):
-        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), binary.name.encode()))
-        most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(cu.cuFuncSetAttribute(function, most_shared, gpu.shared_bytes))
-    return function
+def load_function(binary: Binary, gpu: Gpu) -> int:
+    """Into the current context."""
+    function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), binary.name.encode()))
+    most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cu.cuFuncSetAttribute(function, most_shared, gpu.shared_bytes))
+    return int(function)
 
 
 def encode(tensor: TensorMap, address: int) -> Any:
@@ -128,7 +164,7 @@ def encode(tensor: TensorMap, address: int) -> Any:
 
 def seconds(run: Callable[[], Any], gpu: Gpu, stream: int) -> float:
     assert gpu.ordinal is not None
-    with current(gpu.ordinal):
+    with owner(gpu.ordinal, stream):
         start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
         try:
             run()  # keeps the GPU busy while the timed call is enqueued

@@ -4,9 +4,9 @@ import copyreg
 from typing import Any
 
 from triton import JITFunction
-from triton.experimental.gluon._runtime import GluonJITFunction
 
 from .generated import kernel_from_source
+from .hooks import GluonJITFunction
 
 
 def _reduced(kernel: JITFunction) -> Any:

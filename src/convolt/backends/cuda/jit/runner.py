@@ -1,10 +1,11 @@
 """Launches with their parameters laid out once, so that a call only fills in addresses."""
 
+import ctypes
 import struct
 import threading
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -13,15 +14,15 @@ from ....errors import DeviceError
 from ... import Runner, Slots
 from ..device import Gpu
 from . import driver
-from .compiler import compiled, variant
+from .compiler import compiled, identity
 from .launch import Launch, TensorMap, view_of
 
-_functions: dict[tuple[str, int | None], tuple[Any, int]] = {}
+_functions: dict[tuple[str, int], tuple[int, int]] = {}  # by kernel and context
 
 
-def _function(launch: Launch, gpu: Gpu) -> tuple[Any, int]:
-    """The loaded kernel and the shared memory that its compiler allocated."""
-    key = variant(launch, gpu.sm), gpu.ordinal
+def _function(launch: Launch, gpu: Gpu, context: int) -> tuple[int, int]:
+    """The kernel, loaded into the current context, whose id that is; and the shared memory that Triton allocated."""
+    key = identity(launch, gpu.sm), context
     if key not in _functions:
         binary = compiled(launch, gpu.sm)
         _functions[key] = driver.load_function(binary, gpu), binary.shared
@@ -43,7 +44,9 @@ def _attributes(cluster: int, pdl: bool) -> list[Any]:
     return attributes
 
 
-def _configuration(launch: Launch, shared: int) -> Any:
+def _configuration(launch: Launch, shared: int, gpu: Gpu) -> Any:
+    if shared > gpu.shared_bytes:
+        raise DeviceError(f"{launch} needs {shared} bytes of shared memory, over {gpu.shared_bytes}")
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
@@ -53,77 +56,102 @@ def _configuration(launch: Launch, shared: int) -> Any:
     return config
 
 
-class _Prepared:
-    """One launch: an 8-byte cell for each parameter, and the table of their addresses that the driver reads."""
+class _TensorMap:
+    """A tensor map among the parameters. It is encoded once, and after that only its address is replaced."""
 
-    __slots__ = ("cells", "config", "function", "maps", "pointers", "stream", "table", "table_address")
+    __slots__ = ("address", "cell", "encoded", "handle", "offset", "slot", "tensor")
 
-    def __init__(self, launch: Launch, slots: Slots, gpu: Gpu) -> None:
-        self.function, shared = _function(launch, gpu)
-        if shared + launch.shared > gpu.shared_bytes:
-            raise DeviceError(
-                f"{launch} needs {shared + launch.shared} bytes of shared memory, over {gpu.shared_bytes}"
-            )
-        self.config, self.stream = _configuration(launch, shared + launch.shared), 0
-        self.pointers: list[tuple[int, int, int]] = []
-        self.maps: list[list[Any]] = []
-        values = launch.parameters()
-        for i, value in enumerate(values):
-            if isinstance(value, int):
-                continue
-            if view := view_of(value):
-                slot, offset = slots[view.buffer]
-                place, values[i] = (i, slot, offset + view.offset * view.itemsize), 0
-                if isinstance(value, TensorMap):
-                    self.maps.append([*place, value, None, None])
-                else:
-                    self.pointers.append(place)
-            elif isinstance(value, float):
-                (values[i],) = struct.unpack("i", struct.pack("f", value))
-        self.cells = array("q", values)
-        first, count = self.cells.buffer_info()
-        self.table = array("q", range(first, first + 8 * count, 8))
-        self.table_address = self.table.buffer_info()[0]
+    def __init__(self, tensor: TensorMap, cell: int, slot: int, offset: int) -> None:
+        self.tensor, self.cell, self.slot, self.offset = tensor, cell, slot, offset
+        self.address: int | None = None
+        self.encoded: Any = None
 
-    def aim_maps(self, addresses: Sequence[int]) -> None:
-        for entry in self.maps:
-            i, slot, offset, tensor, encoded, last = entry
-            address = addresses[slot] + offset
-            if address == last:
-                continue
-            if encoded is None:
-                entry[4] = driver.encode(tensor, address)
-                self.table[i] = entry[4].getPtr()
-            elif (result := cu.cuTensorMapReplaceAddress(encoded, address))[0]:
-                driver.checked(result)
-            entry[5] = address
+    def aim(self, address: int, table: "array[int]") -> None:
+        if self.encoded is None:
+            self.encoded = driver.encode(self.tensor, address)
+            table[self.cell] = self.encoded.getPtr()
+            self.handle = ctypes.c_void_p(table[self.cell])
+        elif status := driver.library().cuTensorMapReplaceAddress(self.handle, ctypes.c_void_p(address)):
+            driver.fail(status)
+        self.address = address
 
 
 class _Launches:
-    __slots__ = ("context", "launches", "lock", "ordinal")
+    """An 8-byte cell for each parameter of each launch, and the table of the cells' addresses that the driver reads.
 
-    def __init__(self, launches: list[_Prepared], ordinal: int) -> None:
-        self.launches, self.ordinal, self.context = launches, ordinal, int(driver.context(ordinal))
-        self.lock = threading.Lock()
+    Kernels are loaded into the primary context at once, and into any other, such as a green one, on demand.
+    """
+
+    def __init__(self, steps: Sequence[Launch], slots: Slots, gpu: Gpu, ordinal: int) -> None:
+        self.steps, self.gpu, self.ordinal = steps, gpu, ordinal
+        self.pointers: list[tuple[int, int, int]] = []  # cell, slot and offset
+        self.maps: list[_TensorMap] = []
+        self.cells, self.starts = array("q"), list[int]()
+        for step in steps:
+            self.starts.append(len(self.cells))
+            for value in step.parameters():
+                self.cells.append(value if isinstance(value, int) else self._cell(value, slots))
+        first, count = self.cells.buffer_info()
+        self.table = array("q", range(first, first + 8 * count, 8))
+        self.configs: list[Any] = []
+        self.calls: dict[int, list[tuple[Any, ...]]] = {}
+        with driver.current(ordinal):
+            self.primary_calls = self._calls(driver.context_id(ordinal))
+        self.primary, self.stream, self.lock = int(driver.context(ordinal)), 0, threading.Lock()
+        self.current = ctypes.c_void_p()
+        self.read_current = partial(driver.library().cuCtxGetCurrent, ctypes.byref(self.current))
+        self.launch = driver.library().cuLaunchKernelEx
+
+    def _cell(self, value: Any, slots: Slots) -> int:
+        """A float's bits, or nothing yet for an address."""
+        if (view := view_of(value)) is None:
+            return struct.unpack("i", struct.pack("f", value))[0]
+        slot, offset = slots[view.buffer]
+        place = len(self.cells), slot, offset + view.offset * view.itemsize
+        if isinstance(value, TensorMap):
+            self.maps.append(_TensorMap(value, *place))
+        else:
+            self.pointers.append(place)
+        return 0
+
+    def _calls(self, context: int) -> list[tuple[Any, ...]]:
+        """The arguments of each `cuLaunchKernelEx`, in the current context, whose id that is."""
+        if context not in self.calls:
+            loaded = [_function(step, self.gpu, context) for step in self.steps]
+            self.configs = self.configs or [
+                _configuration(step, shared + step.shared, self.gpu) for step, (_, shared) in zip(self.steps, loaded)
+            ]
+            table = self.table.buffer_info()[0]
+            self.calls[context] = [
+                tuple(map(ctypes.c_void_p, (config.getPtr(), function, table + 8 * start, None)))
+                for config, (function, _), start in zip(self.configs, loaded, self.starts)
+            ]
+        return self.calls[context]
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
-        if int(cu.cuCtxGetCurrent()[1] or 0) != self.context:
-            with driver.current(self.ordinal):
-                return self.run(addresses, stream)
         with self.lock:
-            for launch in self.launches:
-                cells = launch.cells
-                for i, slot, offset in launch.pointers:
-                    cells[i] = addresses[slot] + offset
-                if launch.maps:
-                    launch.aim_maps(addresses)
-                if stream != launch.stream:
-                    launch.config.hStream = launch.stream = stream
-                if (result := cu.cuLaunchKernelEx(launch.config, launch.function, launch.table_address, 0))[0]:
-                    driver.checked(result)
+            if not self.read_current() and self.current.value == self.primary:
+                return self._run(self.primary_calls, addresses, stream)
+            with driver.owner(self.ordinal, stream) as context:
+                self._run(self._calls(context), addresses, stream)
+
+    def _run(self, calls: list[tuple[Any, ...]], addresses: Sequence[int], stream: int) -> None:
+        cells, launch = self.cells, self.launch
+        for cell, slot, offset in self.pointers:
+            cells[cell] = addresses[slot] + offset
+        for tensor in self.maps:
+            if (address := addresses[tensor.slot] + tensor.offset) != tensor.address:
+                tensor.aim(address, self.table)
+        if stream != self.stream:
+            for config in self.configs:
+                config.hStream = stream
+            self.stream = stream
+        for call in calls:
+            if status := launch(*call):
+                driver.fail(status)
 
 
 def load(steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> Runner:
     if gpu.ordinal is None:
         raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
-    return _Launches([_Prepared(step, slots, gpu) for step in steps], gpu.ordinal).run
+    return _Launches(steps, slots, gpu, gpu.ordinal).run
