@@ -20,12 +20,10 @@ WIDEST = 128  # channels of a tile
 WIDEST_REDUCING = 64  # one line of 16-bit numbers: each channel of each block leaves a partial result
 BLOCKS = 16  # for each multiprocessor: enough to even out the last wave
 REDUCING_BLOCKS = 8
-MOST_STEPS = 8  # of a block that sums nothing: enough to repay its start
+MOST_STEPS = 4  # of a block that sums nothing: enough to repay its start
 LONGEST_SUM = 4096  # tiles that one block adds in float32
-STAGES = 1
-EVEN = True
+STAGES = 3  # tiles in flight through shared memory, unless they are taken by index, whose neighbours hit the L1
 REGISTERS = 128  # told of no limit, ptxas saves registers by delaying each load until the one before has been used
-VECTOR = 8  # the most elements in 16 bytes
 
 
 class _Walk:
@@ -43,7 +41,7 @@ class _Walk:
         self.pooled = self.pooled and all(self._flat(view, pooled=True) for view in problem.views)
         # Threads take equally many elements of every tensor, or tiles would change layout in shared memory.
         whole = (view.itemsize for view in problem.views if view.size > view.shape[0] * view.shape[1])
-        self.vector = 16 // max(whole, default=2) if EVEN else VECTOR
+        self.vector = 16 // max(whole, default=2)
         self.samples = 1 if self.pooled else self.shape[0]
         self.pixels = math.prod(self.shape) // (self.samples * self.shape[1])
 
@@ -74,7 +72,7 @@ def _tile(problem: Pass, accesses: list[Access], reduces: bool) -> tuple[int, in
     along = {access.contiguous for access in accesses if set(access.coordinates) & set("pdhw")}
     area = TURNING_AREA if along >= {"c", "p"} else AREA
     if any(op.name == "channel_sum" for op in problem.expression.ops):
-        block_c = widest
+        block_c, area = widest, area * (2 if area > AREA and widest > 128 else 1)  # keep a plane's runs to 32 bytes
     elif "p" in along:
         block_c = min(widest, 64 if "c" in along else 16)
     else:
@@ -119,7 +117,7 @@ def propose(problem: Pass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     vector_p = math.gcd(walk.vector, walk.pixels) if any(access.contiguous == "p" for access in accesses) else 1
     wide, pdl = walk.pixels >= NARROW, gpu.sm >= 90
     expression, operands = problem.expression._replace(results=results), tuple(access for access, _ in inputs)
-    form = Form(expression, operands, kinds, block_p, block_c, vector_p, vector_c, wide, STAGES)
+    form = Form(expression, operands, kinds, block_p, block_c, vector_p, vector_c, wide, 1 if walk.taken else STAGES)
     grid = Grid(
         channels // vector_c, integer(walk.pixels // vector_p, walk.pixels), walk.samples, tiles_c, parts, steps
     )
