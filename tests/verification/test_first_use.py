@@ -15,7 +15,7 @@ from convolt.plans import request
 from convolt.problem import Activation
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import first_use, guarded, spot_check, tasks
+from convolt.verification import first_use, guarded, spot_check, tasks, verdicts
 
 pytestmark = pytest.mark.filterwarnings("error:convolt")
 
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.filterwarnings("error:convolt")
 @pytest.fixture(autouse=True)
 def unverified(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVOLT_FIRST_USE_CHECK", "1")
-    monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(first_use, "_unchecked", set())
     (tmp_path / "cuda").mkdir()
     runtime.programs.clear()
     yield
@@ -69,7 +70,7 @@ def test_a_kernel_that_fails_is_replaced(product, monkeypatch):
     with pytest.warns(RuntimeWarning, match="faulty .* failed its check"):
         guarded.compare(guarded.run(product, arrays, product.runner), expected, tolerances)
 
-    monkeypatch.setattr(first_use, "_verdicts", {})  # a later process reads both verdicts from the cache
+    monkeypatch.setattr(verdicts, "_known", {})  # a later process reads both verdicts from the cache
     monkeypatch.setattr(spot_check, "verify", None)
     assert "wrong" in first_use.fault(product, faulty) and first_use.fault(product, product.schedule) == ""
 

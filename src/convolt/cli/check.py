@@ -19,7 +19,7 @@ from ..bench import report
 from ..bench.lists import type_name
 from ..errors import ArgumentError
 from ..problem.views import FLOAT8S, FLOATS
-from ..verification import tasks
+from ..verification import fused_tasks, tasks
 from ..verification.checker import Checker, Outcome
 from ..verification.coverage import Coverage
 from .common import chosen_backend, console, progress, words
@@ -61,7 +61,7 @@ def check(
     else:
         devices = [backend(name).device("cuda:0" if name == "cuda" else "cpu", None, None)]
     dtypes = [type_name(word) for word in words(dtype)] or [*FLOATS, *FLOAT8S]
-    seeded = list(tasks.seeded(problems, dtypes, seed))
+    seeded = [*tasks.seeded(problems, dtypes, seed), *fused_tasks.seeded(problems, dtypes, seed)]
     names = [word.replace("-", "_") for word in words(algorithm)]
     coverages = [
         Coverage(name, described, names, "one" if one_tile else "chosen" if chosen else "every")

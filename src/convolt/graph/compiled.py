@@ -18,17 +18,19 @@ from .values import VIEWS, Value, ancestors
 
 
 class Target(NamedTuple):
-    """Where a graph runs: the device to plan for, how to compile launches ahead, and how to load them."""
+    """Where a graph runs: the device to plan for, how to compile launches ahead, and how to load them. With a
+    `backend`, kernels are checked before their first use if that says so."""
 
     device: Any
     compile: Callable[[list[Any]], None]
     load: Load
+    backend: Any = None
 
     @classmethod
     def of(cls, place: str) -> "Target":
         cuda = backend("cuda")
         gpu: Any = cuda.device(place, None, None)
-        return cls(gpu, partial(compile_launches, sm=gpu.sm), lambda steps, slots: cuda.load(steps, slots, gpu))
+        return cls(gpu, partial(compile_launches, sm=gpu.sm), lambda steps, slots: cuda.load(steps, slots, gpu), cuda)
 
 
 class Operand(NamedTuple):
@@ -77,15 +79,18 @@ class Compiled:
         numbers = {buffer: i for i, buffer in enumerate((*given, *made))}
         self.saved = [numbers[buffer] for buffer in self._saved_buffers]
         self.unsaved = sorted(set(range(len(operands))) - set(self.saved))
-        self.differentiable = [spec is not None for spec in usual]
+        self.usual, self.differentiable = usual, [spec is not None for spec in usual]
 
         self._weights = {inputs[value].buffer for value in map(_origin, graph.filters) if value in inputs}
         frozen = [] if any(usual) else [buffer for buffer, operand in zip(given, operands) if operand.constant]
-        self._packs, items = from_constants(self._items(lowering, made), self._weights.intersection(frozen))
         self._given = given
-        forward = batched(items, self._weights, (), self._tasks)
-        backward = self._planned_backward(usual) if any(usual) else None
-        packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
+        while True:
+            self._packs, items = from_constants(self._items(lowering, made), self._weights.intersection(frozen))
+            forward = batched(items, self._weights, (), self._tasks)
+            backward = self._planned_backward(usual) if any(usual) else None
+            packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
+            if self._tasks.vetting.passed(target):
+                break
         target.compile(
             [step for task in (*forward, *packing, *(backward[0] if backward else ())) for step in task.steps]
         )
@@ -124,6 +129,8 @@ class Compiled:
         with self._lock:
             if given not in self._backwards:
                 tasks, inputs, results, reached = self._planned_backward(given)
+                while not self._tasks.vetting.passed(self._target):
+                    tasks, inputs, results, reached = self._planned_backward(given)
                 self._target.compile([step for task in tasks for step in task.steps])
                 self._backwards[given] = Backward(Executable(tasks, inputs, results, self._target.load), reached)
             return self._backwards[given]

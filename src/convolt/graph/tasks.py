@@ -12,6 +12,7 @@ from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
 from ..problem.passes import ConvPass, Gathers
 from ..runtime.program import SPARE_WORKSPACE
 from ..settings import Options
+from .vetting import Vetting
 
 MOST_PLANS = 4096
 EARLY_BYTES = 64 << 20  # of weights packed ahead of their layers, which bounds the memory that this costs
@@ -89,13 +90,14 @@ _LOOSE = Algorithm("loose", Gather, _loosened, when="instead")
 
 
 @lru_cache(MOST_PLANS)
-def _schedule(problem: Problem, device: Any, options: Options) -> Schedule:
+def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule, Planner]:
     limit = SPARE_WORKSPACE + problem.bytes if options.workspace_limit is None else options.workspace_limit
     convolves = isinstance(problem, Conv | ConvPass)
     planner = Planner(device, (_LOOSE, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
-            return Planner(device, planner.algorithms, planner.limit, forced).best(problem)
+            planner = Planner(device, planner.algorithms, planner.limit, forced)
+            return planner.best(problem), planner
         except NoFit:
             continue
     raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={limit}")
@@ -105,7 +107,7 @@ class Tasks:
     """Plans for one device."""
 
     def __init__(self, device: Any, options: Options) -> None:
-        self.device, self.options = device, options
+        self.device, self.options, self.vetting = device, options, Vetting()
 
     def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
         if loosen and isinstance(problem, Gather):
@@ -113,7 +115,7 @@ class Tasks:
             return
         conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
-        steps = _schedule(general, self.device, self.options).steps
+        steps = self.vetting.schedule(general, *_schedule(general, self.device, self.options)).steps
         # What a loose gather touches outlives the schedule's workspace.
         shared = {b for step in steps if isinstance(step, Loose) for b in (*step.reads, *step.writes) if b.nbytes}
         binding |= {buffer: (Buffer(buffer.name, nbytes=buffer.nbytes), 0) for buffer in shared}

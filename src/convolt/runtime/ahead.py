@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, as_completed, wait
 from typing import Any
 
@@ -35,18 +35,25 @@ def compile_launches(launches: Iterable[Any], sm: int) -> None:
     missing = pool.missing(launches, sm)
     if len(missing) == 1:  # quicker than to start a worker
         pool.build(missing[0], sm)
-    elif missing and wait(futures := pool.shared().submit(missing, sm), MOMENT).not_done:
-        _watch(futures)
+    elif missing:
+        watch(dict.fromkeys(pool.shared().submit(missing, sm), 1))
 
 
-def _watch(futures: Sequence[Future[Any]]) -> None:
+def watch(futures: Mapping[Future[Any], int], checking: bool = False) -> None:
+    """Wait for these, each of which stands for so many kernels, and show the progress if that takes a while."""
+    total, done = sum(futures.values()), 0
+    if not wait(futures, MOMENT).not_done:
+        return
     if sys.stderr and sys.stderr.isatty():
-        for done, _ in enumerate(as_completed(futures), 1):
-            print(f"\rconvolt: compiled {done} of {len(futures)} kernels", end="", file=sys.stderr, flush=True)
+        for future in as_completed(futures):
+            done += futures[future]
+            line = f"\rconvolt: compiled{' and checked' * checking} {done} of {total} kernels"
+            print(line, end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)
     else:
-        if len(futures) > 4:  # more than one layer's
-            _log.warning("convolt: compiling %d kernels; later runs load them from the cache", len(futures))
+        if total > 4:  # more than one layer's
+            work = "compiling" + " and checking" * checking
+            _log.warning("convolt: %s %d kernels; later runs load them from the cache", work, total)
         wait(futures)
 
 

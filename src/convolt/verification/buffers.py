@@ -1,14 +1,14 @@
-"""Arrays on a program's device, in poisoned memory between guard bands."""
+"""Arrays on a device, in poisoned memory between guard bands."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..arrays import numpy as host
 from ..errors import Error
 from ..problem import Spec, View, round_up
-from ..runtime import Program
 
 GUARD = 512  # bytes on each side of every array
 BINDING = 256  # what the address of an array on a device must be a multiple of, apart from its own misalignment
@@ -19,6 +19,16 @@ PIECE = 64 * PERIOD  # elements
 
 class WrongResult(Error, AssertionError):
     """A kernel gave a wrong value, or wrote where it must not."""
+
+
+class Site(Protocol):
+    """Where kernels run: a `Program`, or a graph's target."""
+
+    @property
+    def backend(self) -> Any: ...
+
+    @property
+    def device(self) -> Any: ...
 
 
 class _HostBlock:
@@ -39,21 +49,21 @@ class _HostBlock:
 class GuardedBuffer:
     """It holds only poison, unless a subclass says otherwise in `_given`. It moves in pieces, so any size will do."""
 
-    def __init__(self, program: Program, view: View) -> None:
+    def __init__(self, site: Site, view: View) -> None:
         self.view, self.bits = view, np.dtype(f"i{view.itemsize}")
         low, high = view.reach if view.size else (0, -1)
-        misalignment = 0 if program.device.target == "webgpu" else view.align % 16  # a binding starts each array
+        misalignment = 0 if site.device.target == "webgpu" else view.align % 16  # a binding starts each array
         self.origin = (GUARD + round_up(-low * view.itemsize, BINDING) + misalignment) // view.itemsize
         self.span = np.array([low, high + 1]) + self.origin
         self.length = round_up(self.origin + high + 1 + GUARD // view.itemsize, 4)
-        self.block = getattr(program.backend, "allocate", _HostBlock)(program.device, self.length * view.itemsize)
+        self.block = getattr(site.backend, "allocate", _HostBlock)(site.device, self.length * view.itemsize)
         self.address = self.block.address + self.origin * view.itemsize
         for start in range(0, self.length, PIECE):
             self.block.write(start * view.itemsize, self._given(start).view(np.uint8))
 
     @staticmethod
-    def workspace(program: Program, nbytes: int) -> "GuardedBuffer":
-        return GuardedBuffer(program, View.of("workspace", Spec((nbytes // 2,), "float16")))
+    def workspace(site: Site, nbytes: int) -> "GuardedBuffer":
+        return GuardedBuffer(site, View.of("workspace", Spec((nbytes // 2,), "float16")))
 
     def _inside(self, start: int) -> slice:
         return slice(*np.clip(self.span - start, 0, PIECE))
@@ -81,13 +91,13 @@ class GuardedBuffer:
 class Filled(GuardedBuffer):
     """It holds an array of the host's, or poison, with poison in any gaps between the elements."""
 
-    def __init__(self, program: Program, view: View, array: Any = None) -> None:
+    def __init__(self, site: Site, view: View, array: Any = None) -> None:
         self.view = view
         low, high = view.reach if view.size else (0, -1)
         self.memory = np.full(high + 1 - low, POISON, f"i{view.itemsize}")
         if array is not None:
             self._elements(self.memory).view(view.dtype)[...] = array
-        super().__init__(program, view)
+        super().__init__(site, view)
 
     def _elements(self, memory: np.ndarray) -> np.ndarray:
         view = self.view
@@ -109,16 +119,28 @@ class Filled(GuardedBuffer):
         return found.view(self.view.dtype)
 
 
+@lru_cache(16)
+def _normal(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(PERIOD)
+
+
 class Patterned(GuardedBuffer):
     """With a `seed` it holds random values that repeat, so that the host keeps only one period of them.
 
-    If some offsets are `live`, the rest hold 0.
+    They are normal values, or what `shaped` makes of those. If some offsets are `live`, the rest hold 0.
     """
 
-    def __init__(self, program: Program, view: View, seed: int | None = None, live: np.ndarray | None = None) -> None:
-        self.values = None if seed is None else np.random.default_rng(seed).standard_normal(PERIOD).astype(view.dtype)
+    def __init__(
+        self,
+        site: Site,
+        view: View,
+        seed: int | None = None,
+        live: np.ndarray | None = None,
+        shaped: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        self.values = None if seed is None else (shaped or np.asarray)(_normal(seed)).astype(view.dtype)
         self.live = None if live is None else np.sort(live, None)
-        super().__init__(program, view)
+        super().__init__(site, view)
 
     def _given(self, start: int) -> np.ndarray:
         piece, inside = super()._given(start), self._inside(start)
@@ -138,6 +160,12 @@ class Patterned(GuardedBuffer):
         assert self.values is not None
         return self.values.astype(np.float64)[(offsets + self.origin) % PERIOD]
 
+    def _count(self, written: int) -> None:
+        if written < self.view.size:
+            raise WrongResult(f"{self.view.size - written} of {self.view.size} elements are NaN or unwritten")
+        if written > self.view.size and self.values is None:
+            raise WrongResult(f"wrote between the elements of {self.view.buffer.name}")
+
     def samples(self, offsets: np.ndarray) -> np.ndarray:
         """These elements of a result, which must have no NaN, as an unwritten element would be, but in its gaps."""
         got, numbers = np.empty(offsets.shape, self.view.dtype), 0
@@ -145,8 +173,13 @@ class Patterned(GuardedBuffer):
             here = (offsets >= first) & (offsets < first + piece.size)
             got[here] = piece[offsets[here] - first]
             numbers += piece.size - int(np.count_nonzero(np.isnan(piece)))
-        if numbers < self.view.size:
-            raise WrongResult(f"{self.view.size - numbers} of {self.view.size} elements are NaN or unwritten")
-        if numbers > self.view.size and self.values is None:
-            raise WrongResult(f"wrote between the elements of {self.view.buffer.name}")
+        self._count(numbers)
         return got
+
+    def contents(self, numbers: bool) -> np.ndarray:
+        """A result's memory from its lowest element on. All must have been written, and with `numbers` none as NaN."""
+        memory = np.concatenate([piece for _, piece in self.pieces(written=True)])
+        if self.values is None:
+            absent = np.isnan(memory) if numbers else memory.view(self.bits) == POISON
+            self._count(memory.size - int(np.count_nonzero(absent)))
+        return memory

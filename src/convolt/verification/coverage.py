@@ -11,7 +11,8 @@ from ..planning import Schedule
 from ..problem import ITEMSIZE, Gemm
 from ..runtime import Program
 from ..settings import Options
-from . import guarded, spot_check
+from . import fused, guarded, spot_check
+from .fused_tasks import FusedCall
 from .shrinking import effort, smaller
 from .tasks import VERY_LONG, Task
 
@@ -58,7 +59,9 @@ def planned(setting: Setting) -> tuple[Any, list[Schedule]]:
 def verify(check: Check) -> None:
     program, schedules = planned(check.setting)
     program.adopt(schedules[check.rank])
-    if effort(check.setting.task) <= MOST_EFFORT:
+    if isinstance(program.call, FusedCall):
+        fused.verify(program, program.problem, program.schedule.steps)
+    elif effort(check.setting.task) <= MOST_EFFORT:
         guarded.verify(check.setting.task, program)
     else:
         spot_check.verify(program)
@@ -96,6 +99,12 @@ class Coverage:
     def _traits(self, setting: Setting, schedule: Schedule) -> set[Hashable]:
         task, algorithm = setting.task, schedule.algorithm
         traits: set[Hashable] = {algorithm, *((algorithm, name) for name in kernel_names(schedule))}
+        if isinstance(task.call, FusedCall):
+            in_epilogue = not any(name.startswith("pass") for name in kernel_names(schedule))
+            kind = (algorithm, task.call.name) if in_epilogue else task.call.name
+            if self.tiles == "one":
+                return {(algorithm, "fused") if in_epilogue else kind}
+            return {(kind, ITEMSIZE[task.dtype], task.call.pooled), (kind, in_epilogue and repr(schedule.tiles))}
         if self.tiles == "one":
             return traits
         tiles, arithmetic = dict(schedule.tiles), (ITEMSIZE[task.dtype], task.precision)
@@ -113,7 +122,8 @@ class Coverage:
 
     def _settings(self, task: Task) -> Iterator[Setting]:
         yield Setting(task, self.backend, self.device, None, self.tiles == "every")
-        yield from (Setting(task, self.backend, self.device, name, False) for name in self.on_request)
+        asked = () if isinstance(task.call, FusedCall) else self.on_request
+        yield from (Setting(task, self.backend, self.device, name, False) for name in asked)
 
     def _offers(self, setting: Setting) -> Iterator[tuple[Check, set[Hashable]]]:
         for index, schedule in enumerate(planned(setting)[1]):

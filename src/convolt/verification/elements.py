@@ -69,9 +69,12 @@ def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tu
     if isinstance(part, Gemm):
         return [(part.a, [*at[:-1], *term]), (part.b, [*at[:-2], *term, at[-1]])]
     if isinstance(part, Gather):
-        assert part.source is not None
+        if part.source is None:
+            return []
         reached = [i.start + sum(step * loop for step, loop in zip(i.steps, at + term)) for i in part.indices]
-        return [(part.source, [_divided(xp, r, i.divisor) for r, i in zip(reached, part.indices)])]
+        indexed = zip(reached, part.indices, part.source.shape)
+        place = [xp.where(r % i.divisor == 0, _folded(xp, r // i.divisor, n, i.mode), -1) for r, i, n in indexed]
+        return [(part.source, place), *([(part.factor, at + term)] if part.factor else [])]
     if part.role == "wgrad":
         (group, k, c, *taps), (n, *outs) = at, term
     elif part.role == "forward":
@@ -136,7 +139,8 @@ def exact(
     for start in range(0, len(terms), step := max(CHUNK // len(flat), 1)):
         factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
         products: Array = math.prod(read(xp, fetch, view, place) for view, place in factors)
-        totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
+        if factors:  # a gather without a source gives zeros
+            totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())
     dtype = getattr(part, "dtype", part.result.dtype)
     bound, typical = reference.spread(dtype, part.result.dtype, len(terms), precision) * size, np.sqrt(squares)

@@ -5,36 +5,27 @@ against float64, and the verdict is kept beside them in the cache. The check has
 CUDA graph that is being captured gets only kernels that have passed.
 """
 
-import contextlib
 import copy
-import hashlib
 import math
 import threading
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 from ..backends.cuda.jit import compiler
 from ..errors import DeviceError, Error, in_a_line
 from ..planning import Schedule
 from ..problem import Call, GemmCall
 from ..runtime import Program, compile_programs
-from ..settings import cache_folder
-from . import coverage, spot_check
+from . import coverage, spot_check, verdicts
 from .buffers import GuardedBuffer, WrongResult
 from .coverage import Setting
 from .tasks import Task
 
 MOST_TRIES = 8
 EFFORTS = (3e8, 1.5e9, 6e9, 3e10, 3e11, math.inf)
-_verdicts: dict[Path, str] = {}
+_unchecked: set[frozenset[str]] = set()  # kernels for whose check there was no room
 _vetting = threading.Lock()
-
-
-def _kernels(schedule: Schedule, gpu: Any) -> set[str]:
-    return {compiler.identity(step, gpu.sm) for step in schedule.steps}  # type: ignore[arg-type]
 
 
 def _tame(call: Call) -> Call:
@@ -46,22 +37,17 @@ def _tame(call: Call) -> Call:
 
 def _stand_in(program: Program, schedule: Schedule) -> Program:
     """A program with this schedule's kernels: of a smaller problem if one gets them all, or else of the same."""
-    gpu, options, kernels = program.device, program.options, _kernels(schedule, program.device)
+    gpu, options, kernels = program.device, program.options, verdicts.kernels_of(schedule.steps, program.device)
     task = Task(_tame(program.call), program.specs, options.precision or "full")
     for small in coverage.reduced(Setting(task, "cuda", gpu, options.algorithm, False), EFFORTS):
         other, offered = coverage.planned(small)
-        if same := next((s for s in offered if _kernels(s, gpu) == kernels), None):
+        if same := next((s for s in offered if verdicts.kernels_of(s.steps, gpu) == kernels), None):
             program, schedule = other, same
             break
     stand_in = copy.copy(program)
     stand_in.staged = False
     stand_in.adopt(schedule)
     return stand_in
-
-
-def _record(schedule: Schedule, gpu: Any) -> Path:
-    text = repr((sorted(_kernels(schedule, gpu)), gpu.name, gpu.multiprocessors))
-    return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
 
 
 class _Undecided(Exception):
@@ -93,29 +79,24 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
 
 def fault(program: Program, schedule: Schedule) -> str:
     """Why the schedule's kernels must not be used, or nothing. Only what a comparison showed is remembered."""
-    path = _record(schedule, program.device)
-    if path not in _verdicts:
-        verdict = ""
-        with contextlib.suppress(OSError, ValueError):
-            verdict = path.read_text()
-        if not verdict.endswith("\n"):  # absent or cut short
-            try:
-                judged = _judged(program, schedule)
-            except _Undecided as cause:
-                return str(cause)
-            if judged is None:
-                warnings.warn(
-                    f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
-                    f"{program.device.target}, so it runs unchecked in this process.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-                return _verdicts.setdefault(path, "")
-            verdict = judged + "\n"
-            with contextlib.suppress(OSError):
-                path.write_text(verdict)
-        _verdicts[path] = verdict.strip()
-    return _verdicts[path]
+    kernels = verdicts.kernels_of(schedule.steps, program.device)
+    if (verdict := verdicts.find(program.device, kernels)) is not None or kernels in _unchecked:
+        return verdict or ""
+    try:
+        verdict = _judged(program, schedule)
+    except _Undecided as cause:
+        return str(cause)
+    if verdict is None:
+        warnings.warn(
+            f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
+            f"{program.device.target}, so it runs unchecked in this process.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        _unchecked.add(kernels)
+    else:
+        verdicts.store(program.device, kernels, verdict)
+    return verdict or ""
 
 
 def _alternatives(program: Program) -> Iterator[Schedule]:

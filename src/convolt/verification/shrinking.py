@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import ArgumentError
 from ..problem import Call, ConvCall, GemmCall, Spec
 from ..problem.views import Shape, dense_strides
+from .fused_tasks import FusedCall
 from .tasks import Task
 
 KEPT = 16  # a size is shrunk by multiples of this, so that whatever divides it still does
@@ -22,7 +23,7 @@ def _resized(spec: Spec | None, shape: Shape, whole: Shape | None = None) -> Spe
     return Spec(shape, spec.dtype, dense_strides(shape, order), align=spec.align)
 
 
-def _halved(size: int) -> int:
+def halved(size: int) -> int:
     return size - size // (2 * KEPT) * KEPT if size >= 2 * KEPT else size
 
 
@@ -34,7 +35,7 @@ def _smaller_convolution(call: ConvCall, specs: Sequence[Any]) -> Cuts:
     cuts = [(0, 2)] if len(input) > call.rank + 1 and input[0] > 2 else []
     # The innermost axis decides the most about a kernel, so it is cut last.
     cuts += [(a, -(-input[a] // 2)) for a in sorted(spatial[:-1], key=lambda a: -input[a]) if input[a] > 8]
-    for axis, size in [*cuts, (spatial[-1], _halved(input[-1]))]:
+    for axis, size in [*cuts, (spatial[-1], halved(input[-1]))]:
         shape = (*input[:axis], size, *input[axis + 1 :])
         try:
             out = call.geometry(shape, weight)[2]
@@ -50,7 +51,7 @@ def _smaller_product(call: GemmCall, specs: Sequence[Any]) -> Cuts:
     whole = call.result_shape(a.shape, b.shape)
     sides = [*whole[-2:], a.shape[-2 if call.trans_a else -1]]
     longest = sides.index(max(sides))
-    if (size := _halved(sides[longest])) < sides[longest]:
+    if (size := halved(sides[longest])) < sides[longest]:
         sides[longest] = size
         m, n, k = sides
         left = _resized(a, (*a.shape[:-2], *((k, m) if call.trans_a else (m, k))))
@@ -59,9 +60,14 @@ def _smaller_product(call: GemmCall, specs: Sequence[Any]) -> Cuts:
         yield call, (left, right, _resized(c, out, whole), alpha, _resized(bias, out, whole))
 
 
+def _smaller_fused(call: FusedCall, specs: Sequence[Any]) -> Cuts:
+    return ((call._replace(conv=conv), arrays) for conv, arrays in _smaller_convolution(call.conv, specs))  # type: ignore[arg-type]
+
+
 _CUTS: dict[type, Callable[[Any, Sequence[Any]], Cuts]] = {
     ConvCall: _smaller_convolution,
     GemmCall: _smaller_product,
+    FusedCall: _smaller_fused,
 }
 
 

@@ -35,7 +35,7 @@ def _streamed(call: StreamCall, named: Mapping[str, View], precision: str) -> li
     return [kept, call.whole.over("output", named["output"], precision, **views)]
 
 
-def _thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
+def thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
     """A weight gradient's sums are short if y is zero at all but a few positions. Returns those, and their offsets."""
     positions = elements.summed(part)
     if getattr(part, "role", "") != "wgrad" or math.prod(positions) <= LIVE_POSITIONS or part.y.overlaps_itself:
@@ -46,7 +46,7 @@ def _thinned(part: Any) -> tuple[np.ndarray | None, dict[Buffer, np.ndarray]]:
 
 
 def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]) -> None:
-    (terms, live), operands = _thinned(part), len(wholes) - len(program.results)
+    (terms, live), operands = thinned(part), len(wholes) - len(program.results)
     arrays = {
         view.buffer: Patterned(program, view, seed if seed < operands else None, live.get(view.buffer))
         for seed, view in enumerate(wholes)

@@ -56,7 +56,7 @@ def _layer(kind: str, rng: Random, rank: int) -> tuple[int, ...]:
     }[kind]
 
 
-def _convolution(kind: str, rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+def convolution(kind: str, rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     rank, transposed, last = rng.choice((1, 2, 2, 3)), rng.random() < 0.15, rng.random() < 0.6
     groups, c, k, size, stride = _layer(kind, rng, rank)
     dilation = rng.choice((1, 1, 1, 1, 2)) if stride == 1 else 1
@@ -108,7 +108,7 @@ def _unfolding(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
 def _padded(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
     call: Any
     while True:
-        call, specs = _convolution(rng.choice(("dense", "narrow", "depthwise")), rng, dtype)
+        call, specs = convolution(rng.choice(("dense", "narrow", "depthwise")), rng, dtype)
         if not call.transposed and call.padding[0][0] < call.input_shape[-1]:
             return call._replace(padding_mode=rng.choice(PADDING_MODES[1:])), specs
 
@@ -126,5 +126,5 @@ def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
         if not (served := [dtype for dtype in dtypes if dtype not in unserved]):
             continue
         dtype = rng.choice(served + [dtype for dtype in served if dtype in ("bfloat16", "float32")])
-        call, specs = makers[kind](rng, dtype) if kind in makers else _convolution(kind, rng, dtype)
+        call, specs = makers[kind](rng, dtype) if kind in makers else convolution(kind, rng, dtype)
         yield Task(call, tuple(specs), rng.choice(("full", "fast")) if dtype == "float32" else "full")

@@ -222,7 +222,13 @@ def run_backward(compiled: Compiled, saved: list[Tensor], given: Sequence[Tensor
         return {}
     layouts = iter(present)
     specs = tuple(None if gradient is None else _spec(next(layouts)) for gradient in given)
-    run, reached = compiled.backward(specs)
+    try:
+        run, reached = compiled.backward(specs)
+    except Unsupported as error:  # the kernels for the usual layouts have passed their check
+        warnings.warn(f"convolt: gradients are copied into their results' layouts: {error}", stacklevel=1)
+        run, reached = compiled.backward(compiled.usual)
+        pairs = [(LIBRARY.empty(spec, present[0])[0], dy) for spec, dy in zip(compiled.usual, given) if spec]
+        present = [copy.zero_() if dy is None else copy.copy_(dy) for copy, dy in pairs]
     saved += present
     return dict(zip(reached, run(LIBRARY, present[0], saved, list(map(Tensor.data_ptr, saved)))))
 
