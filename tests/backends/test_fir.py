@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import check, random
+from support.checking import check_chosen, random
 from support.sites import GPU
 
 import convolt
@@ -27,6 +27,19 @@ def test_fir(site, dtype, input, taps, padding):
     x = random((input[0], 1, *input[1:]), dtype, "offset")
     x.flat[x.size // 2] = np.nan
     w = np.flip(random((1, 1, *taps), dtype))
+
+    def choose(program):
+        """The interpreter would take minutes over those that suit the problem least."""
+        found = program.candidates(exhaustive=True)
+        return found if GPU else [s for s in found if s.tiles.get("walk") != "columns" or taps[0] > 1 < len(taps)][:3]
+
     with convolt.options(algorithm="fir"):
-        schedule = check(site, getattr(convolt, f"conv{len(taps)}d"), x, w, padding=padding)
-    assert schedule.algorithm == "fir"
+        schedules = check_chosen(site, choose, getattr(convolt, f"conv{len(taps)}d"), x, w, padding=padding)
+    assert {schedule.algorithm for schedule in schedules} == {"fir"}
+
+
+@pytest.mark.parametrize(("input", "taps"), [((900,), (3,)), ((10**6,), (999,)), ((40, 40), (3, 3))])
+def test_each_walk_compiles(input, taps):
+    specs = (convolt.Spec((1, 1, *shape)) for shape in (input, taps))
+    with convolt.options(algorithm="fir"):
+        assert "fma.rn" in convolt.plan(getattr(convolt, f"conv{len(taps)}d"), *specs, target="sm_80").ptx()

@@ -3,6 +3,7 @@
 import itertools
 import math
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ import torch
 
 import convolt
 from convolt import signal
-from convolt.signal import arguments, choice, nonfinite, tiling
+from convolt.signal import arguments, choice, costs, fourier_cuda, nonfinite, tiling
+from convolt.signal.libraries import numpy_fft
+from convolt.signal.libraries import torch as tensors
 
 MODES, METHODS, OPS = ("full", "same", "valid"), ("auto", "direct", "fft"), ("convolve", "correlate")
 FLOATS = ("float32", "float64", "complex64", "complex128")
@@ -131,8 +134,10 @@ def test_any_tiling_gives_the_same_result(library, replanned, monkeypatch):
         rank = len(window.sizes)
         choices = [tiling.cuts_of(*axis, last=i == rank - 1) for i, axis in enumerate(zip(*window[:4]))]
         cuts = tuple(options[rng.integers(len(options))] for options in choices)
-        return tiling.Tiling(cuts, itemsize, rates._replace(run_bytes=2 ** rng.integers(8, 16), thread_worth=1))
+        return tiling.Tiling(cuts, itemsize, rates._replace(run_bytes=2 ** rng.integers(8, 16)))
 
+    monkeypatch.setattr(costs, "PYTHON_THREAD", 1e-3)
+    monkeypatch.setattr(numpy_fft, "SLAB_BYTES", 512)
     monkeypatch.setattr(tiling, "cheapest", at_random)
     for seed in range(48):
         rng, op, mode = np.random.default_rng(seed), OPS[seed % 2], MODES[seed % 3]
@@ -152,6 +157,37 @@ def test_large_transforms(library, dtype, first, second):
     expected = scipy.signal.fftconvolve(in1.astype(complex), in2.astype(complex), "same")
     got = library("convolve", in1, in2, "same", "fft")
     assert abs(got - expected).max() < 16 * np.finfo(dtype).eps * abs(expected).max()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run these kernels on the GPU")
+@pytest.mark.parametrize(
+    ("first", "second", "dtype", "block"),
+    [((50,), (7,), "complex64", 16), ((20, 21), (3, 4), "float32", 12), ((2, 9, 17), (1, 2, 3), "float64", 12)],
+)
+def test_the_cuda_passes_in_the_interpreter(first, second, dtype, block, fft_is_free, monkeypatch):
+    from support import simulator
+
+    from convolt.backends import cuda
+
+    def load(steps, slots, gpu):
+        assert all(cuda.compiled(step, 80).cubin for step in steps)
+        return simulator.load(steps, slots, gpu)
+
+    def in_blocks(window, itemsize, rates):
+        choices = [tiling.cuts_of(*axis, last=False) for axis in zip(*window[:4])]
+        cuts = (min(cuts, key=lambda cut: (cut.block > 1, abs(cut.block - block))) for cuts in choices)
+        return tiling.Tiling(tuple(cuts), itemsize, rates)
+
+    monkeypatch.setattr(tiling, "cheapest", in_blocks)
+    monkeypatch.setattr(tensors, "rates", lambda place: costs.CUDA)
+    monkeypatch.setattr(fourier_cuda, "backend", lambda _: SimpleNamespace(load=load, device=lambda *_: None))
+    monkeypatch.setattr(nonfinite, "mended", lambda *_: torch.tensor(0.0))
+    rng = np.random.default_rng(0)
+    in1, in2 = values(rng, first, dtype), values(rng, second, dtype)
+    got = signal.correlate(torch.tensor(in1), torch.tensor(in2), "same").numpy()
+    assert_close(got, "correlate", in1, in2, "same", "fft")
+    in1.flat[-1] = np.inf
+    assert (signal.correlate(torch.tensor(in1), torch.tensor(in2), "same") == 0).all()  # what stands in for the mending
 
 
 def by_definition(in1, in2):

@@ -13,8 +13,7 @@ from .. import signal
 from ..problem.views import Shape
 
 DTYPES = ("float32", "float64")
-SECONDS = 0.03  # for which a contestant is called again and again
-HOPELESS = 2  # a peer's method that is this many times slower than another is not timed again
+SECONDS = 0.015  # for which a contestant is called again and again
 # Products a microsecond that the peer's direct method is far from reaching. It is skipped only where, even at this
 # rate, it would lose to the peer's FFT; it would run for minutes there.
 BEYOND_DIRECT = {
@@ -70,15 +69,19 @@ def cases(place: str) -> Iterator[Case]:
             yield from (Case(shape, taps if isinstance(taps, tuple) else (taps,) * len(shape), d) for d in DTYPES)
 
 
-def microseconds(run: Callable[[], Any], wait: Callable[[], Any], enough: float = math.inf) -> float:
-    """The shortest wall-clock time of a call and the wait for its result. Two calls over `enough` end the timing."""
+def timed(run: Callable[[], Any], wait: Callable[[], Any]) -> tuple[float, Any]:
+    """The shortest wall-clock time, in microseconds, of a call and the wait for it; and the result.
+
+    The first call may plan or compile, so it is never the only one.
+    """
     times: list[float] = []
-    while len(times) < 2 or (min(times) < enough and (len(times) < 3 or sum(times[1:]) < 1e6 * SECONDS)):
+    while len(times) < 2 or sum(times[1:]) < SECONDS:
+        result = None  # so that the next call can have its memory
         start = time.perf_counter()
-        run()
+        result = run()
         wait()
-        times.append(1e6 * (time.perf_counter() - start))
-    return min(times)
+        times.append(time.perf_counter() - start)
+    return 1e6 * min(times), result
 
 
 def libraries(place: str) -> tuple[Any, Any, Callable[[], Any]]:
@@ -103,16 +106,13 @@ def measure(case: Case, place: str) -> Row:
     """Raises if the result is not the peer's."""
     xp, peer, wait = libraries(place)
     arguments = (*operands(case, xp), case.mode)
-    got, expected = signal.convolve(*arguments), peer.oaconvolve(*arguments)
+    ours, got = timed(partial(signal.convolve, *arguments), wait)
+    times = {"oaconvolve": timed(partial(peer.oaconvolve, *arguments), wait)[0]}
+    times["fftconvolve"], expected = timed(partial(peer.fftconvolve, *arguments), wait)
     if not abs(got - expected).max() <= 200 * np.finfo(case.dtype).eps * abs(expected).max():
         raise AssertionError(f"{case}: the result is not that of {peer.__name__}")
-    del got, expected
-    ours = microseconds(partial(signal.convolve, *arguments), wait)
-    times = {"oaconvolve": microseconds(partial(peer.oaconvolve, *arguments), wait)}
-    times["fftconvolve"] = microseconds(partial(peer.fftconvolve, *arguments), wait, HOPELESS * times["oaconvolve"])
-    products, best = math.prod(case.input) * math.prod(case.taps), min(times.values())
-    if products / BEYOND_DIRECT[place, len(case.input)] < best:
-        times["direct"] = microseconds(partial(peer.convolve, *arguments, "direct"), wait, HOPELESS * best)
+    if math.prod(case.input) * math.prod(case.taps) / BEYOND_DIRECT[place, len(case.input)] < min(times.values()):
+        times["direct"] = timed(partial(peer.convolve, *arguments, "direct"), wait)[0]
     method = min(times, key=times.__getitem__)
     shapes = ("x".join(map(str, shape)) for shape in (case.input, case.taps))
     figures = round(ours, 1), round(times[method], 1), method, round(times[method] / ours, 2)

@@ -2,11 +2,15 @@
 
 import itertools
 import math
+from typing import cast
 
+from ..backends.cpu.launch import CYCLES_PER_US, Launch
+from ..backends.cpu.threads import POOL_WORTH
 from ..problem import ITEMSIZE, ConvCall, Spec
 from ..problem.views import dense_strides
 from ..runtime import Program
 from ..settings import Options
+from .costs import KERNEL_THREAD
 from .records import Array, Method, Place, Window
 
 KERNEL_RANK = 3
@@ -51,7 +55,17 @@ def _kernel(window: Window, batch: tuple[int, ...], dtype: str, place: Place) ->
         program.runner([address(x), address(w) + skip, address(y), workspace], arrays.stream(x))
         return y
 
-    return Method(run, program.schedule.cost + library.rates(place).step, _exact_bits(window, dtype))
+    return Method(run, _cost(program, place), _exact_bits(window, dtype))
+
+
+def _cost(program: Program, place: Place) -> float:
+    """The planner's estimate; on a CPU, with the time that it takes to wake threads, which the planner leaves out."""
+    cost = program.schedule.cost
+    if place.device == "cpu":
+        work = sum(cast(Launch, step).cycles for step in program.schedule.steps) / CYCLES_PER_US
+        threads = max(min(place.threads, int(work / POOL_WORTH)), 1)
+        cost = work / threads + KERNEL_THREAD * (threads - 1)
+    return cost + place.library.rates(place).step
 
 
 def _tap_by_tap(window: Window, leading: int, inner: Method, dtype: str, place: Place) -> Method:

@@ -5,31 +5,42 @@ import re
 
 from ..backends.cpu.threads import allowed
 from ..problem.views import Shape
-from . import tiling
+from . import fourier_cuda, tiling
 from .parallel import spread
-from .records import Array, Method, Place, Window, box
-from .tiling import Cut
+from .records import Array, Method, Place, Run, Window, box
+from .tiling import Cut, Tiling
 
 # The error of a convolution by FFTs of N points is under this * log2(N) * u * |x|_2 * |w|_2, for a unit roundoff u.
 # A level of butterflies adds about 5 u in each of three transforms; the factor of two is for other radices.
 ERROR_FACTOR = 32
+CUFFT_RANK = 3
 
 
 def least_cost(window: Window, place: Place) -> float:
     """What no tiling beats, so that short filters need no search."""
     rates = place.library.rates(place)
-    copies = tiling.COPIES * 4 * math.prod(window.outs) / rates.bandwidth
-    return rates.total(tiling.STEPS_A_CALL + tiling.STEPS_A_RUN, copies)
+    return rates.total(tiling.FEWEST_STEPS, tiling.COPIES * 4 * math.prod(window.outs) / rates.bandwidth)
 
 
 def fourier(window: Window, dtype: str, place: Place, checked: bool = False) -> Method:
     """If `checked`, the result is None unless all of it is finite."""
-    library, rates = place.library, place.library.rates(place)
+    rates = place.library.rates(place)
+    rates = rates._replace(fused=rates.fused and len(window.sizes) <= CUFFT_RANK)
     tiles = tiling.cheapest(window, int(re.sub(r"\D", "", dtype)) // 8, rates)
-    cuts, block = tiles.cuts, tiles.block
+    if fourier_cuda.serves(tiles):
+        run = fourier_cuda.overlap_save(window, tiles, dtype, place, checked)
+    else:
+        run = _in_runs(window, tiles, place, checked)
+    points = math.prod(tiles.block)
+    norms = math.sqrt(points * math.prod(window.taps))  # |x|_2 * |w|_2 where no element is over 1
+    unit_bits = 53 if dtype == "float64" else 0
+    return Method(run, tiles.cost(), math.floor(unit_bits - math.log2(2 * ERROR_FACTOR * math.log2(points) * norms)))
+
+
+def _in_runs(window: Window, tiles: Tiling, place: Place, checked: bool) -> Run:
+    library, cuts, block = place.library, tiles.cuts, tiles.block
     kept = box(tuple(cut.kept for cut in cuts), tuple(cut.step for cut in cuts))
-    alone = tiles._replace(rates=rates._replace(threads=1)).cost()
-    useful = max(min(rates.threads, int(alone / rates.thread_worth)), 1)
+    useful = tiles.rates.useful_threads(tiles.work())
 
     def run(x: Array, w: Array) -> Array:
         runs, threads = list(tiles.runs()), useful if place.asked or useful == 1 else min(useful, allowed())
@@ -44,10 +55,7 @@ def fourier(window: Window, dtype: str, place: Place, checked: bool = False) -> 
 
             return y if all(spread(solve, runs, threads)) else None
 
-    points = math.prod(block)
-    norms = math.sqrt(points * math.prod(window.taps))  # |x|_2 * |w|_2 where no element is over 1
-    unit_bits = 53 if dtype == "float64" else 0
-    return Method(run, tiles.cost(), math.floor(unit_bits - math.log2(2 * ERROR_FACTOR * math.log2(points) * norms)))
+    return run
 
 
 def _overlap(cut: Cut, index: int, size: int) -> tuple[slice, slice]:

@@ -14,7 +14,7 @@ from ..problem.views import Shape
 from .costs import Rates
 from .records import Window
 
-STEPS_A_RUN, STEPS_A_CALL = 7, 5  # operations on arrays
+FEWEST_STEPS, EDGE_STEPS, STEPS_A_RUN = 7, 3, 7  # operations on arrays
 COPIES = 3  # of each block: in, the product, and out
 ODD_FACTORS = sorted(3**a * 5**b for a in range(4) for b in range(3) if 3**a * 5**b < 128)
 
@@ -64,13 +64,19 @@ class Tiling(NamedTuple):
         for index in itertools.product(range(0, count, length), *(range(cut.blocks) for cut in self.cuts[1:])):
             yield index, min(length, count - index[0])
 
-    def cost(self) -> float:
+    def work(self) -> float:
+        """Microseconds of one thread, or of the GPU."""
         rates, elements, blocks = self.rates, math.prod(self.block), math.prod(cut.blocks for cut in self.cuts)
-        runs = blocks // self.cuts[0].blocks * cdiv(self.cuts[0].blocks, self.run_length)
-        transforms = (2 * blocks + 1) * rates.transform(elements, self.itemsize)
-        copies = COPIES * blocks * elements * self.itemsize / rates.bandwidth
-        edges = 3 * (self.cuts[0].blocks > 1)
-        return rates.total(STEPS_A_CALL + edges + STEPS_A_RUN * runs, transforms + copies)
+        transforms = (2 * blocks + 1) * rates.transform(self.block, self.itemsize)
+        row = self.block[-1] * self.itemsize
+        return transforms + COPIES * blocks * elements * self.itemsize * (1 + rates.row_bytes / row) / rates.bandwidth
+
+    def cost(self) -> float:
+        if self.rates.fused:
+            return self.rates.total(FEWEST_STEPS, self.work())
+        runs = math.prod(cut.blocks for cut in self.cuts[1:]) * cdiv(self.cuts[0].blocks, self.run_length)
+        steps = FEWEST_STEPS + EDGE_STEPS * (self.cuts[0].blocks > 1) + STEPS_A_RUN * runs
+        return self.rates.total(steps, self.work())
 
 
 def cheapest(window: Window, itemsize: int, rates: Rates) -> Tiling:

@@ -147,12 +147,12 @@ class Job64(Job):
 
 
 def _row_cycles(problem: Conv, lanes: int) -> float:
-    """An unaligned load takes a cycle, and one with a mask nearly two."""
+    """An unaligned load takes a cycle, and one with a mask a third more."""
     (deep, high, wide), width = problem.axes, STRIP * lanes
     inner = max(min(wide.out, wide.size + wide.before - wide.taps + 1) - round_up(max(wide.before, 0), width // 2), 0)
     inner -= inner % width
     edge = round_up(wide.out - inner, EDGE_STRIP * lanes)
-    loads = inner * (0.6 if wide.taps >= SHARED_TAPS * lanes else 1) + 1.7 * edge
+    loads = inner * (0.6 if wide.taps >= SHARED_TAPS * lanes else 1) + 1.35 * edge
     rows = min(deep.taps, deep.size) * min(high.taps, high.size)
     return 30 + loads / lanes * rows * (min(wide.taps, wide.size + width) + 2)
 

@@ -17,7 +17,7 @@ from .host import cores
 
 Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls release the GIL
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
-_POOL_WORTH = 100  # microseconds of work that repay waking one of our own threads
+POOL_WORTH = 100  # microseconds of work that repay waking one of our own threads
 _kept = threading.local()
 
 
@@ -71,7 +71,7 @@ def together(worker: Any, frame: int, count: int, microseconds: float) -> None:
     helpers: list[Future[None]] = []
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start, as at exit: this one takes every task
-            for _ in range(min(count, int(microseconds / _POOL_WORTH)) - 1):
+            for _ in range(min(count, int(microseconds / POOL_WORTH)) - 1):
                 helpers.append(pool(os.getpid()).submit(worker, frame))
         worker(frame)
         wait(helpers)

@@ -4,8 +4,11 @@ import importlib
 from functools import cache
 from typing import Any
 
+from numpy import ndarray
+
 from ...arrays import library_name
 from ...errors import ArgumentTypeError
+from . import numpy
 
 
 @cache
@@ -21,5 +24,7 @@ def _library(op: str, first: type, second: type) -> Any:
 
 def common(op: str, in1: Any, in2: Any) -> tuple[Any, Any, Any]:
     """The operands' library, and both as its arrays."""
+    if type(in1) is type(in2) is ndarray and in1.dtype.isnative and in2.dtype.isnative:  # a tenth of a small call
+        return numpy, in1, in2
     library = _library(op, in1.__class__, in2.__class__)
     return library, library.array(in1, in2), library.array(in2, in1)

@@ -1,9 +1,8 @@
 """CuPy arrays, and cuFFT through CuPy's plans."""
 
 import cmath
-import math
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,12 +14,13 @@ from cupyx.scipy.fft import get_fft_plan
 from ...arrays import cupy as arrays
 from ...problem.views import Shape
 from ..costs import CUDA, Rates
-from ..records import Place, Run, box
+from ..records import Place, Run
+from . import whole_fft
 
 __all__ = ["arrays"]
 
-CUFFT_RANK = 3
 xp = cupy
+circular = partial(whole_fft.circular, cupy.fft)
 traits = attrgetter("shape", "dtype", "data.device_id")
 type_name = attrgetter("name")
 address = attrgetter("data.ptr")
@@ -84,31 +84,18 @@ def _transform(a: cupy.ndarray, out: cupy.ndarray, lengths: Shape, kind: str, di
     return out
 
 
-def circular(w: cupy.ndarray, block: Shape, kept: tuple[slice, ...], threads: int) -> Callable[[Any, int], Any]:
-    real, lengths = w.dtype.kind != "c", tuple(n for n in block if n > 1)
-    shape, axes = (*lengths[:-1], lengths[-1] // 2 + 1 if real else lengths[-1]), tuple(range(1, len(lengths) + 1))
-    spectral = np.promote_types(w.dtype, np.complex64)
+def cufft_forward(blocks: cupy.ndarray, is_real: bool) -> cupy.ndarray:
+    """The dense spectrum of each block, unscaled."""
+    shape = (*blocks.shape[:-1], blocks.shape[-1] // 2 + 1) if is_real else blocks.shape
+    spectra = cupy.ndarray(shape, promote(blocks.dtype, np.complex64))
+    return _transform(blocks, spectra, blocks.shape[1:], "R2C" if is_real else "C2C", cufft.CUFFT_FORWARD)
 
-    def forward(a: cupy.ndarray) -> cupy.ndarray:
-        a = a.reshape(-1, *lengths)
-        if len(lengths) > CUFFT_RANK:
-            return (cupy.fft.rfftn if real else cupy.fft.fftn)(a, lengths, axes)
-        out = cupy.ndarray((len(a), *shape), spectral)
-        return _transform(a, out, lengths, "R2C" if real else "C2C", cufft.CUFFT_FORWARD)
 
-    padded = zeros(block, w)
-    cupy.multiply(w, 1 / math.prod(block), out=padded[box((0,) * w.ndim, w.shape)])
-    response = forward(padded)
+def cufft_inverse(spectra: cupy.ndarray, spare: cupy.ndarray, is_real: bool) -> cupy.ndarray:
+    """Dense blocks of the shape of those in `spare`, unscaled. Both arrays may be overwritten."""
+    out = spare[: len(spectra)]
+    return _transform(spectra, out, out.shape[1:], "C2R" if is_real else "C2C", cufft.CUFFT_INVERSE)
 
-    def filtered(blocks: cupy.ndarray, threads: int) -> cupy.ndarray:
-        spectrum = forward(blocks)
-        spectrum *= response
-        if len(lengths) > CUFFT_RANK:
-            blocks = (cupy.fft.irfftn if real else cupy.fft.ifftn)(spectrum, lengths, axes, "forward").reshape(
-                blocks.shape
-            )
-        else:
-            _transform(spectrum, blocks, lengths, "C2R" if real else "C2C", cufft.CUFFT_INVERSE)
-        return blocks[(..., *kept)]
 
-    return filtered
+def new_flag(like: cupy.ndarray) -> cupy.ndarray:
+    return cupy.ndarray((), np.int32)

@@ -1,7 +1,7 @@
 """NumPy arrays, and whatever NumPy can read."""
 
-import ctypes
 from contextlib import AbstractContextManager
+from ctypes import addressof, c_char
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +21,8 @@ type_name = attrgetter("name")
 device_name = str
 promote, permute, flip, conjugate = np.promote_types, np.transpose, np.flip, np.conjugate
 contiguous = np.ascontiguousarray
-_RATES = Rates(4, 14e3, 32e3, 2**19, 0.12, 2**19, thread_worth=400)
+_first_byte: Any = c_char.from_buffer
+_RATES = Rates(4, 14e3, 32e3, 2**19, 0.12, 0, 2**20, 256)
 
 
 def rates(place: Place) -> Rates:
@@ -30,7 +31,7 @@ def rates(place: Place) -> Rates:
 
 def array(value: Any, other: Any) -> np.ndarray:
     """`value` as an array whose memory holds its values plainly, on the device of `other` if it has none itself."""
-    return value if type(value) is np.ndarray and value.dtype.isnative else arrays.plain(np.asarray(value))
+    return arrays.plain(np.asarray(value))
 
 
 def call(run: Run, in1: np.ndarray, in2: np.ndarray, arguments: tuple[str, str, str]) -> np.ndarray:
@@ -40,7 +41,10 @@ def call(run: Run, in1: np.ndarray, in2: np.ndarray, arguments: tuple[str, str, 
 
 def address(a: np.ndarray) -> int:
     """Of a contiguous array. The first way takes a third of the time."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(a)) if a.flags.writeable else a.ctypes.data  # type: ignore[arg-type]
+    try:
+        return addressof(_first_byte(a))
+    except TypeError:  # it is read-only
+        return a.ctypes.data
 
 
 def cast(a: np.ndarray, dtype: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from ...problem.views import Shape
 from ..parallel import spread
 
 LONG = 2**13  # elements of a 1-D block, from which on it is folded
-SLAB_BYTES = 2**18  # that repay one more thread for one pass
+SLAB_BYTES = 2**20  # that repay one more thread for one pass
 KEPT_BYTES = 2**24  # of the largest array that is kept between calls
 _kept = threading.local()
 # NumPy takes its float64 loop for float32 unless the scale factor is a float32, as it is with this norm.
@@ -71,7 +71,7 @@ def scratch(role: str, shape: Shape, dtype: np.dtype, cleared: bool = False) -> 
 
 def _twiddles(rows: int, columns: int, points: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """exp(-2 pi i * row * column / points) and its conjugate, from two small tables of exponentials."""
-    inner = _near_root(columns)
+    inner = next(factor for factor in range(math.isqrt(columns), 0, -1) if columns % factor == 0)
     row = np.arange(rows)[:, None, None] * (-2j * np.pi / points)
     table = np.exp(row * np.arange(0, columns, inner)[:, None]) * np.exp(row * np.arange(inner))
     table = table.astype(dtype, copy=False).reshape(1, rows, columns)
@@ -79,10 +79,6 @@ def _twiddles(rows: int, columns: int, points: int, dtype: np.dtype) -> tuple[np
 
 
 _kept_twiddles = lru_cache(4)(_twiddles)
-
-
-def _near_root(n: int) -> int:
-    return next(factor for factor in range(math.isqrt(n), 0, -1) if n % factor == 0)
 
 
 def circular(w: np.ndarray, block: Shape, kept: tuple[slice, ...], threads: int) -> Callable[[np.ndarray, int], Any]:
@@ -131,7 +127,9 @@ def _axis_by_axis(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, 
 
 
 def _folded(block: Shape, kept: tuple[slice, ...], first: Any, last: Any, spectral: np.dtype) -> tuple[Any, Any]:
-    height = _near_root(block[0])
+    # Columns are short because their elements, a power of two apart, share a cache set. A block is a power of two times
+    # a factor under 128, so this divides it.
+    height = max(64, 1 << (block[0] // LONG).bit_length())
     rows, columns = height // 2 + 1 if first is _rfft else height, block[0] // height
     is_small = rows * columns * spectral.itemsize <= KEPT_BYTES
     twiddles, untwiddles = (_kept_twiddles if is_small else _twiddles)(rows, columns, block[0], spectral)

@@ -2,8 +2,8 @@
 
 import cmath
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,15 +15,17 @@ from ...arrays import torch as arrays
 from ...problem.views import Shape
 from ..costs import CUDA, Rates
 from ..records import Place, Run
+from . import whole_fft
 
 __all__ = ["arrays"]
 
 xp = torch
+circular = partial(whole_fft.circular, torch.fft)
 traits = attrgetter("shape", "dtype", "device")
 device_name = str
 promote, permute, conjugate = torch.promote_types, torch.permute, torch.conj_physical
 address, contiguous, quietly = Tensor.data_ptr, Tensor.contiguous, nullcontext
-_CPU = Rates(6, 14e3, 50e3, 2**19, 0.12, 2**23)
+_CPU = Rates(6, 14e3, 50e3, 2**19, 0.12, 0, 2**23, 256)
 
 
 def rates(place: Place) -> Rates:
@@ -90,13 +92,14 @@ def is_finite(a: Tensor) -> bool:
     return cmath.isfinite(a.sum().item())
 
 
-def circular(w: Tensor, block: Shape, kept: tuple[slice, ...], threads: int) -> Callable[[Tensor, int], Tensor]:
-    forward, inverse = (torch.fft.fftn, torch.fft.ifftn) if w.is_complex() else (torch.fft.rfftn, torch.fft.irfftn)
-    axes = [axis for axis in range(-len(block), 0) if block[axis] > 1]
-    lengths = [block[axis] for axis in axes]
-    response = forward(w, lengths, axes, "forward")  # the only one of the three transforms that is scaled
+def cufft_forward(blocks: Tensor, is_real: bool) -> Tensor:
+    return (torch.fft.rfftn if is_real else torch.fft.fftn)(blocks, dim=tuple(range(1, blocks.ndim))).contiguous()
 
-    def filtered(blocks: Tensor, threads: int) -> Tensor:
-        return inverse(forward(blocks, lengths, axes).mul_(response), lengths, axes, "forward")[(..., *kept)]
 
-    return filtered
+def cufft_inverse(spectra: Tensor, spare: Tensor, is_real: bool) -> Tensor:
+    inverse = torch.fft.irfftn if is_real else torch.fft.ifftn
+    return inverse(spectra, spare.shape[1:], tuple(range(1, spare.ndim)), "forward").contiguous()
+
+
+def new_flag(like: Tensor) -> Tensor:
+    return like.new_empty((), dtype=torch.int32)
