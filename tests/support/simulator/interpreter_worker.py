@@ -96,6 +96,7 @@ def patch():
     interpreter._patch_lang(patch)
     interpreter._patch_lang(tl.standard.cdiv.fn)
     interpreter_shortcuts.install()
+    tl.constexpr.__ror__, tl.constexpr.__rand__ = tl.constexpr.__or__, tl.constexpr.__and__  # constants arrive bare
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
 

@@ -59,7 +59,7 @@ def test_any_layer(algorithm, data):
 def test_every_tile_shape(shape, monkeypatch):
     """Triton has miscompiled single shapes, so each is filled once by pipelined loads and once by gathered ones."""
     rows, columns, _ = shape
-    monkeypatch.setattr(product_plan.Contraction, "shapes", lambda self: [shape])
+    monkeypatch.setattr(product_plan.ProductPlan, "shapes", lambda self: [shape])
     for algorithm, c, taps, layout in ("implicit_gemm", 64, 3, "last"), ("flat", 3, 13, "first"):
         x, w = (
             random((1, c, max(rows, columns) + 8), "bfloat16", layout),
@@ -143,7 +143,7 @@ def test_gemm_batches_broadcast():
 
 
 def test_bands_of_tiles_cover_a_large_result(monkeypatch):
-    monkeypatch.setattr(product_plan.Contraction, "shapes", lambda self: [(16, 16, 1)])
+    monkeypatch.setattr(product_plan.ProductPlan, "shapes", lambda self: [(16, 16, 1)])
     with convolt.options(algorithm="gemm"):
         schedule = check(PORTABLE, convolt.gemm, random((150, 8), "float16"), random((8, 140), "float16"))
     assert schedule.steps[0].arguments["order"].band > 0

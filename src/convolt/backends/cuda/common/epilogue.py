@@ -141,29 +141,29 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def combine(total: tl.tensor, epilogue: tl.tuple, bias: tl.tensor, residual: tl.tensor) -> tl.tensor:
+def combine(acc: tl.tensor, epilogue: tl.tuple, bias: tl.tensor, residual: tl.tensor) -> tl.tensor:
     """Apply an `EpilogueParams` to sums, given the values of its bias and residual, or None."""
     if epilogue.alpha is not None:
-        total *= _number(epilogue.alpha)
+        acc *= _number(epilogue.alpha)
     if epilogue.scale is not None:
-        total *= tl.load(epilogue.scale).to(total.dtype)
+        acc *= tl.load(epilogue.scale).to(acc.dtype)
     if bias is not None:
-        total += bias.to(total.dtype)
+        acc += bias.to(acc.dtype)
     if residual is not None:
-        residual = residual.to(total.dtype)
+        residual = residual.to(acc.dtype)
         if epilogue.beta is not None:
             residual *= _number(epilogue.beta)
-        total += residual
+        acc += residual
     if epilogue.activation is not None:
-        total = activate(total, epilogue.activation, epilogue.slope)
-    return total
+        acc = activate(acc, epilogue.activation, epilogue.slope)
+    return acc
 
 
 @triton.jit
-def finish(total: tl.tensor, epilogue: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+def finish(acc: tl.tensor, epilogue: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
     """Apply an `EpilogueParams` to sums at these coordinates; the caller rounds and stores."""
     return combine(
-        total,
+        acc,
         epilogue,
         None if epilogue.bias is None else tl.load(address(epilogue.bias, index), mask, 0),
         None if epilogue.residual is None else tl.load(address(epilogue.residual, index), mask, 0),

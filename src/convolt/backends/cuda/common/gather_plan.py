@@ -16,143 +16,151 @@ from . import tile_costs as costs
 from .accumulation import run_length
 from .gather_kernel import gather
 from .integers import integer, power_of_two
-from .iteration_space import Nest, Operand
-from .tile_plan import COLUMNS, DEPTH, ROWS, Tiling
+from .iteration_space import Operand, StridedSpace
+from .tile_plan import K, M, N, TileShape, Tiling, Walks
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
-DEPTHS = (1, 4, 16, 64, 256, 1024)
+PRODUCT_AREAS = (1024, 2048)  # two operands, or float64, take twice the registers
+DEPTHS = (1, 4, 16, 64, 256, 1024)  # the choices of block_k
+THREADS = 128
+VECTOR = 8  # the most elements in one access
+WIDTH = 64  # of a tile that changes layout: a 128-byte line of 16-bit values
+RAGGED = 1.15  # the most work that padding a side to whole tiles may add
+SHORTEST_SPLIT = 8  # k-blocks below which a split-K reduction costs more than it saves
 RESIDENT = 8  # blocks on a multiprocessor
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+class GatherTile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
     splits: int = 1
 
 
-def _largest(nest: Nest) -> Operand:
-    return max(nest.operands, key=lambda operand: operand.view.size, default=nest.placed(nest.result))
+def _largest(space: StridedSpace) -> Operand:
+    return max(space.operands, key=lambda operand: operand.view.size, default=space.placed(space.result))
 
 
 def _ragged(count: int) -> float:
-    return round_up(count, 64) / count
+    """The work on a side that is padded to whole tiles, over the useful work."""
+    return round_up(count, WIDTH) / count
 
 
-def sides(nest: Nest) -> tuple[Shape, ...]:
+def sides(space: StridedSpace) -> tuple[Shape, ...]:
     """The columns start with the result's contiguous axis and the rows with the source's, where those differ."""
-    source = _largest(nest)
-    written, read = nest.ordered(nest.kept, nest.placed(nest.result)), nest.ordered(nest.kept, source)
-    depth = nest.ordered(nest.summed, source)
+    source = _largest(space)
+    written, read = space.ordered(space.kept, space.placed(space.result)), space.ordered(space.kept, source)
+    depth = space.ordered(space.summed, source)
     if read[-1:] == written[-1:] or not source.distance(read[-1]):
         cut = len(written)
-        while cut and (nest.count(written[cut:]) < 64 or _ragged(nest.count(written[cut:])) > 1.15):
+        while cut and (space.count(written[cut:]) < WIDTH or _ragged(space.count(written[cut:])) > RAGGED):
             cut -= 1
         return (), written[:cut], written[cut:], depth
     columns = written[written.index(read[-1]) + 1 :]
     rows = tuple(axis for axis in read if axis not in columns)
     inner = read[max(map(read.index, columns)) + 1 :]
-    if nest.count(columns) > 8 and _ragged(nest.count(columns)) > 1.2 * _ragged(nest.count(inner)):
+    if space.count(columns) > 8 and _ragged(space.count(columns)) > 1.2 * _ragged(space.count(inner)):
         rows, columns = inner, rows[: -len(inner)] + columns  # the other axes go where they fill ragged tiles
     return (), rows, columns, depth
 
 
-class Sum:
-    """A nest, tiled for `gather`."""
+class GatherPlan:
+    """An iteration space, tiled for `gather`."""
 
-    def __init__(self, nest: Nest, gpu: Gpu) -> None:
-        self.nest, self.gpu, self.sides = nest, gpu, sides(nest)
-        self.tiling = tiling = Tiling(nest, self.sides)
-        self.among = (ROWS, COLUMNS, DEPTH) if tiling.counts[DEPTH] > 1 else (ROWS, COLUMNS)
-        self.transposes = tiling.distance(_largest(nest), ROWS) < tiling.distance(_largest(nest), COLUMNS)
-        self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (ROWS, COLUMNS))
+    def __init__(self, space: StridedSpace, gpu: Gpu) -> None:
+        self.space, self.gpu, self.sides = space, gpu, sides(space)
+        self.tiling = tiling = Tiling(space, self.sides)
+        self.among = (M, N, K) if tiling.counts[K] > 1 else (M, N)
+        self.transposes = tiling.distance(_largest(space), M) < tiling.distance(_largest(space), N)
+        self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (M, N))
         self._loads: dict[Shape, list[costs.Traffic]] = {}
 
-    def shaped(self, area: int, depth: int) -> Tile:
+    def shaped(self, area: int, depth: int) -> GatherTile:
         """A tile of `area` elements in all, as square as a change of layout needs."""
         _, rows, columns, _ = map(power_of_two, self.tiling.counts)
         area //= depth
-        least = min(rows, 64 if area >= 4096 else 32, area) if self.transposes else min(rows, cdiv(area, 256))
+        square = min(WIDTH if area >= WIDTH**2 else WIDTH // 2, area)
+        least = min(rows, square if self.transposes else cdiv(area, 4 * WIDTH))
         columns = min(columns, area // least)
-        return Tile(area // columns, columns, depth)
+        return GatherTile(area // columns, columns, depth)
 
-    def blocks(self, tile: Tile) -> int:
-        return cdiv(self.tiling.counts[ROWS], tile.rows) * cdiv(self.tiling.counts[COLUMNS], tile.columns)
+    def blocks(self, tile: GatherTile) -> int:
+        return cdiv(self.tiling.counts[M], tile.block_m) * cdiv(self.tiling.counts[N], tile.block_n)
 
-    def steps(self, tile: Tile) -> int:
-        return cdiv(cdiv(self.tiling.counts[DEPTH], tile.depth), tile.splits)
+    def k_blocks(self, tile: GatherTile) -> int:
+        return cdiv(cdiv(self.tiling.counts[K], tile.block_k), tile.splits)
 
-    def tiles(self) -> Iterator[Tile]:
-        for area in AREAS if len(self.nest.operands) < 2 and self.nest.dtype != "float64" else (1024, 2048):
-            for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[DEPTH]):
-                if area > AREAS[0] and depth == 1 and DEPTH in self.among and len(self.nest.operands) == 1:
+    def tiles(self) -> Iterator[GatherTile]:
+        for area in AREAS if len(self.space.operands) < 2 and self.space.dtype != "float64" else PRODUCT_AREAS:
+            for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[K]):
+                if area > AREAS[0] and depth == 1 and K in self.among and len(self.space.operands) == 1:
                     continue  # too few blocks would each wait for one load after another
                 yield (tile := self.shaped(area, depth))
-                wanted = min(self.steps(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
-                if wanted > 1 and self.steps(tile) >= 8:
-                    yield tile._replace(splits=cdiv(self.steps(tile), cdiv(self.steps(tile), wanted)))
+                wanted = min(self.k_blocks(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
+                if wanted > 1 and self.k_blocks(tile) >= SHORTEST_SPLIT:
+                    yield tile._replace(splits=cdiv(self.k_blocks(tile), cdiv(self.k_blocks(tile), wanted)))
 
-    def loads(self, tile: Tile) -> list[costs.Traffic]:
+    def loads(self, tile: GatherTile) -> list[costs.Traffic]:
         """Threads run along one of the sides on which the tile has room for them."""
         among = tuple(side for side in self.among if tile[side - 1] > 1)
         if among not in self._loads:
-            tiling, operands = self.tiling, self.nest.operands
+            tiling, operands = self.tiling, self.space.operands
             self._loads[among] = [costs.Traffic(tiling, o, tiling.lanes(o, among), self.among) for o in operands]
         return self._loads[among]
 
-    def cost(self, tile: Tile) -> float:
+    def cost(self, tile: GatherTile) -> float:
         r = self.gpu.rates[PortableRates]
-        gpu, blocks, steps, extents = self.gpu, self.blocks(tile) * tile.splits, self.steps(tile), (1, *tile[:3])
-        moved, issued = self.nest.result.nbytes * self.stores.waste(extents), self.stores.work(extents)
-        for operand, load in zip(self.nest.operands, self.loads(tile)):
+        gpu, blocks, k_blocks, extents = self.gpu, self.blocks(tile) * tile.splits, self.k_blocks(tile), (1, *tile[:3])
+        moved, issued = self.space.result.nbytes * self.stores.waste(extents), self.stores.work(extents)
+        for operand, load in zip(self.space.operands, self.loads(tile)):
             moved += operand.view.nbytes * load.waste(extents)
-            issued += steps * (load.work(extents) + (load.indexing(extents, 128) if DEPTH in self.among else 0))
-        issued += steps * math.prod(tile[:3]) * len(self.nest.operands) * costs.fma_slowdown(gpu, self.nest.dtype)
-        if tile.depth > 1 and [load.along == DEPTH for load in self.loads(tile)] == [False]:
-            issued += r.gather_reduction * 4 * tile.rows * tile.columns
+            issued += k_blocks * (load.work(extents) + (load.indexing(extents, THREADS) if K in self.among else 0))
+        issued += k_blocks * math.prod(tile[:3]) * len(self.space.operands) * costs.fma_slowdown(gpu, self.space.dtype)
+        if tile.block_k > 1 and [load.along == K for load in self.loads(tile)] == [False]:
+            issued += r.gather_reduction * 4 * tile.block_m * tile.block_n
         busy = cdiv(blocks, gpu.multiprocessors) * (issued + r.gather_start) / r.issue
-        waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * steps * r.latency
-        moved += self.nest.epilogue.bytes
-        second = costs.summing(gpu, self.nest.result.size, tile.splits)
+        waiting = cdiv(blocks, RESIDENT * gpu.multiprocessors) * k_blocks * r.latency
+        moved += self.space.epilogue.bytes
+        second = costs.split_k_time(gpu, self.space.result.size, tile.splits)
         return LAUNCH_COST + costs.overlapped(r, moved / gpu.bandwidth, busy, waiting) + second
 
-    def arguments(self, tile: Tile, tiling: Tiling, partials: View | None = None) -> dict[str, Any]:
+    def arguments(self, tile: GatherTile, tiling: Tiling, partials: View | None = None) -> dict[str, Any]:
         """What `gather` and `repair` have in common."""
-        operands = [tiling.access(o, (t.along, t.width)) for o, t in zip(self.nest.operands, self.loads(tile))]
-        few_rows = self.transposes and tiling.counts[ROWS] < tiling.counts[COLUMNS]
+        operands = [tiling.access(o, (t.along, t.width)) for o, t in zip(self.space.operands, self.loads(tile))]
+        few_rows = self.transposes and tiling.counts[M] < tiling.counts[N]
         return dict(zip("ab", (*operands, None, None))) | {
             "output": tiling.output(partials),
-            "walks": tuple(tiling.walk(side, min(tile[side - 1], 8)) for side in (ROWS, COLUMNS, DEPTH)),
-            "order": tiling.order(tile, down=few_rows),
-            "run": run_length(self.steps(tile), 1),
-            "TILE": tile[:3],
-            "SUM": getattr(tl, self.nest.dtype),
+            "walks": Walks(*(tiling.walk(side, min(tile[side - 1], VECTOR)) for side in (M, N, K))),
+            "scheduler": tiling.scheduler(tile, down=few_rows),
+            "run": run_length(self.k_blocks(tile), 1),
+            "TILE": TileShape(*tile[:3]),
+            "ACC": getattr(tl, self.space.dtype),
             "PDL": self.gpu.sm >= 90,
         }
 
-    def schedule(self, tile: Tile, planner: Planner[Gpu], why: str) -> Schedule:
-        nest, tiling, adding = self.nest, self.tiling, None
+    def schedule(self, tile: GatherTile, planner: Planner[Gpu], why: str) -> Schedule:
+        space, tiling, reduction = self.space, self.tiling, None
         if tile.splits > 1:
-            nest, adding = nest.split(tile.splits, self.sides[ROWS] + self.sides[COLUMNS])
-            tiling = Tiling(nest, self.sides)
+            space, reduction = space.split(tile.splits, self.sides[M] + self.sides[N])
+            tiling = Tiling(space, self.sides)
             why += f"; {tile.splits} partial sums, added in a fixed order"
-        arguments = self.arguments(tile, tiling, adding and adding.source)
-        arguments["steps"] = integer(self.steps(tile), tiling.counts[DEPTH]) if DEPTH in self.among else None
-        plain = [operand.view.dtype for operand in nest.operands] == [nest.result.dtype] and nest.epilogue == Epilogue()
-        if plain and DEPTH not in self.among:
-            arguments["SUM"] = None
+        arguments = self.arguments(tile, tiling, reduction and reduction.source)
+        arguments["k_blocks"] = integer(self.k_blocks(tile), tiling.counts[K]) if K in self.among else None
+        same_type = [operand.view.dtype for operand in space.operands] == [space.result.dtype]
+        if same_type and space.epilogue == Epilogue() and K not in self.among:
+            arguments["ACC"] = None
         launch = Launch(gather, (self.blocks(tile), tile.splits), arguments, pdl=arguments["PDL"])
-        main = Schedule((launch,), self.cost(tile), why, tile._asdict(), route=planner.chose(tile[:-1]))
-        return finishing_with(adding, main, planner)
+        main = Schedule((launch,), self.cost(tile), why, costs.described(tile), route=planner.chose(tile[:-1]))
+        return with_split_k_reduction(reduction, main, planner)
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
         for tile in costs.finalists(planner, self.tiles(), self.cost):
             yield self.schedule(tile, planner, why)
 
 
-def finishing_with(adding: Gather | None, main: Schedule, planner: Planner[Gpu]) -> Schedule:
+def with_split_k_reduction(reduction: Gather | None, main: Schedule, planner: Planner[Gpu]) -> Schedule:
     """`main`, whose cost already counts it, followed by the sum of its partial results if it has any."""
-    if adding is None:
+    if reduction is None:
         return main
-    last = Planner(planner.device, planner.algorithms, 2**62).best(adding)
+    last = Planner(planner.device, planner.algorithms, 2**62).best(reduction)
     return chain(main, Schedule(last.steps, 0), main=main)

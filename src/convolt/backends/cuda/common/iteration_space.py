@@ -59,7 +59,7 @@ def indexed(view: View, indices: Sequence[Index], sizes: Shape) -> Operand:
     return Operand(view, tuple(strides), shift, tuple(bounds))
 
 
-class Nest(NamedTuple):
+class StridedSpace(NamedTuple):
     """The axes of `result`, and of the epilogue's views, are the loop axes `kept`; the others are summed."""
 
     sizes: Shape
@@ -91,8 +91,8 @@ class Nest(NamedTuple):
         longer = (axis for axis in axes if self.sizes[axis] > 1)
         return tuple(sorted(longer, key=lambda a: (-(operand.distance(a) or math.inf), self.sizes[a])))
 
-    def split(self, parts: int, order: Sequence[int]) -> tuple["Nest", Gather]:
-        """This nest writing the first of `parts` partial sums, dense in `order`, and the gather that adds them."""
+    def split(self, parts: int, order: Sequence[int]) -> tuple["StridedSpace", Gather]:
+        """This space writing the first of `parts` partial sums, dense in `order`, and their split-K reduction."""
         rank, axes = len(self.kept), [axis for axis in self.kept if axis not in order] + list(order)
         layout = (rank, *map(self.kept.index, axes))
         partials = temporary("partials", (*self.result.shape, parts), self.dtype, layout)
@@ -100,8 +100,8 @@ class Nest(NamedTuple):
         return self._replace(result=first, epilogue=Epilogue()), Gather.copy(partials, self.result, self.epilogue)
 
 
-def nest_of(problem: Conv | Gemm | Gather) -> Nest:
+def strided_space(problem: Conv | Gemm | Gather) -> StridedSpace:
     space = iteration_space(problem)
     kept = tuple(index.steps.index(1) for index in space.result.indices)
     operands = tuple(indexed(*factor, space.sizes) for factor in space.factors)
-    return Nest(space.sizes, kept, operands, space.result.view, space.epilogue)
+    return StridedSpace(space.sizes, kept, operands, space.result.view, space.epilogue)

@@ -5,8 +5,8 @@ from ....problem import Conv, Gemm, View
 from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
-from .gather_plan import Sum
-from .iteration_space import nest_of
+from .gather_plan import GatherPlan
+from .iteration_space import strided_space
 from .repair_kernel import recompute
 
 WARPS = 8
@@ -19,13 +19,13 @@ def repair(problem: Conv | Gemm, flags: View | None, gpu: Gpu) -> Schedule:
     """
     if problem.epilogue.residual == problem.result:  # the first kernel has overwritten what would be added again
         raise NoFit(over_workspace=False)
-    tiled = Sum(nest_of(problem), gpu)
+    tiled = GatherPlan(strided_space(problem), gpu)
     tile = min((tile for tile in tiled.tiles() if tile.splits == 1), key=tiled.cost)
     arguments = tiled.arguments(tile, tiled.tiling)
     arguments |= {"tiles": tiled.blocks(tile), "flags": flags, "flag_count": flags and flags.size}
     grid = (min(tiled.blocks(tile), gpu.multiprocessors),)
     launch = Launch(recompute, grid, arguments, WARPS, pdl=arguments["PDL"])
-    rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.depth * grid[0])
+    rounds = 1 if flags else 1 + tiled.blocks(tile) // (tile.block_k * grid[0])
     return Schedule((launch,), LAUNCH_COST / 2 + rounds * gpu.rates[PortableRates].latency)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ....planning import Planner
 from ....problem import total
@@ -10,9 +10,12 @@ from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
 from .iteration_space import Operand
-from .tile_plan import DEPTH, Tiling
+from .tile_plan import K, Tiling
 
 LINE, SECTOR = 128, 32  # bytes that the first-level cache serves at once, and that memory does
+# Instructions: for one access, for its test against a bound or its folding back, for one division of an index,
+# and as many as would issue while L1 serves one line.
+ACCESS, TEST, FOLD, DIVISION, LINE_TIME = 7, 2, 6, 8, 2.5
 FINALISTS = 3  # the tiles of one kernel that tuning tries
 HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even worth timing
 
@@ -26,17 +29,23 @@ class Splittable(Protocol):
     def __getitem__(self, items: slice, /) -> tuple[int, ...]: ...
 
 
-Tile = TypeVar("Tile", bound=Splittable)
+AnyTile = TypeVar("AnyTile", bound=Splittable)
 
 
-def finalists(planner: Planner[Gpu], tiles: Iterable[Tile], cost: Callable[[Tile], float]) -> list[Tile]:
+def finalists(planner: Planner[Gpu], tiles: Iterable[AnyTile], cost: Callable[[AnyTile], float]) -> list[AnyTile]:
     """The planner's shortlist of all the tiles, and of those that need no workspace."""
     rated = {tile: cost(tile) for tile in tiles if planner.allows(tile[:-1])}
-    found: list[Tile] = []
+    found: list[AnyTile] = []
     for among in list(rated), [tile for tile in rated if tile.splits == 1]:
         ranked = planner.shortlist(among, rated.__getitem__)[:FINALISTS]
         found += (tile for tile in ranked if rated[tile] <= HOPELESS * rated[ranked[0]] and tile not in found)
     return found
+
+
+def described(tile: Any) -> dict[str, int]:
+    """In the words of `plan.tiles`, which all algorithms share."""
+    words = {"block_m": "rows", "block_n": "columns", "block_k": "depth"}
+    return {words.get(name, name): value for name, value in tile._asdict().items()}
 
 
 def overlapped(r: PortableRates, *times: float) -> float:
@@ -45,11 +54,11 @@ def overlapped(r: PortableRates, *times: float) -> float:
 
 
 def fma_slowdown(gpu: Gpu, dtype: str) -> int:
-    """The time of one multiply-add in the type of the sums, over that in float32."""
+    """The time of one multiply-add in the type of the sums, over that in float32. Few GPUs have many float64 units."""
     return 1 if dtype != "float64" else 2 if gpu.sm in (80, 90, 100) else 48
 
 
-def summing(gpu: Gpu, size: int, splits: int) -> float:
+def split_k_time(gpu: Gpu, size: int, splits: int) -> float:
     """What splitting a sum adds: its parts are written, mostly to the cache, and another kernel reads them."""
     r = gpu.rates[PortableRates]
     return LAUNCH_COST + r.latency + r.partials * size * splits / gpu.bandwidth if splits > 1 else 0
@@ -65,9 +74,9 @@ class Traffic:
         varying = (side for side in among if any(operand.distance(axis) for axis, _ in tiling.sides[side]))
         self.gaps = {side: tiling.distance(operand, side) * self.itemsize for side in varying}
         self.run = max([tiling.stretch(operand, self.along)[0], *(size for _, size in tiling.sides[self.along][:1])])
-        tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (6 if operand.folds else 2)
-        self.each = 7 + tests
-        self.depth = [size for _, size in tiling.sides[DEPTH]]
+        tests = 1 if tiling.spans(operand, window) else len(operand.bounds) * (FOLD if operand.folds else TEST)
+        self.each = ACCESS + tests
+        self.depth = [size for _, size in tiling.sides[K]]
 
     def accesses(self, extents: Sequence[int]) -> float:
         return math.prod(extents[side] for side in self.gaps) / min(self.width, extents[self.along])
@@ -76,12 +85,12 @@ class Traffic:
         """Of one tile: its instructions, or the time that the cache takes over the lines that they touch."""
         run = min(extents[self.along], self.run)
         lines = min(32, 32 * self.width * (self.gaps.get(self.along, 0) / LINE + 0.5 / run))
-        return self.accesses(extents) * max(self.each, 2.5 * lines)
+        return self.accesses(extents) * max(self.each, LINE_TIME * lines)
 
     def indexing(self, extents: Sequence[int], threads: int) -> float:
         """The divisions that find one tile's coordinates in the depth."""
-        shared = self.along == DEPTH or not self.depth or self.depth[0] % extents[DEPTH] == 0
-        return (threads if shared else max(threads, self.accesses(extents))) * 8 * max(len(self.depth) - 1, 0.25)
+        shared = self.along == K or not self.depth or self.depth[0] % extents[K] == 0
+        return (threads if shared else max(threads, self.accesses(extents))) * DIVISION * max(len(self.depth) - 1, 0.25)
 
     def _together(self, extents: Sequence[int]) -> float:
         """The bytes of a tile that lie side by side."""

@@ -1,4 +1,4 @@
-"""Groups a nest's axes into the sides of a tile, and describes its operands to the kernels in those terms.
+"""Groups an iteration space's axes into the sides of a tile, and describes its operands to the kernels in those terms.
 
 Two limits of Triton 3.6 shape these records. It cannot take the length of a tuple that holds None or a string,
 and inside a loop it loses a nested tuple's constants unless a record that has any of its own ends with one.
@@ -6,6 +6,7 @@ and inside a loop it loses a nested tuple's constants unless a record that has a
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from ..jit.launch import Const, Wide, Written
 from .epilogue import EpilogueParams, ExpressionParams, epilogue_params
 from .expression import function_of
 from .integers import NARROW, Divisor, divisor, integer
-from .iteration_space import Bound, Nest, Operand
+from .iteration_space import Bound, Operand, StridedSpace
 
-MASK_BITS = 31
+MASK_BITS = 31  # of an int32, less its sign
+BAND = 8  # tiles
 MODES = ("zeros", "reflect", "replicate", "circular")
-BATCH, ROWS, COLUMNS, DEPTH = range(4)  # the sides of every kernel's tiles; a block has one batch index
+BATCH, M, N, K = range(4)  # a tile's sides: its one batch index, its rows, its columns, and its depth
 
 
 class Walk(NamedTuple):
@@ -35,7 +37,22 @@ class Walk(NamedTuple):
     tiled: Const = Const(1)
 
 
-class Order(NamedTuple):
+class Walks(NamedTuple):
+    m: Walk
+    n: Walk
+    k: Walk
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """A compile-time argument."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+
+
+class TileScheduler(NamedTuple):
     """Consecutive tiles run `down` the rows or along the columns, `across` of them, in bands 2 ** `band` wide."""
 
     across: Divisor
@@ -98,20 +115,20 @@ class Tiling:
     which holds a small filter, are compile-time.
     """
 
-    def __init__(self, nest: Nest, sides: Sequence[Sequence[int]], fixed: int | None = None) -> None:
-        self.nest, self.fixed = nest, fixed
-        self.result = nest.placed(nest.result)
-        self.counts = [nest.count(side) for side in sides]
-        arrays = (self.result, *map(nest.placed, nest.epilogue.views), *nest.operands)
+    def __init__(self, space: StridedSpace, sides: Sequence[Sequence[int]], fixed: int | None = None) -> None:
+        self.space, self.fixed = space, fixed
+        self.result = space.placed(space.result)
+        self.counts = [space.count(side) for side in sides]
+        arrays = (self.result, *map(space.placed, space.epilogue.views), *space.operands)
         vectors = [a.strides for a in arrays] + [b.steps for a in arrays for b in a.bounds]
         self.sides: list[list[tuple[int, int]]] = []  # (axis, size), innermost first
         for side in sides:
             merged: list[tuple[int, int]] = []
-            for axis in (axis for axis in reversed(side) if nest.sizes[axis] > 1):
+            for axis in (axis for axis in reversed(side) if space.sizes[axis] > 1):
                 if merged and all(v[axis] == v[merged[-1][0]] * merged[-1][1] for v in vectors):
-                    merged[-1] = merged[-1][0], merged[-1][1] * nest.sizes[axis]
+                    merged[-1] = merged[-1][0], merged[-1][1] * space.sizes[axis]
                 else:
-                    merged.append((axis, nest.sizes[axis]))
+                    merged.append((axis, space.sizes[axis]))
             self.sides.append(merged)
 
     def stretch(self, operand: Operand, side: int) -> tuple[int, list[int]]:
@@ -162,12 +179,12 @@ class Tiling:
         divisors = (Divisor(Wide(size)) if count >= NARROW else divisor(size) for size in sizes)
         return Walk(integer(count), tuple(divisors), Const(run))
 
-    def order(self, tile: Sequence[int], down: bool, banded: bool = False) -> Order:
+    def scheduler(self, tile: Sequence[int], down: bool, banded: bool = False) -> TileScheduler:
         """Bands keep the operands that a wave of blocks reads few enough for the cache."""
-        rows, columns = cdiv(self.counts[ROWS], tile[0]), cdiv(self.counts[COLUMNS], tile[1])
+        rows, columns = cdiv(self.counts[M], tile[0]), cdiv(self.counts[N], tile[1])
         fast, slow = (rows, columns) if down else (columns, rows)
-        band = gcd(slow, 8 if fast > 8 else 1).bit_length() - 1
-        return Order(divisor(fast), band if banded else Const(0), Const(down))
+        band = gcd(slow, BAND if fast > BAND else 1).bit_length() - 1
+        return TileScheduler(divisor(fast), band if banded else Const(0), Const(down))
 
     def _by_side(self, vector: Shape, reach: int, steps: bool = False) -> Any:
         def argument(value: int, side: int) -> Any:
@@ -183,7 +200,7 @@ class Tiling:
         return tuple(found)
 
     def _reach(self, vector: Shape, extra: int) -> int:
-        low, high = extremes(vector, self.nest.sizes)
+        low, high = extremes(vector, self.space.sizes)
         return high - low + extra
 
     def spans(self, operand: Operand, window: int) -> list[int] | None:
@@ -226,18 +243,18 @@ class Tiling:
 
     @cached_property
     def result_lanes(self) -> tuple[int, int]:
-        return self.lanes(self.result, (ROWS, COLUMNS))
+        return self.lanes(self.result, (M, N))
 
     def output(self, partials: View | None = None) -> Output:
-        """With `partials`, the nest's result is the first of them."""
+        """With `partials`, the iteration space's result is the first of them."""
 
         def read(view: View | None) -> Access | None:
-            operand = view and self.nest.placed(view)
-            return operand and self.access(operand, self.lanes(operand, (ROWS, COLUMNS)))
+            operand = view and self.space.placed(view)
+            return operand and self.access(operand, self.lanes(operand, (M, N)))
 
-        epilogue = self.nest.epilogue
-        result = self.access(self.result, self.result_lanes)._replace(pointer=Written(partials or self.nest.result))
-        params = epilogue_params(epilogue._replace(bias=None, residual=None), self.nest.dtype)
+        epilogue = self.space.epilogue
+        result = self.access(self.result, self.result_lanes)._replace(pointer=Written(partials or self.space.result))
+        params = epilogue_params(epilogue._replace(bias=None, residual=None), self.space.dtype)
         pitch = integer(partials.strides[-1], partials.size) if partials else Const(0)
         expression = ExpressionParams()
         if epilogue.expression:

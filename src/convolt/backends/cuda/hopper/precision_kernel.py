@@ -9,21 +9,23 @@ import triton
 import triton.language as tl
 
 from ..common.pdl import pdl_wait
-from ..common.tile_kernel import load, locate, outline
-from ..common.tile_plan import Access, Order, Output
+from ..common.tile_kernel import MN, MN_AXES, load, locate, tile_coords
+from ..common.tile_plan import Access, Output, TileScheduler, Walks
 
 
 @triton.jit
-def split(a: Access, output: Output, walks: tl.tuple, order: Order, TILE: tl.constexpr, PIECES: tl.constexpr) -> None:
+def split(
+    a: Access, output: Output, walks: Walks, scheduler: TileScheduler, TILE: tl.constexpr, PIECES: tl.constexpr
+) -> None:
     """A copy in which each piece takes what the ones before it left over."""
-    rows, columns = outline(walks, tl.program_id(0), order, TILE)
+    rows, columns = tile_coords(walks, tl.program_id(0), scheduler, TILE)
     at = (0, rows, columns)
     pdl_wait(True)
-    rest = load(a, at, (0, -2, -1))
+    rest = load(a, at, MN_AXES)
     for i in tl.static_range(PIECES):
         piece = rest.to(tl.bfloat16)
         rest -= piece.to(tl.float32)
         if i == 2:  # bits below bfloat16's least subnormal would be lost
             piece = tl.where(rest == 0, piece, float("nan"))
-        pointers, mask = locate(output.result, at, (0, -2, -1), 6, i * output.pitch)
+        pointers, mask = locate(output.result, at, MN_AXES, MN, i * output.pitch)
         tl.store(pointers, piece, mask)

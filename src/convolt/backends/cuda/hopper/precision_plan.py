@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, Gather, Gemm, View, temporary
-from ..common.gather_plan import Sum
-from ..common.iteration_space import nest_of
+from ..common.gather_plan import GatherPlan
+from ..common.iteration_space import strided_space
 from ..device import Gpu
 from ..jit.launch import Launch
 from .operands_plan import tma_addressable
@@ -46,7 +46,7 @@ def prepared(
     rank = len(view.shape)
     stacked = temporary(f"{view.buffer.name} pieces", (*view.shape, pieces), "bfloat16", (rank, *order), 8)
     views = [stacked.select(rank, i) for i in range(pieces)]
-    tiled = Sum(nest_of(Gather.copy(view, views[0])), planner.device)
+    tiled = GatherPlan(strided_space(Gather.copy(view, views[0])), planner.device)
     tile = min(tiled.tiles(), key=tiled.cost)
     arguments = tiled.arguments(tile, tiled.tiling, stacked) | {"PIECES": pieces}
     launch = Launch(split, (tiled.blocks(tile),), {name: arguments[name] for name in split.arg_names}, pdl=True)

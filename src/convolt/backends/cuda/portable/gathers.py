@@ -9,8 +9,8 @@ from ....planning import Algorithm, Planner, Schedule
 from ....problem import Conv, Gather, Gemm
 from ....problem.views import FLOAT8S
 from ..categories import category
-from ..common.gather_plan import Sum
-from ..common.iteration_space import nest_of
+from ..common.gather_plan import GatherPlan
+from ..common.iteration_space import strided_space
 from ..costs.portable import PortableRates
 from ..device import Gpu
 
@@ -24,7 +24,7 @@ def _as_bytes(problem: Gather) -> Gather:
 
 
 def propose_gather(problem: Gather, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    tiled = Sum(nest_of(_as_bytes(problem)), planner.device)
+    tiled = GatherPlan(strided_space(_as_bytes(problem)), planner.device)
     return tiled.schedules(planner, "tiles change layout in shared memory" if tiled.transposes else "")
 
 
@@ -51,7 +51,8 @@ def propose_direct(problem: Conv | Gemm, planner: Planner[Gpu]) -> Iterator[Sche
     gpu = planner.device
     folded = isinstance(problem, Conv) and problem.role == "dgrad" and problem.padding_mode != "zeros"
     if problem.dtype not in FLOAT8S and not folded:
-        for schedule in Sum(nest_of(problem), gpu).schedules(planner, "plain multiply-adds, no tensor cores"):
+        tiled = GatherPlan(strided_space(problem), gpu)
+        for schedule in tiled.schedules(planner, "plain multiply-adds, no tensor cores"):
             kind = category(problem, gpu) if isinstance(problem, Gemm) else schedule.category
             yield replace(schedule, cost=schedule.cost + gpu.rates[PortableRates].direct_delay, category=kind)
 

@@ -1,4 +1,4 @@
-"""GEMM and convolution as contractions: which axes go where, and when the filter is worth packing."""
+"""GEMM and convolution as tiled products: which axes go where, and when the filter is worth packing."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,23 +7,23 @@ from ....planning import Algorithm, Planner, Schedule, chain
 from ....problem import Conv, Gather, Gemm, View, temporary
 from ....problem.views import ALIGNMENT, Shape
 from ..categories import category
-from ..common.iteration_space import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, nest_of
-from ..common.tile_plan import DEPTH, ROWS
+from ..common.iteration_space import CHANNELS, FILTERS, GROUP, POSITIONS, TAPS, strided_space
+from ..common.tile_plan import K, M
 from ..device import Gpu
 from .gathers import usually
-from .product_plan import Contraction, arithmetic
+from .product_plan import ProductPlan, arithmetic
 
 FIXED_WINDOW = 2048  # longer windows may be whole images, whose sizes must not be compiled in
+FILLING_CHANNELS = 8  # that fill a 16-byte access; up to twice as many, both algorithms compete
 WORTH_PACKING = 256  # positions that share the filter
 
 
 def propose_gemm(problem: Gemm, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    gpu, nest = planner.device, nest_of(problem)
-    if how := arithmetic(problem.dtype, problem.precision, problem.k, gpu):
-        *batch, m, n, k = range(len(nest.sizes))
-        for schedule in Contraction(nest, (tuple(batch), (m,), (n,), (k,)), how, gpu).schedules(
-            planner, "tiled product"
-        ):
+    gpu, space = planner.device, strided_space(problem)
+    if mma := arithmetic(problem.dtype, problem.precision, problem.k, gpu):
+        *batch, m, n, k = range(len(space.sizes))
+        tiled = ProductPlan(space, (tuple(batch), (m,), (n,), (k,)), mma, gpu)
+        for schedule in tiled.schedules(planner, "tiled product"):
             yield replace(schedule, category=category(problem, gpu))
 
 
@@ -43,29 +43,26 @@ def _packed(problem: Conv, window: Shape) -> View | None:
 
 
 def _convolution(problem: Conv, planner: Planner[Gpu], flat: bool, why: str) -> Iterator[Schedule]:
-    gpu, nest, forward = planner.device, nest_of(problem), problem.role == "forward"
-    how = arithmetic(problem.dtype, problem.precision, nest.count(nest.summed), gpu)
-    if how is None:
+    gpu, space, forward = planner.device, strided_space(problem), problem.role == "forward"
+    mma = arithmetic(problem.dtype, problem.precision, space.count(space.summed), gpu)
+    if mma is None:
         return
-    x = nest.operands[0]
-    window = nest.ordered(CHANNELS + TAPS, x) if flat else TAPS + CHANNELS
-    positions, fixed = nest.ordered(POSITIONS, x), flat and nest.count(window) <= FIXED_WINDOW
-    sides, taps = (
-        ((GROUP, positions, FILTERS, window), DEPTH) if forward else ((GROUP, window, FILTERS, positions), ROWS)
-    )
+    x = space.operands[0]
+    window = space.ordered(CHANNELS + TAPS, x) if flat else TAPS + CHANNELS
+    positions, fixed = space.ordered(POSITIONS, x), flat and space.count(window) <= FIXED_WINDOW
+    sides, taps = ((GROUP, positions, FILTERS, window), K) if forward else ((GROUP, window, FILTERS, positions), M)
     if planner.allows("unpacked"):
-        for main in Contraction(nest, sides, how, gpu, taps, fixed).schedules(planner, why):
+        for main in ProductPlan(space, sides, mma, gpu, taps, fixed).schedules(planner, why):
             yield planner.marked(main, "unpacked")
     if (
         forward
         and planner.allows("packed")
         and problem.pixels >= WORTH_PACKING
-        and (packed := _packed(problem, tuple(a for a in window if nest.sizes[a] > 1)))
+        and (packed := _packed(problem, tuple(a for a in window if space.sizes[a] > 1)))
     ):
         packing = planner.beside(packed).best(Gather.copy(problem.w, packed))
-        for main in Contraction(nest_of(problem._replace(w=packed)), sides, how, gpu, taps, fixed).schedules(
-            planner, why
-        ):
+        tiled = ProductPlan(strided_space(problem._replace(w=packed)), sides, mma, gpu, taps, fixed)
+        for main in tiled.schedules(planner, why):
             yield planner.marked(chain(packing, main, main=main), "packed")
 
 
@@ -82,5 +79,5 @@ def propose_flat(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
 
 
 GEMM = Algorithm("gemm", Gemm, propose_gemm)
-IMPLICIT_GEMM = usually("implicit_gemm", Conv, propose_implicit, lambda problem, _: problem.c >= 8)
-FLAT = usually("flat", Conv, propose_flat, lambda problem, _: problem.c <= 16)
+IMPLICIT_GEMM = usually("implicit_gemm", Conv, propose_implicit, lambda problem, _: problem.c >= FILLING_CHANNELS)
+FLAT = usually("flat", Conv, propose_flat, lambda problem, _: problem.c <= 2 * FILLING_CHANNELS)

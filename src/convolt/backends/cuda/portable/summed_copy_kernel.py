@@ -5,16 +5,16 @@ import triton.language as tl
 
 from ..common.integers import divide
 from ..common.pdl import pdl_wait
-from ..common.tile_kernel import load, outline, store
-from ..common.tile_plan import Access, Order, Output
+from ..common.tile_kernel import MN, MN_AXES, load, store, tile_coords
+from ..common.tile_plan import Access, Output, TileScheduler, Walks
 
 
 @triton.jit
 def copy_and_sum(
     a: Access,
     output: Output,
-    walks: tl.tuple,
-    order: Order,
+    walks: Walks,
+    scheduler: TileScheduler,
     partials: tl.tensor,
     pitch: tl.tensor,
     TILE: tl.constexpr,
@@ -24,11 +24,11 @@ def copy_and_sum(
 
     `partials` has a row, `pitch` long, for each row of tiles.
     """
-    rows, columns = outline(walks, tl.program_id(0), order, TILE)
+    rows, columns = tile_coords(walks, tl.program_id(0), scheduler, TILE)
     at = (0, rows, columns)
     pdl_wait(PDL)
-    values = load(a, at, (0, -2, -1), 6)
+    values = load(a, at, MN_AXES, MN)
     store(values, output, at)
-    slow, fast = divide(tl.program_id(0), order.across)
+    slow, fast = divide(tl.program_id(0), scheduler.across)
     sums = tl.sum(values.to(partials.dtype.element_ty), 0, keep_dims=True)
-    tl.store(partials + (fast if order.down else slow) * pitch + columns[0][-1], sums, columns[1])
+    tl.store(partials + (fast if scheduler.down else slow) * pitch + columns[0][-1], sums, columns[1])
