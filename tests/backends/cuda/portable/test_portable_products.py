@@ -146,7 +146,7 @@ def test_bands_of_tiles_cover_a_large_result(monkeypatch):
     monkeypatch.setattr(product_plan.ProductPlan, "shapes", lambda self: [(16, 16, 1)])
     with convolt.options(algorithm="gemm"):
         schedule = check(PORTABLE, convolt.gemm, random((150, 8), "float16"), random((8, 140), "float16"))
-    assert schedule.steps[0].arguments["order"].band > 0
+    assert schedule.steps[0].arguments["scheduler"].band > 0
 
 
 @pytest.mark.parametrize("types", [("float8_e4m3fn", "float8_e4m3fn"), ("float8_e5m2", "float8_e4m3fn")])
