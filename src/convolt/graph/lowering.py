@@ -20,11 +20,6 @@ def _five_axes(view: View) -> View:
     return lift(view, len(view.shape) - 2)
 
 
-def _same_place(a: View, b: View) -> bool:
-    walks = [[stride for n, stride in zip(view.shape, view.strides) if n > 1] for view in (a, b)]
-    return a.buffer is b.buffer and a.offset == b.offset and walks[0] == walks[1]
-
-
 class Lowering:
     """Computes each of `results` into its view, given the `known` values' views, and runs the `effects`.
 
@@ -106,7 +101,7 @@ class Lowering:
         return self.views[value]
 
     def _copy(self, source: View, result: View) -> None:
-        if not _same_place(source, result):
+        if not placement.same_place(source, result):
             self.problems.append(Gather.copy(source, result))
 
     def _look(self, value: Value) -> None:

@@ -43,6 +43,11 @@ def reshaped(view: View, shape: Shape) -> View | None:
     return view.restrided(shape, view.strides[:axis])
 
 
+def same_place(a: View, b: View) -> bool:
+    walks = [[stride for n, stride in zip(view.shape, view.strides) if n > 1] for view in (a, b)]
+    return a.buffer is b.buffer and a.offset == b.offset and walks[0] == walks[1]
+
+
 def viewed(value: Value, source: View) -> View | None:
     """One of the `VIEWS`, given where its argument lies."""
     if value.op == "reshape":
@@ -59,6 +64,14 @@ def parts_of(value: Value, whole: View) -> list[tuple[Value, View]]:
     return [(part, whole.narrow(value.detail, *cut)) for part, *cut in zip(value.args, accumulate([0, *sizes]), sizes)]
 
 
+def _already_joined(value: Value, wanted: Mapping[Value, View]) -> View | None:
+    """Where a concatenation lies if its parts are neighbours in a longer one, as a dense block's are."""
+    if value.op != "cat" or not all(part in wanted for part in value.args):
+        return None
+    whole = wanted[value.args[0]]._replace(shape=value.shape)
+    return whole if all(same_place(view, wanted[part]) for part, view in parts_of(value, whole)) else None
+
+
 def destinations(storage: Storage, results: Mapping[Value, View]) -> dict[Value, View]:
     """The places that values are wanted in. Of several concatenations, the first that holds a value gets it."""
     wanted = dict(results)
@@ -72,7 +85,7 @@ def destinations(storage: Storage, results: Mapping[Value, View]) -> dict[Value,
         if value in storage.given or is_cast_filter(value):
             continue
         if value.op == "cat" or (value.op == "reshape" and value.args[0].op in ("cat", "gather")):
-            wanted.setdefault(value, fresh(value))
+            wanted.setdefault(value, _already_joined(value, wanted) or fresh(value))
         if value not in wanted:
             continue
         if value.op == "cat":

@@ -172,3 +172,23 @@ def test_a_residual_block_takes_one_pass_for_each_activation(compiled):
     assert_fuses_alike(Net(forward, **layers, last=nn.Conv2d(8, 4, 1)), (2, 8, 5, 4))
     assert kinds(compiled[0].problems).count(Pass) == 2
     assert kinds(compiled[0].backward_problems).count(Pass) == 3  # the last bias, and a dx for each activation
+
+
+def test_a_pixel_shuffle_is_the_convolutions_store(compiled):
+    net = nn.Sequential(nn.Conv2d(4, 128, 3, padding=1), nn.PixelShuffle(2), nn.Conv2d(32, 2, 1))
+    assert_fuses_alike(net, (2, 4, 3, 5), backward=False)
+    assert kinds(compiled[0].problems) == [Conv] * 5
+
+
+def test_a_dense_block_copies_nothing(compiled):
+    def forward(net, x):
+        features = [net.stem(x)]
+        for layer in net.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return features[-1]
+
+    layers = nn.ModuleList(
+        nn.Sequential(nn.BatchNorm2d(c), nn.ReLU(), nn.Conv2d(c, 8, 1, bias=False)) for c in (8, 16, 24)
+    )
+    assert_fuses_alike(Net(forward, stem=nn.Conv2d(3, 8, 1, bias=False), layers=layers), (2, 3, 4, 5))
+    assert Gather not in kinds(compiled[0].problems)

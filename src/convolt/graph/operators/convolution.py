@@ -25,6 +25,17 @@ class Upsampled(NamedTuple):
     factors: Shape
 
 
+class Convolved(NamedTuple):
+    """The `origin` of a convolution's result: `convolve`'s arguments."""
+
+    call: ConvCall
+    x: Variable
+    weight: Variable
+    bias: Variable | None
+    dtype: str
+    precision: str
+
+
 class Layer(NamedTuple):
     """The `detail` of a "conv" value: which tensor of `call` it is, and the names of its arguments in the call."""
 
@@ -114,4 +125,4 @@ def convolve(
             return [dx, dw, graph.zeros(bias.shape, bias.dtype)]
         return [dx, dw, bias and pixel_sums(dy, pooled=True).reshape(bias.shape)]
 
-    return derived(y, [x, weight, bias], rule)
+    return derived(y, [x, weight, bias], rule, Convolved(call, x, weight, bias, dtype, precision))

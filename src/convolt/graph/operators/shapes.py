@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ...problem import Index
+from ...problem.views import Shape
 from ..autodiff import Variable, derived
 from ..values import Value, inverse, resized
+from .convolution import Convolved, convolve
 from .reductions import summed_to
+
+FEWEST_PHASE_CHANNELS = 32  # with fewer, reading the input once for each phase costs more than a copy of the result
 
 
 def reshape(x: Variable, shape: Sequence[int]) -> Variable:
@@ -53,10 +57,26 @@ def repeat_interleave(x: Variable, axis: int, repeats: int) -> Variable:
     return derived(merged, [x], lambda dy: [summed_to(dy.reshape(split), source.shape).reshape(x.shape)])
 
 
+def _by_phases(layer: Convolved, factor: int, shape: Shape) -> Variable:
+    """Each phase is a convolution of its own, which stores its pixels where they belong in the result."""
+    n, c, h, w = shape
+
+    def phase(i: int) -> Variable:
+        weight, bias = narrow(layer.weight, 0, i, c, factor**2), layer.bias and narrow(layer.bias, 0, i, c, factor**2)
+        return reshape(convolve(*layer._replace(weight=weight, bias=bias)), (n, c, h, 1, w, 1))
+
+    rows = [cat([phase(i * factor + j) for j in range(factor)], 5, layer.dtype) for i in range(factor)]
+    return cat(rows, 3, layer.dtype)
+
+
 def depth_to_space(x: Variable, factor: int) -> Variable:
-    n, c, h, w = x.shape
-    split = permute(reshape(x, (n, c // factor**2, factor, factor, h, w)), (0, 1, 4, 2, 5, 3))
-    return reshape(split, (n, c // factor**2, h * factor, w * factor))
+    n, c, h, w = resized(x.shape, 1, x.shape[1] // factor**2)
+    layer = x.origin if isinstance(x.origin, Convolved) and not x.needs_gradient else None
+    if layer and layer.call.groups == 1 and not layer.call.transposed and c >= FEWEST_PHASE_CHANNELS:
+        split = _by_phases(layer, factor, (n, c, h, w))
+    else:
+        split = permute(reshape(x, (n, c, factor, factor, h, w)), (0, 1, 4, 2, 5, 3))
+    return reshape(split, (n, c, h * factor, w * factor))
 
 
 def space_to_depth(x: Variable, factor: int) -> Variable:
