@@ -41,12 +41,18 @@ def _in_runs(window: Window, tiles: Tiling, place: Place, checked: bool) -> Run:
     library, cuts, block = place.library, tiles.cuts, tiles.block
     kept = box(tuple(cut.kept for cut in cuts), tuple(cut.step for cut in cuts))
     useful = tiles.rates.useful_threads(tiles.work())
+    is_whole = all(cut.blocks == 1 and cut.origin == 0 and n <= cut.block for cut, n in zip(cuts, window.sizes))
+    corner = (0, *map(slice, window.outs))
 
     def run(x: Array, w: Array) -> Array:
-        runs, threads = list(tiles.runs()), useful if place.asked or useful == 1 else min(useful, allowed())
+        threads = useful if place.asked or useful == 1 else min(useful, allowed())
         with library.quietly():
             filtered = library.circular(library.flip(w) if window.reversed else w, block, kept, threads)
             y = library.empty(window.outs, x)
+            if is_whole:  # the library pads x, and can skip the rows that are all padding
+                y[...] = filtered(x[None], threads)[corner]
+                return y if not checked or library.is_finite(y) else None
+            runs = list(tiles.runs())
 
             def solve(index: Shape, count: int) -> bool:
                 blocks = _gathered(library, x, cuts, index, count)

@@ -48,7 +48,9 @@ def _in_slabs(function: Callable[..., Any], arrays: tuple[np.ndarray, ...], axis
 
 def _pass(transform: Callable[..., Any], a: np.ndarray, out: np.ndarray, axis: int, threads: int) -> None:
     length = max(a.shape[axis], out.shape[axis])
-    if length > 1:
+    if length > 1 and threads == 1:
+        transform(a, length, axis, out=out)
+    elif length > 1:
         _in_slabs(lambda a, out: transform(a, length, axis, out=out), (a, out), axis, threads)
 
 
@@ -61,9 +63,10 @@ def scratch(role: str, shape: Shape, dtype: np.dtype, cleared: bool = False) -> 
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > KEPT_BYTES:
         return np.zeros(shape, dtype)
-    if len(getattr(_kept, role, ())) < nbytes:
-        setattr(_kept, role, np.empty(nbytes, np.uint8))
-    array = np.ndarray(shape, dtype, getattr(_kept, role))
+    memory = getattr(_kept, role, None)
+    if memory is None or memory.size < nbytes:
+        setattr(_kept, role, memory := np.empty(nbytes, np.uint8))
+    array = np.ndarray(shape, dtype, memory)
     if cleared:
         array.fill(0)
     return array
@@ -82,9 +85,9 @@ _kept_twiddles = lru_cache(4)(_twiddles)
 
 
 def circular(w: np.ndarray, block: Shape, kept: tuple[slice, ...], threads: int) -> Callable[[np.ndarray, int], Any]:
-    """A function of a run of blocks, which it may overwrite, and of a number of threads.
+    """A function of a run of blocks and of a number of threads.
 
-    It gives the `kept` part of each block's circular convolution with w.
+    It gives the `kept` part of each block's circular convolution with w. Blocks that are short are padded.
     """
     real, spectral = w.dtype.kind != "c", np.promote_types(w.dtype, np.complex64)
     first, last = (_rfft, _irfft) if real else (_fft, _ifft)
@@ -97,9 +100,13 @@ def circular(w: np.ndarray, block: Shape, kept: tuple[slice, ...], threads: int)
     response = forward(padded, "response", threads)
 
     def filtered(blocks: np.ndarray, threads: int) -> np.ndarray:
+        room = scratch("blocks", (len(blocks), *block), w.dtype)  # where `blank_blocks` lie already
+        if blocks.shape != room.shape:
+            short, blocks = blocks, room[tuple(map(slice, blocks.shape[:-1]))]
+            blocks[..., : short.shape[-1]], blocks[..., short.shape[-1] :] = short, 0
         spectrum = forward(blocks, "spectrum", threads)
         _scale(spectrum, response, threads)
-        return inverse(spectrum, blocks, threads)
+        return inverse(spectrum, room, threads)
 
     return filtered
 
