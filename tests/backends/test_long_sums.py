@@ -64,7 +64,7 @@ def test_small_groups_cut_a_vast_weight_gradient_into_parts(algorithm, channels,
     checked = [s for s in schedules if s.tiles.get("banded", True) and s.steps[0].kernel.is_gluon()]
     assert checked
     for schedule in checked:
-        blocks = next(step.grid[0] for step in schedule.steps if step.kernel.__name__.endswith("_weight"))
+        blocks = next(step.grid[0] for step in schedule.steps if step.kernel.__name__.endswith("_wgrad"))
         if algorithm == "grouped":
             additions = 2**12 * 112**2 / 16 / (blocks * schedule.tiles["team"])
         else:
