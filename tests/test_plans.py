@@ -195,7 +195,8 @@ def test_a_weight_changed_between_calls_is_read_again(array):
     assert_right(convolt.conv2d(x, w), convolt.conv2d, X, 2 * W)
 
 
-def test_tuning_times_the_candidates_once(array, monkeypatch):
+def test_tuning_times_the_candidates_once(array, monkeypatch, tmp_path):
+    monkeypatch.setattr(convolt.runtime.choices, "cache_folder", lambda: tmp_path)
     x, w, timings = array(X), array(W), []
     backend = convolt.plan(convolt.conv2d, x, w).program.backend
     timer = backend.seconds

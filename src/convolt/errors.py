@@ -17,6 +17,10 @@ class DeviceError(Error, RuntimeError):
     """A device is missing, is not served, or reported a failure."""
 
 
+class UncheckedError(DeviceError):
+    """No kernel for a call has passed the check before first use."""
+
+
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""
 

@@ -13,7 +13,7 @@ from .planning import lay_out
 from .planning.memory import hoist
 from .problem import Call, Operands, Spec, View
 from .problem.views import ALIGNMENT
-from .runtime import Program
+from .runtime import Program, tune
 from .settings import Options
 
 MOST_LAYOUTS = 16  # of its arrays, for which one plan keeps a program and packed weights
@@ -235,7 +235,7 @@ class Plan:
         if program.workspace_bytes > planned.workspace_bytes or options.tune:
             program = Program(planned.call, operands, options, out=out_spec)
         if options.tune and out is None:
-            program.tune(library, like, addresses)
+            tune(program, library, like, addresses)
 
         program.vet()
         constants = [buffer for buffer in program.buffers if buffer.name in self._bound]

@@ -69,7 +69,7 @@ def options(**changes: Any) -> AbstractContextManager[None]:
     backend: "cuda", "cpu" or "webgpu"; by default, where the arrays are.
     workspace_limit: the most bytes of scratch memory a call may take.
     threads: the most CPU threads a call may use.
-    tune: time the candidates once and remember the winner.
+    tune: time the candidates once and save the winner for later runs.
     """
     return using(current().updated(**changes))
 

@@ -185,7 +185,7 @@ def test_a_schedule_that_fails_is_replaced(checked, compiled, monkeypatch):
 )
 def test_a_region_that_cannot_pass_runs_unfused(checked, compiled, monkeypatch, error, why):
     failing(monkeypatch, error, lambda problem, steps: isinstance(problem, Pass))
-    monkeypatch.setattr(convolt.runtime.Program, "checker", lambda program: None)
+    monkeypatch.setattr(convolt.runtime.Program, "checker", lambda program, insist: None)
     with pytest.warns(UserWarning, match=f"runs unfused .*{why}"):
         assert_fuses_alike(block(), (2, 8, 6, 6), backward=False)
     assert not compiled

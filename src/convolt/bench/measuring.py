@@ -1,6 +1,7 @@
 """Checks and times one row. This runs in a process of its own, the only one that holds tensors."""
 
 import itertools
+import os
 import platform
 from collections.abc import Sequence
 from functools import partial
@@ -34,7 +35,13 @@ def probe() -> None:
         torch.cuda.synchronize()
 
 
+def keep_our_kernels() -> None:
+    """They are what is measured, so `enable()` must hand no layer to PyTorch for being faster."""
+    os.environ["CONVOLT_MEASURED"] = "1"
+
+
 def configure(setup: Setup, autotune: bool = True) -> None:
+    keep_our_kernels()
     backends: Any = torch.backends
     backends.cudnn.benchmark = autotune
     if setup.place == "cuda":
@@ -144,8 +151,8 @@ def measure(case: Case, setup: Setup) -> Measured:
     served: list[Any] = []
     with convolt.torch.observe(served.append):
         got, other = (torch.as_tensor(side.once()) for side in sides[:2])
-    if setup.suite == "layers" and len(served) != 1:
-        raise DeviceError(f"convolt served {len(served)} of the two calls, expected its own only")
+    if setup.suite == "layers" and (count := sum(not seen.handed_back for seen in served)) != 1:
+        raise DeviceError(f"convolt served {count} of the two calls, expected its own only")
     fault = sampling.fault(case.call, operands, got, setup.precision, other.reshape(got.shape))
     del got, other
     if setup.place == "cuda":

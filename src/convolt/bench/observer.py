@@ -9,19 +9,21 @@ import torch
 
 from ..torch.dropin import Observation, observe
 from . import timing
-from .tally import MOST_KINDS, Tally, Words
+from .tally import MOST_KINDS, PYTORCH, Tally, Words
 
 _for_good = ExitStack()
 
 
-def _words(program: Any, place: str) -> Words:
+def _words(seen: Observation, place: str) -> Words:
+    program: Any = seen.program
     call, (input, weight, *_) = program.call, program.specs
     shapes = getattr(input, "shape", call.input_shape), getattr(weight, "shape", call.weight_shape)
     layer = " by ".join("x".join(map(str, shape)) for shape in shapes)
     if set(call.stride) != {1}:
         layer += f" stride {'x'.join(map(str, call.stride))}"
     wanted = "forward" if call.wanted == ("output",) else "grad " + "+".join(call.wanted)
-    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, program.schedule.algorithm, place)
+    algorithm = f"{PYTORCH} ({seen.handed_back})" if seen.handed_back else program.schedule.algorithm
+    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, algorithm, place)
 
 
 class Observer:
@@ -45,7 +47,7 @@ class Observer:
 
     def _describe(self, tally: Tally, slot: int, seen: Observation) -> None:
         gpu = seen.program.device.target.startswith("sm_")
-        words = _words(seen.program, "cuda" if gpu else "cpu")
+        words = _words(seen, "cuda" if gpu else "cpu")
         if slot not in self.timed:
             tally.describe(slot, words)
         self.timed[slot] = not (gpu and torch.cuda.is_current_stream_capturing())

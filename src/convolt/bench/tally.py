@@ -14,6 +14,7 @@ from . import report
 
 MOST_KINDS = 500  # in a process; a program that meets a new size on every call is not slowed without end
 LISTED = 60
+PYTORCH = "PyTorch"  # begins the algorithm of a layer that was handed back
 NOTICEABLE = 0.05  # of the time in convolutions
 
 
@@ -108,6 +109,11 @@ def show(console: Console, kinds: Sequence[Kind]) -> None:
     console.print(table)
     if kinds[LISTED:]:
         console.print(f"and {len(kinds) - LISTED} more kinds")
+    if handed_back := [kind for kind in kinds if kind.words.algorithm.startswith(PYTORCH)]:
+        console.print(
+            f"{sum(kind.calls for kind in handed_back)} calls went to PyTorch's deterministic kernel, because that is "
+            "faster here or ours is unchecked. Their time under 'ours' is that kernel's."
+        )
     ours, theirs = sum(kind.ours_us for kind in kinds), sum(kind.theirs_us for kind in kinds)
     if ours:
         console.print(

@@ -12,6 +12,10 @@ from .values import Unsupported
 MOST_ALGORITHMS = 4  # that are tried for one problem
 
 
+class Unchecked(Unsupported):
+    """Some of a graph's kernels have not passed, and nothing can take their place."""
+
+
 def _alternatives(problem: Problem, planner: Planner) -> Iterator[Schedule]:
     """Each algorithm's two best schedules, such as with a pass in its epilogue and without."""
     with contextlib.suppress(NoFit):
@@ -44,14 +48,14 @@ class Vetting:
         try:
             failed = [(case, fault) for case, fault in zip(cases, graphs.faults(target, cases)) if fault]
         except MemoryError:
-            raise Unsupported("there is no memory to check its kernels") from None
+            raise Unchecked("there is no memory to check its kernels") from None
         for case, fault in failed:
             problem, schedule, planner = case
             others = self._others.setdefault(problem, _alternatives(problem, planner))
             why = f"{schedule.algorithm} {dict(schedule.tiles)} failed its check on {target.device.target} ({fault})"
             other = next((s for s in others if case._replace(schedule=s).kernels != case.kernels), None)
             if other is None:
-                raise Unsupported(f"{why}, and nothing else serves")
+                raise Unchecked(f"{why}, and nothing else serves")
             self._replacements[problem] = other
             warnings.warn(
                 f"convolt: {why}; the next candidate is tried. Please report this with the output of `convolt check`.",

@@ -3,6 +3,7 @@
 from .ahead import compile_launches, compile_programs
 from .cache import MOST_PROGRAMS, effective, library_for, planned, programs, remember, run
 from .program import Program, program_for
+from .tuning import tune
 
 __all__ = [
     "MOST_PROGRAMS",
@@ -16,4 +17,5 @@ __all__ = [
     "programs",
     "remember",
     "run",
+    "tune",
 ]

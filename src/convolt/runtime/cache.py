@@ -16,6 +16,7 @@ from ..errors import ArgumentTypeError
 from ..problem import Call, GemmCall
 from ..settings import Options
 from .program import Program, program_for
+from .tuning import tune
 
 MOST_PROGRAMS = 1024
 programs: dict[Hashable, Program] = {}
@@ -62,7 +63,7 @@ def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addr
     specs = [None if array is None else library.spec(array) for array in arrays]
     program = program_for(call, specs, effective(call, library, like))
     if program.options.tune:
-        program.tune(library, like, addresses)
+        tune(program, library, like, addresses)
     return program
 
 

@@ -1,7 +1,6 @@
 """A `Program`: one call, planned for a device, and the way to load and run it."""
 
 import re
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -19,7 +18,6 @@ from ..settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
 MOST_ROUTES = 4096
-TUNED_CANDIDATES = 12
 
 
 def _backend_name(op: str, place: str | None, target: str | None, asked: str | None) -> str:
@@ -55,7 +53,7 @@ def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu:
 class Program:
     """A call planned for certain operands and one device. Its kernels are loaded on first use."""
 
-    checker: ClassVar[Callable[["Program"], None]]  # what `vet` calls; the package's `__init__` hands it in
+    checker: ClassVar[Callable[["Program", bool], None]]  # what `vet` calls; the package's `__init__` hands it in
 
     def __init__(
         self, call: Call, specs: Operands, options: Options, target: str | None = None, out: Spec | None = None
@@ -118,10 +116,13 @@ class Program:
         allocate = partial(cast(Remote, self.backend).allocate, self.device)
         return staged(runner, allocate, steps, arrays, count - len(self.results), kept)
 
-    def vet(self) -> None:
-        """On a device that has not been verified, check the schedule's kernels, and replace it if they fail."""
+    def vet(self, insist: bool = False) -> None:
+        """On a device that has not been verified, check the schedule's kernels, and replace it if they fail.
+
+        If there is no room for that, they run unchecked with a warning, unless the caller `insist`s.
+        """
         if hasattr(self.backend, "unverified") and self.backend.unverified(self.device):
-            Program.checker(self)
+            Program.checker(self, insist)
 
     @cached_property
     def runner(self) -> Runner:
@@ -139,17 +140,6 @@ class Program:
         addresses.append(address)
         self.runner(addresses, library.stream(like))
         return results[0] if len(results) == 1 else tuple(results)
-
-    def tune(self, library: Library, like: Any, addresses: list[int]) -> None:
-        """Time the likeliest candidates on these operands and keep the fastest."""
-
-        def seconds(schedule: Schedule) -> float:
-            self.adopt(schedule)
-            run: Callable[[], Any] = lambda: self.run(library, like, addresses.copy())  # noqa: E731
-            run()
-            return statistics.median(self.backend.seconds(run, self.device, library.stream(like)) for _ in range(5))
-
-        self.adopt(min(self.candidates(exhaustive=True)[:TUNED_CANDIDATES], key=seconds))
 
 
 _recordings = Recordings()

@@ -19,28 +19,30 @@ from .. import runtime
 from ..arrays import torch as tensors
 from ..problem import ConvCall
 from ..runtime import Program, ahead
+from ..runtime.tuning import repeat
 from ..settings import Options
-from . import aten, compile_hook
+from . import aten, compile_hook, fallback
+from .fallback import HandedBack, deterministic
 
 LIBRARY: Any = tensors
 
 
 class Observation(NamedTuple):
-    """One convolution or backward call. `ours()` and `theirs()` run it again, unobserved, on the same tensors."""
+    """One convolution or backward call. `ours()` and `theirs()` run it again, unobserved, on the same tensors.
+
+    If it is `handed_back`, as "faster" or "unchecked", PyTorch's deterministic kernel serves it, and `ours()` too.
+    """
 
     program: Program
     operands: Sequence[Tensor | None]
     ours: Callable[[], Any]
     theirs: Callable[[], Any]
+    handed_back: str = ""
 
 
 _options: Options | None = None
 _threads: set[int] = set()  # that have convolved
 _observers: list[Callable[[Observation], None]] = []
-
-
-def _again(program: Program, like: Tensor, addresses: Sequence[int]) -> Any:
-    return program.run(LIBRARY, like, list(addresses))
 
 
 def _serve(
@@ -51,7 +53,7 @@ def _serve(
     key: list[Any],
     tf32: bool = True,
 ) -> Any:
-    """Our results, or None where PyTorch must answer. `key` holds the arguments that are not tensors."""
+    """The results, or None where PyTorch must answer. `key` holds the arguments that are not tensors."""
     addresses = []
     for tensor in operands:
         if tensor is None:
@@ -64,20 +66,26 @@ def _serve(
     if options is None or not addresses or 0 in addresses:
         return None
     key += options, tf32, tensors.settings(like)
-    program = runtime.programs.get(found := tuple(key))
+    program: Any = runtime.programs.get(found := tuple(key))
     if program is None:
         options = options if tf32 or options.precision else options._replace(precision="full")
         call = describe(*arguments) if aten.serves(like.device) else None
         program = call and aten.program(call, operands, options)
         if program is None:
             return None
-        if options.tune:
-            program.tune(LIBRARY, like, addresses)
-        runtime.remember(found, program)
         if describe is aten.forward and (wanted := aten.gradients_to_come(*arguments[:3])):
             ahead.compile_backward(program, wanted)
+        why, lasting = fallback.settled(program, like, addresses, partial(deterministic, program, original, arguments))
+        program = HandedBack(program, why) if why else program
+        if lasting:
+            runtime.remember(found, program)
+    if type(program) is HandedBack:
+        served = partial(deterministic, program.program, original, arguments)
+        for observer in _observers:
+            observer(Observation(program.program, operands, served, partial(original, *arguments), program.why))
+        return served()
     for observer in _observers:
-        again = partial(_again, program, like, tuple(addresses))
+        again = partial(repeat, program, LIBRARY, like, addresses.copy())
         observer(Observation(program, operands, again, partial(original, *arguments)))
     return program.run(LIBRARY, like, addresses)
 
@@ -102,6 +110,8 @@ def _backward(original: Callable[..., Any], *arguments: Any) -> tuple[Tensor | N
     results = _serve(aten.backward, original, arguments, operands, key)
     if results is None:
         return original(*arguments)
+    if type(results) is tuple and len(results) == 3:  # all three, or PyTorch's, which has None for the others
+        return results
     found = iter(results if type(results) is tuple else (results,))
     return tuple([next(found) if wanted else None for wanted in mask])
 

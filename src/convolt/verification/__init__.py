@@ -3,8 +3,8 @@
 from ..runtime import Program
 
 
-def vet(program: Program) -> None:
+def vet(program: Program, insist: bool) -> None:
     """Leave a CUDA program with a schedule that passes the check before first use."""
     from . import first_use  # which needs Triton
 
-    first_use.vet(program)
+    first_use.vet(program, insist)

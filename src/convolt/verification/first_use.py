@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ..backends.cuda.jit import compiler
-from ..errors import DeviceError, Error, in_a_line
+from ..errors import Error, UncheckedError, in_a_line
 from ..planning import Schedule
 from ..problem import Call, GemmCall
 from ..runtime import Program, compile_programs
@@ -77,15 +77,17 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
     return ""
 
 
-def fault(program: Program, schedule: Schedule) -> str:
+def fault(program: Program, schedule: Schedule, insist: bool = False) -> str:
     """Why the schedule's kernels must not be used, or nothing. Only what a comparison showed is remembered."""
     kernels = verdicts.kernels_of(schedule.steps, program.device)
-    if (verdict := verdicts.find(program.device, kernels)) is not None or kernels in _unchecked:
+    if (verdict := verdicts.find(program.device, kernels)) is not None or (kernels in _unchecked and not insist):
         return verdict or ""
     try:
         verdict = _judged(program, schedule)
     except _Undecided as cause:
         return str(cause)
+    if verdict is None and insist:
+        raise UncheckedError(f"{program.call.name}: there is no memory to check its kernels on {program.device.target}")
     if verdict is None:
         warnings.warn(
             f"convolt: there is no memory to check {schedule.algorithm} {dict(schedule.tiles)} on "
@@ -107,16 +109,17 @@ def _alternatives(program: Program) -> Iterator[Schedule]:
     yield from others
 
 
-def vet(program: Program) -> None:
+def vet(program: Program, insist: bool) -> None:
     """Leave the program with a schedule that passes its check."""
     first, target = program.schedule, program.device.target
     compile_programs([program])
     with _vetting:
-        if not (why := fault(program, first)):
+        if not (why := fault(program, first, insist)):
             return
-        schedule = next((s for s in islice(_alternatives(program), MOST_TRIES) if not fault(program, s)), None)
+        others = islice(_alternatives(program), MOST_TRIES)
+        schedule = next((s for s in others if not fault(program, s, insist)), None)
     if schedule is None:
-        raise DeviceError(f"{program.call.name}: no kernel passed its check on {target}: {why}")
+        raise UncheckedError(f"{program.call.name}: no kernel passed its check on {target}: {why}")
     warnings.warn(
         f"convolt: {first.algorithm} {dict(first.tiles)} failed its check on {target} ({why}); "
         f"{schedule.algorithm} runs instead. Please report this with the output of `convolt check`.",

@@ -39,6 +39,7 @@ def free_gib() -> float:
 def build(job: Job, mode: str, layout: str, settings: Settings, compile_threads: int) -> None:
     multiprocessing.current_process().daemon = False  # or it could not start processes that compile
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(compile_threads))
+    measuring.keep_our_kernels()
     if precision := "full" if mode == "reference" else settings.precision:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "full"
     if settings.threads:

@@ -15,6 +15,7 @@ from ... import convolution, settings
 from ...arrays import torch as tensors
 from ...graph.compiled import Compiled, Operand, Target
 from ...graph.values import Unsupported, inverse
+from ...graph.vetting import Unchecked
 from ...problem import Spec
 from ...problem.views import Shape, dense_strides
 from ...settings import Options
@@ -105,6 +106,7 @@ class Region:
         self._written = [i for i, tensor in enumerate(examples) if tensor.untyped_storage()._cdata in written]
         self._compiled: dict[Hashable, Compiled | None] = {}
         self._module: fx.GraphModule | None = None
+        self._our_convolutions = True
         self._lock = threading.Lock()
 
     @staticmethod
@@ -176,17 +178,19 @@ class Region:
             specs = [Spec(v.shape, v.dtype, dense_strides(v.shape, order)) for v, order in zip(variables, self.orders)]
             return Compiled(operands, list(zip(variables, specs)), target, options)
         except Unsupported as error:
+            if isinstance(error, Unchecked) and options.precision != "full":  # which PyTorch might not keep to
+                self._our_convolutions, self._module = False, None
             shapes = ", ".join(str(tuple(arrays[i].shape)) for i in self._varying)
             warnings.warn(f"convolt: a part of the model runs unfused on inputs {shapes}: {error}", stacklevel=1)
             return None
 
     def unfused(self, arguments: Sequence[Any]) -> list[Tensor]:
-        """By PyTorch's operators and our convolutions. Running statistics may be None."""
+        """By PyTorch's operators and, unless a check has failed, our convolutions. Running statistics may be None."""
         if self._module is None:
             graph = fx.Graph()
             graph.output(graph.graph_copy(self.graph, {}))
             for node in graph.nodes:
-                if KINDS.get(node.target) == "convolution":
+                if KINDS.get(node.target) == "convolution" and self._our_convolutions:
                     node.target = getattr(convolution, node.target.__name__)  # type: ignore[union-attr]
             self._module = fx.GraphModule({}, graph)
         with settings.using(self.options()), torch.autocast(*self.autocast):

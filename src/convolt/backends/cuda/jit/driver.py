@@ -1,7 +1,7 @@
 """The CUDA driver, through cuda-bindings: devices, contexts, modules and tensor maps."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -109,14 +109,19 @@ def owner(ordinal: int, stream: int) -> Iterator[int]:
 
 
 @contextmanager
+def relaxed() -> Iterator[None]:
+    """This thread may allocate and wait while another stream is captured into a graph."""
+    usual = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(usual)
+
+
+@contextmanager
 def aside(ordinal: int) -> Iterator[None]:
-    """Like `current`, and this thread may allocate and wait while another stream is captured into a graph."""
-    with current(ordinal):
-        usual = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            yield
-        finally:
-            cu.cuThreadExchangeStreamCaptureMode(usual)
+    with current(ordinal), relaxed():
+        yield
 
 
 @cache
@@ -160,19 +165,3 @@ def encode(tensor: TensorMap, address: int) -> Any:
         # These drivers set a bit for small tensors that makes copies fault near the end of an allocation.
         ctypes.c_uint64.from_address(encoded.getPtr() + 8).value &= ~(1 << 21)
     return encoded
-
-
-def seconds(run: Callable[[], Any], gpu: Gpu, stream: int) -> float:
-    assert gpu.ordinal is not None
-    with owner(gpu.ordinal, stream):
-        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
-        try:
-            run()  # keeps the GPU busy while the timed call is enqueued
-            checked(cu.cuEventRecord(start, stream))
-            run()
-            checked(cu.cuEventRecord(end, stream))
-            checked(cu.cuEventSynchronize(end))
-            return checked(cu.cuEventElapsedTime(start, end)) / 1e3
-        finally:
-            cu.cuEventDestroy(start)
-            cu.cuEventDestroy(end)
