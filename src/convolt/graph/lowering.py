@@ -129,7 +129,7 @@ class Lowering:
         readers = self._readers[value]
         ready = (r for r in readers if r not in self.views and self._shape(r) == value.shape and self._is_ready(r))
         first = next((reader for reader in ready if value in self.storage.leaves[reader]), None)
-        if first is None or self._is_plain_copy(first):
+        if first is None or self._is_plain_copy(first) or conv.role == "wgrad":  # whose result has other axes
             return self.problems.append(conv)
         group = self._companions(first)
         elsewhere = value in self._outliving or any(r not in group and r.op != "rstd" for r in readers)

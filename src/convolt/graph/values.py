@@ -213,13 +213,12 @@ class Graph:
             arg.reshape((1,) * (len(shape) - len(arg.shape)) + arg.shape) if arg.shape or arg.op == "input" else arg
             for arg in args
         ]
-        if back := next((arg.turned for arg in args if arg.shape == shape and arg.turned), None):
-            inner = self.elementwise(op, *(arg.permute(back) for arg in args), detail=detail, dtype=dtype)
-            return inner.permute(inverse(back))
         whole = op == "to_int" or (whole and op != "to_float")
-        return self.add(
-            op, args, detail, shape, dtype or ("bool" if op in PREDICATES else "int32" if whole else "float32")
-        )
+        dtype = dtype or ("bool" if op in PREDICATES else "int32" if whole else "float32")
+        if back := next((arg.turned for arg in args if arg.shape == shape and arg.turned), None):
+            inner = self.add(op, (arg.permute(back) for arg in args), detail, [shape[axis] for axis in back], dtype)
+            return inner.permute(inverse(back))
+        return self.add(op, args, detail, shape, dtype)
 
     def cat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
