@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 
 import convolt
@@ -92,7 +93,7 @@ def assert_fuses_alike(model, *shapes, backward=True, tolerance=2e-5, through=la
     return fused
 
 
-class Net(torch.nn.Module):
+class Net(nn.Module):
     """`function(net, *inputs)` over these layers."""
 
     def __init__(self, function, **layers):
@@ -103,3 +104,28 @@ class Net(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+def residual(net, x):
+    y = net.norm(net.first(x)).relu_()
+    return net.last(y) + y
+
+
+def block(function=residual, **layers):
+    """Takes four channels in two dimensions."""
+    usual = {"first": nn.Conv2d(4, 8, 1, bias=False), "norm": nn.BatchNorm2d(8), "last": nn.Conv2d(8, 8, 1)}
+    return Net(function, **usual | layers)
+
+
+def pair(model):
+    """The model, and its copy in float64."""
+    return randomised(model), copy.deepcopy(model).double()
+
+
+def assert_step(run, model, exact, shape=(2, 4, 5, 6), backward=True, tolerance=2e-5, exact_run=None):
+    """`run` calls the model. Both draw the same random numbers."""
+    x, seen = torch.randn(shape, device=DEVICE), []
+    for module, given, call in (model, x, run), (exact, x.double(), exact_run):
+        with torch.random.fork_rng([0] * GPU):
+            seen.append(observed(module, [given], backward, call))
+    assert_same(*seen, tolerance)

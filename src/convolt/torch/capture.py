@@ -1,11 +1,9 @@
 """Runs a module's method through TorchDynamo and the graph pass, and keeps what the calls have shown."""
 
-import itertools
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,26 +12,14 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from ..arrays.torch import PLAIN
-from . import dropin
+from . import compile_hook, conversion, dropin
 from .autograd import intercepted
 from .graph.partition import Cut, partition
+from .graph.preparation import with_checkpoints
 from .graph.region import Frozen, Region
 from .graph.report import Report
 
-_numbers = itertools.count()
-
-
-@cache
-def _configure() -> Callable[[], Callable[[], None]]:
-    """What changes Dynamo's settings for one call, and returns what changes them back."""
-    import torch._dynamo
-
-    return torch._dynamo.config._make_closure_patcher(
-        skip_nnmodule_hook_guards=False,  # or a hook that is added later would not run
-        suppress_errors=True,  # what cannot be captured runs as it did
-        specialize_float=True,
-        recompile_limit=64,  # blocks of one class share it
-    )
+MOST_CAPTURES_IN_A_ROW = 8  # a video decoder needs three, and a change of size or of mode one or two more
 
 
 def _carries_only_metadata(kind: type) -> bool:
@@ -46,8 +32,10 @@ def _carries_only_metadata(kind: type) -> bool:
 
 def _obstacle(arguments: Sequence[Any]) -> str:
     """Why a call must run as it would unfused."""
-    if intercepted() or forward_ad._current_level >= 0 or any(isinstance(x, fx.Proxy) for x in arguments):
+    if intercepted() or forward_ad._current_level >= 0 or fx._symbolic_trace.is_fx_symbolic_tracing():
         return "the call is being traced or transformed"
+    if nn.modules.module._has_any_global_hook():  # Dynamo would not see it come or go
+        return "a hook is registered for all modules"
     for kind in map(type, arguments):
         if issubclass(kind, Tensor) and kind not in PLAIN and not _carries_only_metadata(kind):
             return f"an input is a {kind.__name__}, which has its own operators"
@@ -78,7 +66,7 @@ class Fusion:
         self.classes: dict[Any, type] = {}
         self.seen: dict[tuple[Report, int | None], None] = {}
         self.obstacles: dict[str, None] = {}
-        self.runs, self.warned = 0, False
+        self.captures, self.runs, self.called = 0, 0, False
 
     def __reduce__(self) -> Any:
         return Fusion, (self.frozen is not None, self.changes)
@@ -91,6 +79,9 @@ class Fusion:
 
         def convolt(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             report = Report(module.graph)
+            compile_hook.guard_on_methods(module)
+            if fusion := alive():
+                fusion.captures += 1
 
             def replace(cut: Cut) -> fx.Node:
                 report.add(cut)
@@ -99,9 +90,11 @@ class Fusion:
                 def fused_region(*arguments: Any) -> Sequence[Tensor]:
                     return region(*arguments)
 
-                return module.graph.call_function(fused_region, tuple(Region.arguments(cut)))
+                return cut.nodes[0].graph.call_function(fused_region, tuple(Region.arguments(cut)))
 
-            partition(module.graph, replace, report.leave_out)
+            for part in with_checkpoints(module):
+                partition(part.graph, replace, report.leave_out)
+                part.recompile()
             forward = fx.GraphModule(module, module.graph).forward
 
             def run(*inputs: Any) -> Any:
@@ -115,26 +108,51 @@ class Fusion:
         return convolt
 
 
-def with_own_code(function: Any, name: str) -> Any:
-    """Dynamo keeps graphs, its count of them and what it knows of changing sizes for each code object."""
-    code = function.__code__.replace(co_name=f"{name}_{next(_numbers)}")
-    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+class _Entry:
+    """`streaks` has, by a module's id, how many of its latest calls each needed a capture."""
+
+    def __init__(self, method: Callable[..., Any], name: str, fusion: Fusion) -> None:
+        self._method, self._name, self._fusion = method, name, fusion
+        self.streaks: dict[int, int] = {}
+
+    @cached_property
+    def compiled(self) -> Any:
+        return conversion.compiled(conversion.with_own_code(self._method, self._name), self._fusion.backend)
+
+    def captured_for(self, module: nn.Module) -> None:
+        """Code that depends on something new at each call, such as a list that a hook fills, would never settle."""
+        streak = self.streaks[id(module)] = self.streaks.get(id(module), 0) + 1
+        if streak == MOST_CAPTURES_IN_A_ROW:
+            self.compiled = torch._dynamo.run(self.compiled)
+            reason = f"{self._name} had to be captured anew at {streak} calls in a row"
+            self._fusion.obstacles[reason] = None
+            advice = "calls that fit none of those graphs now run unfused. TORCH_LOGS=recompiles shows what changes"
+            warnings.warn(f"convolt: {reason}; {advice}", stacklevel=4)
 
 
 class Capture:
-    """One method of one class."""
+    """One method of one class.
+
+    Once Dynamo has met a graph break in some code, it no longer looks into the calls there. So modules that are built
+    differently, as `Sequential`s are, each enter by code of their own.
+    """
 
     def __init__(self, fusion: Fusion, kind: type, name: str) -> None:
         self.fusion, self.kind, self.name = fusion, kind, name
+        self._by_build: dict[tuple[type, ...], _Entry] = {}
+        self._by_id: dict[int, _Entry] = {}
 
-    @cached_property
-    def _compiled(self) -> Callable[..., Any]:
+    def _entry(self, module: nn.Module) -> _Entry:
         kind, name = self.kind, self.name
 
-        def entry(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return getattr(kind, name)(self, *args, **kwargs)
 
-        return torch.compile(with_own_code(entry, f"{kind.__name__}_{name}"), backend=self.fusion.backend)
+        build = tuple(map(type, module.modules()))
+        entry = self._by_build.setdefault(build, _Entry(method, f"{kind.__name__}.{name}", self.fusion))
+        self._by_id[id(module)] = entry
+        weakref.finalize(module, _forget, weakref.ref(self), id(module))
+        return entry
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         fusion, arguments = self.fusion, (*args, *kwargs.values())
@@ -143,21 +161,29 @@ class Capture:
             return getattr(self.kind, self.name)(module, *args, **kwargs)
         if subclassed := [x for x in arguments if isinstance(x, Tensor) and type(x) not in PLAIN]:
             return _unwrapped(lambda *args, **kwargs: self(module, args, kwargs), args, kwargs, subclassed)
-        runs, restore = fusion.runs, _configure()()
+        entry = self._by_id.get(id(module)) or self._entry(module)
+        runs, captures, called = fusion.runs, fusion.captures, fusion.called
+        fusion.called = True
         try:
-            result = self._compiled(module, *args, **kwargs)
+            result = entry.compiled(module, *args, **kwargs)
         except Exception:
+            fusion.called = called
             if fusion.runs == runs:  # Dynamo never looks again at code that it met with bad arguments
-                vars(self).pop("_compiled", None)
+                vars(entry).pop("compiled", None)
             raise
-        finally:
-            restore()
-        if not fusion.warned:
-            fusion.warned = True
-            if not any(report.groups for report, _ in fusion.seen):
-                message = f"convolt: nothing in {self.kind.__name__} was fused; convolt.torch.explain(model) says why"
-                warnings.warn(message, stacklevel=3)
+        if fusion.captures != captures:
+            entry.captured_for(module)
+        elif entry.streaks:
+            entry.streaks.pop(id(module), None)
+        if not called and not any(report.groups for report, _ in list(fusion.seen)):
+            message = f"convolt: nothing in {self.kind.__name__} was fused; convolt.torch.explain(model) says why"
+            warnings.warn(message, stacklevel=3)
         return result
+
+
+def _forget(capture: Callable[[], Capture | None], module: int) -> None:
+    if alive := capture():
+        alive._by_id.pop(module, None)
 
 
 dropin.hide_from_dynamo(Capture.__call__)

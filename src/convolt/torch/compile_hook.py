@@ -1,7 +1,7 @@
-"""Lets `enable` and `fuse` see each graph that `torch.compile` is about to give to Inductor."""
+"""Lets `enable` and `fuse` see each graph that `torch.compile` is about to give to Inductor, and adds guards."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from typing import Any
 
 import torch
@@ -26,10 +26,25 @@ def install() -> None:
     wrapper.__call__ = call  # type: ignore[method-assign]
 
 
-def guard_on_enable() -> None:
-    """Have Dynamo use the graph that it is compiling only while `enable` stays on, or stays off."""
+def _guard(module: str, attributes: Sequence[str], check: str) -> None:
+    """Add to the conditions under which Dynamo reuses the graph that it is compiling."""
     from torch._dynamo import guards, source, symbolic_convert
 
     if tracer := getattr(symbolic_convert.tls, "current_tx", None):
-        options = source.AttrSource(tracer.import_source(f"{__package__}.dropin"), "_options")
-        guards.install_guard(options.make_guard(guards.GuardBuilder.TYPE_MATCH))
+        found = reduce(source.AttrSource, attributes, tracer.import_source(module))
+        guards.install_guard(found.make_guard(getattr(guards.GuardBuilder, check)))
+
+
+def guard_on_enable() -> None:
+    """The graph holds only while `enable` stays on, or stays off."""
+    _guard(f"{__package__}.dropin", ["_options"], "TYPE_MATCH")
+
+
+def guard_on_methods(module: fx.GraphModule) -> None:
+    """Dynamo takes it that nobody patches the classes of `torch.nn`."""
+    stacks = (node.meta.get("nn_module_stack", {}) for node in module.graph.nodes)
+    kinds = {base for stack in stacks for _, kind in stack.values() for base in kind.__mro__}
+    for kind in kinds:
+        for name in ("forward", "_conv_forward") if getattr(torch.nn, kind.__name__, None) is kind else ():
+            if hasattr(kind, name):
+                _guard("torch.nn", [kind.__name__, name], "CLOSURE_MATCH")

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from torch import nn
 
 from .fusion import check_model, fusions
-from .graph.report import module_at
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -33,18 +32,22 @@ class Explanation(NamedTuple):
 def explain(model: nn.Module) -> Explanation:
     """Each fused group, and each convolution or norm that was left out, with the reason. Print it."""
     check_model("explain", model)
-    modules, name_of = dict(model.named_modules()), {module: name for name, module in model.named_modules()}
+    modules = dict(model.named_modules())
+    name_of: dict[nn.Module | None, str] = {module: name for name, module in modules.items()}
     layers = {name for name, m in modules.items() if isinstance(m, _LAYERS) or not any(m.children())}
     groups: dict[Group, None] = {}
     reasons: dict[str, str] = {}
     found = list(fusions(model))
     for report, witness in (call for fusion in found for call in list(fusion.seen)):
-        home = report.home(model, witness)
-        for steps in report.groups:
-            names = (name_of.get(module_at(home, step.path)) for step in steps)
-            named = tuple(dict.fromkeys(name for name in names if name in layers))
-            groups[Group(named, tuple(step.operation for step in steps))] = None
-        reasons |= {name_of.get(module_at(home, step.path), step.path): reason for step, reason in report.left_out}
+        for find in report.finders(model, witness):
+            for steps in report.groups:
+                names = [name_of.get(find(step)) for step in steps]
+                if any(name is not None or not step.module for name, step in zip(names, steps)):
+                    named = tuple(dict.fromkeys(name for name in names if name is not None and name in layers))
+                    groups[Group(named, tuple(step.operation for step in steps))] = None
+            for step, reason in report.left_out:
+                if (name := name_of.get(find(step), None if step.module else "")) is not None:
+                    reasons[name] = reason
     obstacles = [obstacle for fusion in found for obstacle in fusion.obstacles]
     otherwise = "; ".join(obstacles) or "no captured call has reached it" if found else "the model is not fused"
     taken = {name for group in groups for name in group.names}

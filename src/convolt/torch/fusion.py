@@ -16,8 +16,8 @@ from torch import fx, nn
 
 from ..errors import ArgumentTypeError
 from ..settings import Options
-from . import aten, compile_hook, dropin
-from .capture import Capture, Fusion, with_own_code
+from . import aten, compile_hook, conversion, dropin
+from .capture import Capture, Fusion
 from .graph import inductor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,7 +63,9 @@ def _captured(fusion: Fusion, kind: type, name: str) -> Any:
             return getattr(kind, name)(self, *args, **kwargs)
         return capture(self, args, kwargs)
 
-    return functools.wraps(getattr(kind, name))(with_own_code(method, f"{kind.__name__}_{name}"))
+    own = conversion.with_own_code(method, f"{kind.__name__}.{name}")
+    conversion.entrances.add(own.__code__)
+    return functools.wraps(getattr(kind, name))(own)
 
 
 def _fused_class(kind: type, fusion: Fusion, methods: tuple[str, ...]) -> type:

@@ -1,6 +1,5 @@
 """The pass as `torch.compile` reaches it: under `enable()`, and on a fused model."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -9,9 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusing import DEVICE, Net, assert_fuses_alike, assert_same, observed, randomised
+from support.fusing import (
+    DEVICE,
+    assert_fuses_alike,
+    assert_same,
+    assert_step,
+    block,
+    observed,
+    pair,
+    randomised,
+    residual,
+)
 from support.tensors import needs_gpu
-from torch import nn
 
 import convolt
 from convolt.torch.graph import region
@@ -20,25 +28,6 @@ from convolt.torch.graph import region
 @pytest.fixture(autouse=True)
 def fresh_graphs():
     torch.compiler.reset()
-
-
-def residual(net, x):
-    y = net.norm(net.first(x)).relu_()
-    return net.last(y) + y
-
-
-def block(function=residual):
-    return Net(function, first=nn.Conv2d(4, 8, 1, bias=False), norm=nn.BatchNorm2d(8), last=nn.Conv2d(8, 8, 1))
-
-
-def pair(model):
-    """The model, and its copy in float64."""
-    return randomised(model), copy.deepcopy(model).double()
-
-
-def assert_step(run, model, exact, shape=(2, 4, 5, 6), backward=True, tolerance=2e-5):
-    x = torch.randn(shape, device=DEVICE)
-    assert_same(observed(model, [x], backward, run), observed(exact, [x.double()], backward), tolerance)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ...problem.views import Shape
 
@@ -38,7 +36,13 @@ def order_of(tensor: Tensor) -> Shape:
 
 
 def memories(node: fx.Node) -> set[Hashable]:
-    return {tensor.untyped_storage()._cdata for tensor in tensors_of(node) if tensor.layout is torch.strided}
+    storages = (tensor.untyped_storage() for tensor in tensors_of(node) if tensor.layout is torch.strided)
+    return {getattr(storage, "same_as", storage._cdata) for storage in storages}
+
+
+def share_memory(node: fx.Node, other: fx.Node) -> None:
+    """Note that the two do, where their examples do not."""
+    (example(node).untyped_storage().same_as,) = memories(other)
 
 
 def aliases_input(node: fx.Node) -> bool:
@@ -68,33 +72,14 @@ def size_symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
     }
 
 
-def detach_sizes(graph: fx.Graph) -> None:
-    """Compute sizes from the placeholders, so that asking for a tensor's size does not need the tensor."""
-    tracer = fx.proxy.GraphAppendingTracer(graph)
-    symbols = {symbol: fx.Proxy(node, tracer) for symbol, node in size_symbols(graph).items()}
-
-    def computed(size: Any) -> Any:
-        if not isinstance(size, torch.SymInt):
-            return size
-        expression = size.node.expr
-        if expression.is_number:
-            return int(expression)
-        found = sympy_interp(PythonReferenceAnalysis, symbols, expression).node
-        found.meta.setdefault("example_value", size)
-        return found
-
-    for node in list(graph.nodes):
-        found = example(node)
-        sizes = list(found) if isinstance(found, torch.Size) else [found] if isinstance(found, torch.SymInt) else None
-        asks = node.target in ("size", "numel", getattr, operator.getitem) and node.op != "placeholder"
-        if sizes is None or not asks:
-            continue
-        if all(size.node.expr.free_symbols <= symbols.keys() for size in sizes if isinstance(size, torch.SymInt)):
-            with graph.inserting_before(node):
-                value = tuple(map(computed, sizes)) if isinstance(found, torch.Size) else computed(found)
-            for user in list(node.users):
-                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: value if x is node else x)  # noqa: B023
-            graph.erase_node(node)
+def is_written_later(node: fx.Node, start: fx.Node) -> bool:
+    """Whether a node from `start` on may change this one's tensor in place."""
+    if not any(tensor.requires_grad and tensor._version for tensor in tensors_of(node)):
+        return False
+    own = memories(node)
+    later = (other for other in node.graph.nodes if not other < start and other.op != "output")
+    writers = (other for other in later if other.target is operator.setitem or aliases_input(other))
+    return any(own & memories(source) for other in writers for source in other.all_input_nodes[:1])
 
 
 class Aliases:

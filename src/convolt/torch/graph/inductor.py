@@ -234,8 +234,7 @@ def gains(module: fx.GraphModule) -> bool:
 
 
 def rewrite(module: fx.GraphModule, changes: Mapping[str, Any]) -> Report:
-    """Inductor keeps the norms that are far from any convolution: it can fuse them with what lies around them."""
     report = Report(module.graph)
-    partition(module.graph, partial(_replace, changes, report), report.leave_out, needs="convolution")
+    partition(module.graph, partial(_replace, changes, report), report.leave_out, for_inductor=True)
     module.recompile()
     return report

@@ -14,19 +14,22 @@ from torch import fx
 
 from ...graph.values import Unsupported
 from ...problem.views import dense_strides
-from .examples import Aliases, aliases_input, detach_sizes, example, hinted, memories, order_of, tensors_of
+from .examples import Aliases, aliases_input, example, hinted, is_written_later, memories, order_of, tensors_of
 from .interpreter import Interpreter
+from .preparation import prepare
 from .translation import KINDS, TRANSLATORS, require
 
 
 class Cut(NamedTuple):
     """A region's nodes, the nodes outside whose values it takes, and its own whose values it gives. `tracked` are the
-    inputs that hold running statistics."""
+    inputs that hold running statistics. The `exposed` inputs and outputs may be changed before the backward pass,
+    although the region may need them there where PyTorch does not."""
 
     nodes: list[fx.Node]
     inputs: list[fx.Node]
     outputs: list[fx.Node]
     tracked: list[fx.Node]
+    exposed: list[fx.Node]
 
 
 def _tracked(node: fx.Node) -> list[fx.Node]:
@@ -78,6 +81,11 @@ def _starters(graph: fx.Graph) -> set[fx.Node]:
     return starters
 
 
+def _watched(graph: fx.Graph) -> set[int]:
+    """The examples of results on which the user may hang a hook, or with respect to which they may differentiate."""
+    return {id(x) for node in graph.output_node().all_input_nodes for x in tensors_of(node) if x.requires_grad}
+
+
 class _Open:
     """The region that is growing."""
 
@@ -96,6 +104,11 @@ class _Open:
         updated = {memory for source in _tracked(node) for memory in memories(source)}
         elsewhere = any(self.device not in (None, tensor.device) for tensor in tensors_of(node))
         return bool(touched & self.updates or updated & self.reads or elsewhere)
+
+    def hides(self, node: fx.Node, watched: set[int]) -> bool:
+        """Whether the node's gradient would reach a watched tensor where autograd could not see it."""
+        sources = (example(source) for source in node.all_input_nodes if source in self.nodes)
+        return any(id(tensor) in watched and tensor is not example(node) for tensor in sources)
 
     def can_follow(self, node: fx.Node) -> bool:
         """Whether the region may run after this node, which is no part of it."""
@@ -130,8 +143,11 @@ def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: 
     if not outputs:
         return
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+    tracked = [source for node in nodes for source in _tracked(node)]
+    exposed = [node for node in inputs if is_written_later(node, before)]
+    exposed += [node for node in outputs if not hasattr(type(example(node).grad_fn), "_saved_result")]
     with graph.inserting_before(before):
-        call = replace(Cut(list(nodes), inputs, outputs, [source for node in nodes for source in _tracked(node)]))
+        call = replace(Cut(list(nodes), inputs, outputs, tracked, exposed))
         for i, node in enumerate(outputs):
             result = graph.call_function(operator.getitem, (call, i))
             node.replace_all_uses_with(result, propagate_meta=True)
@@ -142,44 +158,29 @@ def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: 
             graph.erase_node(node)
 
 
-def _count_together(graph: fx.Graph) -> None:
-    """Each batch norm counts its batches by a launch of its own; one launch does for all."""
-    counts = [
-        node
-        for node in graph.find_nodes(op="call_method", target="add_")
-        if node.args[1:] == (1,) and not node.kwargs and not node.users and node.args[0].op == "placeholder"
-        if len(node.args[0].users) == 1 and not example(node).is_floating_point()
-    ]
-    if len(counts) > 1:
-        with graph.inserting_after(counts[-1]):
-            graph.call_function(torch._foreach_add_, ([node.args[0] for node in counts], 1))
-        for node in counts:
-            graph.erase_node(node)
+def partition(
+    graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, str], Any], for_inductor: bool = False
+) -> None:
+    """Rewrite the graph in place. `left_out` hears of each convolution and norm that no region takes, and why.
 
-
-def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, str], Any], needs: str = "") -> None:
-    """Rewrite the graph in place. A region must hold a convolution or a norm, and the kind that it `needs`.
-
-    `left_out` hears of each convolution and norm that no region takes, and why.
+    Inductor keeps the norms that are beside no convolution: it can fuse them with what lies around them.
     """
 
     def closed(region: _Open, before: fx.Node) -> _Open:
         layers = [node for node in region.nodes if node.target in KINDS]
-        if any(needs in ("", KINDS[node.target]) for node in layers):
+        if any(KINDS[node.target] == "convolution" or not for_inductor for node in layers):
             _close(graph, list(region.nodes), before, replace)
         else:
             for node in layers:
-                left_out(node, f"it is beside no {needs}")
+                left_out(node, "it is beside no convolution")
         return _Open()
 
-    captured = set(graph.nodes)
-    detach_sizes(graph)
-    for node in set(graph.nodes) - captured:
-        node.meta["size arithmetic"] = True
+    prepare(graph)
+    watched = set() if for_inductor else _watched(graph)
     aliases, starters, region = Aliases(graph), _starters(graph), _Open()
     for node in list(graph.nodes):
         if node in starters or region.feeds(node):
-            if region.conflicts(node):
+            if region.conflicts(node) or region.hides(node, watched):
                 region = closed(region, node)
             try:
                 region.add(node, aliases)
@@ -189,4 +190,3 @@ def partition(graph: fx.Graph, replace: Replace, left_out: Callable[[fx.Node, st
                     left_out(node, str(error))
         if not region.can_follow(node):
             region = closed(region, node)
-    _count_together(graph)

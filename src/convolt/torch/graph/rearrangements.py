@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ...graph.autodiff import Variable
 from ...graph.operators import elementwise, shapes
+from .preparation import DROPOUTS
 from .translation import Result, require, translates
 
 
@@ -28,7 +29,7 @@ def _convert(result: Result, input: Variable, *args: Any, **kwargs: Any) -> Vari
     return elementwise.cast(input, result.dtype)
 
 
-@translates(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+@translates(*DROPOUTS)
 def _dropout(result: Result, input: Variable, p: float = 0.5, training: bool = True, inplace: bool = False) -> Variable:
     require(not (p and training), "it draws random numbers")
     return input

@@ -3,6 +3,7 @@
 import operator
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, reduce
 from typing import Any
@@ -20,8 +21,8 @@ from ...problem import Spec
 from ...problem.views import Shape, dense_strides
 from ...settings import Options
 from .. import aten, dropin
-from ..autograd import intercepted
-from .examples import autocast_at, example, order_of, tensors_of
+from ..autograd import intercepted, ordinary
+from .examples import autocast_at, example, memories, order_of, tensors_of
 from .interpreter import Interpreter, name_of
 from .partition import Cut, writes_in_place
 from .translation import KINDS
@@ -41,14 +42,14 @@ class Frozen:
     """A model's packed weights, which all its regions and shapes share."""
 
     def __init__(self) -> None:
-        self._shared: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+        self._shared: dict[torch.device, WeakValueDictionary[Hashable, Tensor]] = defaultdict(WeakValueDictionary)
         self._found: WeakKeyDictionary[Compiled, dict[Hashable, Any]] = WeakKeyDictionary()
 
     def constants(self, compiled: Compiled, arrays: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
         """The copies and their addresses."""
         found, key = self._found.setdefault(compiled, {}), tuple(map(id, weights))
         if key not in found:
-            copies = compiled.constants(LIBRARY, arrays, self._shared)
+            copies = compiled.constants(LIBRARY, arrays, self._shared[arrays[0].device])
             found[key] = copies, [copy.data_ptr() for copy in copies], weights  # which keeps their ids theirs
         return found[key][:2]
 
@@ -95,6 +96,8 @@ class Region:
         self.graph, self.count = _copied(cut, nodes), sum(bool(tensors_of(node)) for node in nodes)
         self.orders = [order_of(example(node)) for node in cut.outputs]
         self.tracked = [nodes.index(node) for node in cut.tracked]
+        self._overwritten = [i for i, node in enumerate(nodes) if node in cut.exposed]
+        self.exposed = {i for i, node in enumerate(cut.outputs, self.count) if node in cut.exposed}
         self._changes, self._frozen = {**changes, "strict": False}, frozen
         examples = [example(node) for node in nodes[: self.count]]
         self._parameters = [i for i, tensor in enumerate(examples) if isinstance(tensor, torch.nn.Parameter)]
@@ -102,8 +105,8 @@ class Region:
         self._varying = [i for i in range(self.count) if not (guarded and _is_fixed(nodes[i]))]
         self.autocast = autocast_at(cut.nodes[0])
         self._float32 = next((i for i, tensor in enumerate(examples) if tensor.dtype is torch.float32), None)
-        written = {example(node).untyped_storage()._cdata for node in cut.nodes if writes_in_place(node)}
-        self._written = [i for i, tensor in enumerate(examples) if tensor.untyped_storage()._cdata in written]
+        written = set().union(*(memories(node) for node in cut.nodes if writes_in_place(node)))
+        self._written = [i for i, node in enumerate(nodes) if memories(node) & written]
         self._compiled: dict[Hashable, Compiled | None] = {}
         self._module: fx.GraphModule | None = None
         self._our_convolutions = True
@@ -119,6 +122,8 @@ class Region:
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         arrays, sizes = list(arguments[: self.count]), arguments[self.count :]
         recorded = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
+        for i in self._overwritten:
+            arrays[i] = arrays[i].clone()
         compiled, addresses = self.prepared(arrays, sizes, recorded)
         if compiled is None:
             return self.unfused(arguments)
@@ -161,7 +166,7 @@ class Region:
     ) -> Compiled | None:
         interpreter, operands = Interpreter(*precisions), []
         placeholders = self.graph.find_nodes(op="placeholder")
-        constants = self._parameters if self._frozen() else ()
+        constants = self._parameters if self._frozen() and not any(needs) else ()
         try:
             for i, (node, array) in enumerate(zip(placeholders, arrays)):
                 if array.is_neg():
@@ -246,7 +251,9 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, region: Region, compiled: Compiled, sizes: Any, addresses: list[int], *arrays: Tensor) -> Any:
         made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
         everything, results = (*arrays, *made), made[: len(region.orders)]
-        ctx.save_for_backward(*(everything[i] for i in compiled.saved))
+        ctx.save_for_backward(
+            *(everything[i].clone() if i in region.exposed else everything[i] for i in compiled.saved)
+        )
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(result for result, needs in zip(results, compiled.differentiable) if not needs))
         # Only a second derivative needs the other operands, so changing them in place must not fail the first.
@@ -258,7 +265,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         saved = list(ctx.saved_tensors)
-        if torch.is_grad_enabled() or intercepted():
+        if torch.is_grad_enabled() or not ordinary(given):
             found = _differentiably(ctx, saved, given)
         else:
             if not torch._C._autograd._get_current_graph_task_keep_graph():

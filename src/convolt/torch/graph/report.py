@@ -1,7 +1,8 @@
 """What the pass did to one captured graph, in terms of the modules that its nodes came from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,22 +14,25 @@ from .translation import KINDS
 
 
 class Step(NamedTuple):
-    """An operation, and the path to its module from the one whose code was captured."""
+    """An operation, its module's `id`, and the path to that from the module whose code was captured."""
 
+    module: int
     path: str
     operation: str
 
 
 def _step(node: fx.Node) -> Step:
-    source = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+    key, (source, _) = next(reversed(node.meta.get("nn_module_stack", {}).items()), ("", ("", None)))
+    identity = key.partition("@")[0]  # which numbers a module's calls
     parts = re.findall(r"\[['\"]?([^\]'\"]+)['\"]?\]|\.(\w+)|, '(\w+)'\)", source.partition("]")[2])
     names = [name for name in map("".join, parts) if name != "_modules"]
-    return Step(".".join(names), str(getattr(node.target, "__name__", node.target)).strip("_"))
+    operation = str(getattr(node.target, "__name__", node.target)).strip("_")
+    return Step(int(identity) if identity.isdigit() else 0, ".".join(names), operation)
 
 
 class Report:
     """A group is a convolution and what follows it, up to the next. `landmark` is a graph input that is a layer's
-    weight, and that layer's path: the graph may serve several modules, and their weights tell them apart."""
+    weight, and that layer: the graph may serve several modules, and their weights tell them apart."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.groups: list[list[Step]] = []
@@ -36,7 +40,7 @@ class Report:
         inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
         layers = (node for node in graph.nodes if node.target in KINDS)
         weights = ((node, source) for node in layers for source in node.all_input_nodes[1:] if source in inputs)
-        self.landmark = next(((inputs[source], _step(node).path) for node, source in weights), None)
+        self.landmark = next(((inputs[source], _step(node)) for node, source in weights), None)
 
     def add(self, cut: Cut) -> None:
         group_of: dict[fx.Node, int] = {}
@@ -54,22 +58,23 @@ class Report:
         self.left_out.append((_step(node), reason))
 
     def witness(self, inputs: Sequence[Any]) -> int | None:
-        """What `home` needs to know of a call."""
+        """What `finders` needs to know of a call."""
         return self.landmark and id(inputs[self.landmark[0]])
 
-    def home(self, model: nn.Module, witness: int | None) -> nn.Module:
-        """The module of the model from which the paths of that call start."""
-        paths = {step.path for step in (*chain(*self.groups), *(step for step, _ in self.left_out))}
-        fitting = [module for module in model.modules() if all(module_at(module, path) is not None for path in paths)]
-        for module in fitting:
-            layer = self.landmark and module_at(module, self.landmark[1])
-            if layer and witness in map(id, chain(layer.parameters(), layer.buffers())):
-                return module
-        return fitting[0] if fitting else model
+    def finders(self, model: nn.Module, witness: int | None) -> Iterator[Callable[[Step], nn.Module | None]]:
+        """What gives a step's module: among those that were captured, and among any others that this call was for."""
+        modules = {id(module): module for module in model.modules()}
+        yield lambda step: modules.get(step.module)
+        if self.landmark and self.landmark[1].module:
+            for home in modules.values():
+                layer = _module_at(home, self.landmark[1])
+                own = () if layer is None else chain(layer.parameters(False), layer.buffers(False))
+                if witness in map(id, own) and id(layer) != self.landmark[1].module:
+                    yield partial(_module_at, home)
 
 
-def module_at(module: nn.Module, path: str) -> nn.Module | None:
+def _module_at(home: nn.Module, step: Step) -> nn.Module | None:
     try:
-        return module.get_submodule(path)
+        return home.get_submodule(step.path)
     except AttributeError:
         return None
