@@ -150,9 +150,19 @@ def activated_tolerance(activation: Activation | None, total: Array, tolerance: 
 
 def spread(operands: str, result: str, terms: int, precision: str = "full") -> float:
     """How far a sum of `terms` products of this type may stray, as a share of Σ|x·w|."""
-    short = (operands, precision) == ("float32", "fast") or (ITEMSIZE[operands], ITEMSIZE[result]) == (1, 2)
+    short = (operands == "float32" and precision != "full") or (ITEMSIZE[operands], ITEMSIZE[result]) == (1, 2)
     product = 2.0**-10 if short else 0
     return product + (8 + math.sqrt(terms)) * unit(operands)
+
+
+def winograd_spread(operands: str, taps: Sequence[int], precision: str) -> float:
+    """How much further "fastest" may take a forward pass or a dgrad of random data, with a filter of these sizes.
+
+    Its roundings follow a whole tile and not an element's own window, so this is a share of the largest √Σ(x·w)² in the
+    result. It is over ten standard deviations at a tile's worst place.
+    """
+    axes = sum(n >= 3 for n in taps)
+    return 2.0**-8 * 3**axes if precision == "fastest" and operands != "float64" and axes else 0
 
 
 def tiniest(dtype: Any) -> float:
@@ -167,6 +177,11 @@ def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "
     activation = getattr(call, "activation", None)
     sums = _linear(unsigned, [None if a is None else np.abs(a) for a in _widened(arrays)])
     found = [spread(operands, dtype, terms, precision) * size for size, terms in sums]
+    taps = arrays[1].shape[2:] if isinstance(call, ConvCall) and arrays[1] is not None else ()
+    if isinstance(call, ConvCall) and (share := winograd_spread(operands, taps, precision)):
+        squares = _linear(call, [None if a is None else a * a for a in _widened(arrays[:3])] + [None, None])
+        for i, (want, (total, _)) in enumerate(zip(call.wanted, squares)):
+            found[i] += share * math.sqrt(np.nanmax(total, initial=0)) if want in ("input", "output") else 0
     if activation:
         found = [activated_tolerance(activation, _linear(call, _widened(arrays))[0][0], found[0], operands)]
     return [tolerance + tiniest(dtype) for tolerance in found]
@@ -193,10 +208,11 @@ def bias(got: Array, expected: Array) -> float:
 
 
 @np.errstate(all="ignore")
-def drift(got: Array, expected: Array, operands: str, precision: str = "full") -> str:
+def drift(got: Array, expected: Array, operands: str, precision: str = "full", winograd: float = 0) -> str:
     """What is wrong with these long sums of random terms, taken together; nothing if they are right.
 
     The bound on one element grows with Σ|x·w| and so outgrows a long sum itself. These two do not depend on length.
+    `winograd` is the sums' `winograd_spread`.
     """
     kind = ml_dtypes.finfo(got.dtype)
     normal = (np.abs(expected) >= float(kind.tiny)) & (np.abs(expected) < float(kind.max) / 2)
@@ -206,7 +222,7 @@ def drift(got: Array, expected: Array, operands: str, precision: str = "full") -
     rounded_adds = operands == "float64" or (operands, precision) == ("float32", "full")
     summing = 2**8 * unit(operands) if rounded_adds else SHRINKAGE
     products = spread(operands, got.dtype.name, 0, precision)
-    allowed = summing + products + float(kind.eps) / 2
+    allowed = summing + products + winograd / 4 + float(kind.eps) / 2
     if not (error := relative_error(got, expected)) <= allowed:
         return f"the relative L2 error is {error:.2g}, over {allowed:.2g}"
     noise = np.linalg.norm((got.astype(np.float64) - expected) * expected) / np.vdot(expected, expected)

@@ -12,6 +12,8 @@ from .problem.arguments import choice, flag, integer
 
 IMPORTING_PROCESS = os.getpid()  # any other is a forked child
 
+PRECISIONS = ("full", "fast", "fastest")
+
 
 class Options(NamedTuple):
     """None means automatic. With `strict` off, an `algorithm` that cannot serve a call gives way to one that can."""
@@ -37,7 +39,7 @@ def _checked(name: str, value: Any) -> Any:
     if value is None:
         return None
     if name == "precision":
-        return choice("options", name, value, ("full", "fast"))
+        return choice("options", name, value, PRECISIONS)
     if name == "backend":
         return choice("options", name, value, ("cuda", "cpu", "webgpu"))
     if name == "algorithm":
@@ -64,7 +66,8 @@ def using(chosen: Options) -> Iterator[None]:
 def options(**changes: Any) -> AbstractContextManager[None]:
     """Change options for the calls inside a `with` block, and for their backward passes.
 
-    precision: for float32, "full" or "fast" (TF32 on a GPU, Winograd on a CPU).
+    precision: for float32, "full" or "fast" (TF32 on a GPU, Winograd on a CPU). "fastest" adds Winograd on
+        a GPU's tensor cores, for 16-bit types too.
     algorithm: the name of the algorithm to run, as `plan(...).algorithm` gives it.
     backend: "cuda", "cpu" or "webgpu"; by default, where the arrays are.
     workspace_limit: the most bytes of scratch memory a call may take.

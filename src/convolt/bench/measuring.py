@@ -45,7 +45,7 @@ def configure(setup: Setup, autotune: bool = True) -> None:
     backends: Any = torch.backends
     backends.cudnn.benchmark = autotune
     if setup.place == "cuda":
-        mode = "tf32" if setup.precision == "fast" else "ieee"
+        mode = "ieee" if setup.precision == "full" else "tf32"
         backends.cudnn.conv.fp32_precision = backends.cuda.matmul.fp32_precision = mode
     if setup.threads:
         torch.set_num_threads(setup.threads)

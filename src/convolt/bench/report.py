@@ -122,7 +122,9 @@ def heading(rows: Sequence[Row]) -> str:
     def distinct(texts: Iterable[str]) -> str:
         return ", ".join(dict.fromkeys(texts))
 
-    types = distinct(row.dtype + f" ({row.precision})" * (row.dtype == "float32") for row in rows)
+    types = distinct(
+        row.dtype + f" ({row.precision})" * (row.dtype == "float32" or row.precision == "fastest") for row in rows
+    )
     return f"{distinct(row.device for row in rows)}; {types}; beside {distinct(row.peer for row in rows)}"
 
 

@@ -75,7 +75,7 @@ class Suite:
 
     def blank(self, case: Case) -> Row:
         subject = case.subject
-        precision = self.setup.precision if case.dtype == "float32" else "full"
+        precision = self.setup.precision if case.dtype == "float32" or self.setup.precision == "fastest" else "full"
         what = subject.family, subject.name, case.direction, case.layout, case.dtype, precision, subject.shape
         return Row(*what, device=self.device, peer=self.peer)
 

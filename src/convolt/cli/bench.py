@@ -44,7 +44,7 @@ def bench(
     mode: Annotated[Many, Option(help=f"Of --models: {', '.join(networks.MODES)}.", rich_help_panel=WHICH)] = None,
     device: Annotated[str | None, Option(help="cuda or cpu; by default the best.", rich_help_panel=HOW)] = None,
     dtype: Annotated[str | None, Option(help="bfloat16 on a GPU, float32 on a CPU.", rich_help_panel=HOW)] = None,
-    precision: Annotated[str | None, Option(help="For float32: full, or fast (TF32).", rich_help_panel=HOW)] = None,
+    precision: Annotated[str | None, Option(help="full, fast (TF32) or fastest.", rich_help_panel=HOW)] = None,
     algorithm: Annotated[str | None, Option(help="Force it, on the rows it serves.", rich_help_panel=HOW)] = None,
     threads: Annotated[int | None, Option(min=1, help="CPU threads, on both sides.", rich_help_panel=HOW)] = None,
     workers: Annotated[int | None, Option(min=1, help="Of --models: prepared at once.", rich_help_panel=HOW)] = None,

@@ -47,7 +47,7 @@ def plan(
     dtype: str = "float32",
     layout: Annotated[str, Option(help="Channels first or last.")] = "first",
     target: Annotated[Text, Option(help="sm_80, sm_90, ..., cpu or webgpu; by default the best present.")] = None,
-    precision: Annotated[Text, Option(help="For float32: full or fast.")] = None,
+    precision: Annotated[Text, Option(help="full, fast or fastest.")] = None,
     algorithm: Text = None,
     workspace_limit: Annotated[int | None, Option(help="In bytes.")] = None,
     candidates: Annotated[bool, Option("--candidates", help="List the other algorithms and tiles too.")] = False,

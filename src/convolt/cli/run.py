@@ -33,7 +33,7 @@ def run(
     arguments: Annotated[list[str] | None, Argument(help="Passed on to it, options included.")] = None,
     module: Annotated[bool, Option("-m", "--module", help="Run a module, as python -m does.")] = False,
     report: Annotated[bool, Option("--report", help="List its convolutions, timed beside PyTorch's.")] = False,
-    precision: Annotated[str | None, Option(help="For float32: full or fast.")] = None,
+    precision: Annotated[str | None, Option(help="full, fast or fastest.")] = None,
     algorithm: Annotated[str | None, Option(help="Use it wherever it applies.")] = None,
 ) -> None:
     """Run an unedited PyTorch program, and the Python processes that it starts, on convolt's kernels."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ..backends import backend
@@ -10,7 +10,8 @@ from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
 from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
 from ..problem.passes import ConvPass, Gathers
-from ..runtime.program import SPARE_WORKSPACE
+from ..problem.winograd import FilterTransform
+from ..runtime.program import workspace_limit
 from ..settings import Options
 from .vetting import Vetting
 
@@ -36,13 +37,14 @@ class Task(NamedTuple):
 
 
 class Loose(NamedTuple):
-    """A gather that has no launch yet, because it may share one."""
+    """A gather that has no launch yet, because it may share one; or a filter's transform, which may run only once."""
 
-    gather: Gather
+    gather: Gather | FilterTransform
 
     @property
     def reads(self) -> list[Buffer]:
-        return [view.buffer for view in (self.gather.source, *self.gather.epilogue.views) if view]
+        epilogue = getattr(self.gather, "epilogue", Epilogue())
+        return [view.buffer for view in (self.gather.source, *epilogue.views) if view]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -81,19 +83,21 @@ def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffe
     return mapped(problem, change), binding
 
 
-def _loosened(problem: Gather, planner: Planner) -> Iterator[Schedule]:
-    if problem.epilogue == Epilogue() and "weight" in (view and view.buffer.name for view in problem[:2]):
+def _loosened(problem: Gather | FilterTransform, planner: Planner, frozen: bool) -> Iterator[Schedule]:
+    if "weight" not in (view and view.buffer.name for view in problem[:2]):
+        return
+    if isinstance(problem, FilterTransform):
+        yield Schedule((Loose(problem),), 0 if frozen else planner.without("loose").best(problem).cost)
+    elif problem.epilogue == Epilogue():
         yield Schedule((Loose(problem),), problem.bytes / planner.device.bandwidth)
 
 
-_LOOSE = Algorithm("loose", Gather, _loosened, when="instead")
-
-
 @lru_cache(MOST_PLANS)
-def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule, Planner]:
-    limit = SPARE_WORKSPACE + problem.bytes if options.workspace_limit is None else options.workspace_limit
+def _schedule(problem: Problem, device: Any, options: Options, frozen: bool) -> tuple[Schedule, Planner]:
+    limit = workspace_limit(options, problem.bytes, device)
     convolves = isinstance(problem, Conv | ConvPass)
-    planner = Planner(device, (_LOOSE, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
+    loose = Algorithm("loose", (Gather, FilterTransform), partial(_loosened, frozen=frozen), when="instead")
+    planner = Planner(device, (loose, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
             planner = Planner(device, planner.algorithms, planner.limit, forced)
@@ -104,10 +108,11 @@ def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule
 
 
 class Tasks:
-    """Plans for one device."""
+    """Plans for one device. Once its weights are known to be `frozen`, a filter's transform costs nothing."""
 
     def __init__(self, device: Any, options: Options) -> None:
         self.device, self.options, self.vetting = device, options, Vetting()
+        self.frozen = False
 
     def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
         if loosen and isinstance(problem, Gather):
@@ -115,7 +120,7 @@ class Tasks:
             return
         conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
-        steps = self.vetting.schedule(general, *_schedule(general, self.device, self.options)).steps
+        steps = self.vetting.schedule(general, *_schedule(general, self.device, self.options, self.frozen)).steps
         # What a loose gather touches outlives the schedule's workspace.
         shared = {b for step in steps if isinstance(step, Loose) for b in (*step.reads, *step.writes) if b.nbytes}
         binding |= {buffer: (Buffer(buffer.name, nbytes=buffer.nbytes), 0) for buffer in shared}
@@ -178,7 +183,8 @@ def batched(
     items: Sequence[Item], weights: Collection[Buffer], gradients: Collection[Buffer], tasks: Tasks
 ) -> list[Task]:
     """Gathers from `weights` move up to the first of their batch, and gathers into `gradients` down to the last."""
-    early = {id(item) for item in from_constants(items, weights)[0] if item.reads[0] in weights}
+    ahead = from_constants(items, weights)[0]
+    early = {id(item) for item in ahead if item.reads[0] in weights and isinstance(item.gather, Gather)}
     touches = Counter(buffer for item in items for buffer in {*item.reads, *item.writes})
     order: list[Task | list[Loose]] = []
     packs: list[Loose] = []

@@ -17,6 +17,7 @@ from ..problem import Buffer, Call, ConvCall, Operands, Spec, View
 from ..settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
+WINOGRAD_WORKSPACE = 4  # times the arrays instead, at "fastest" on a GPU: F(4x4) makes a filter four times as large
 MOST_ROUTES = 4096
 
 
@@ -33,10 +34,16 @@ def _backend_name(op: str, place: str | None, target: str | None, asked: str | N
     return asked or home or "cpu"
 
 
-def _limit(options: Options, arrays: Operands) -> int:
-    if options.workspace_limit is None:
-        return SPARE_WORKSPACE + sum(spec.nbytes for spec in arrays if spec)
-    return options.workspace_limit
+def workspace_limit(options: Options, nbytes: int, device: Any) -> int:
+    """For a call whose own arrays have `nbytes`."""
+    if options.workspace_limit is not None:
+        return options.workspace_limit
+    transforms = options.precision == "fastest" and device.target.startswith("sm_")
+    return SPARE_WORKSPACE + nbytes * (WINOGRAD_WORKSPACE if transforms else 1)
+
+
+def _limit(options: Options, arrays: Operands, device: Any) -> int:
+    return workspace_limit(options, sum(spec.nbytes for spec in arrays if spec), device)
 
 
 @lru_cache(MOST_ROUTES)
@@ -44,7 +51,7 @@ def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu:
     """The choices of a full search, or None if the call fails, which the one that it stands for need not."""
     try:
         problem, _, results = call.resolve(specs, options.precision or "full", out)
-        return Planner(gpu, backend("cuda").ALGORITHMS, _limit(options, (*specs, *results))).best(problem).route
+        return Planner(gpu, backend("cuda").ALGORITHMS, _limit(options, (*specs, *results), gpu)).best(problem).route
     except (NoFit, Error):
         return None
 
@@ -80,7 +87,7 @@ class Program:
 
     def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
         """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
-        forced, limit = self.options.algorithm, _limit(self.options, (*self.specs, *self.results))
+        forced, limit = self.options.algorithm, _limit(self.options, (*self.specs, *self.results), self.device)
         names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps}) if forced else []
         if forced and forced not in names and self.options.strict:
             raise ArgumentError(

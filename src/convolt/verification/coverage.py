@@ -108,6 +108,8 @@ class Coverage:
         if self.tiles == "one":
             return traits
         tiles, arithmetic = dict(schedule.tiles), (ITEMSIZE[task.dtype], task.precision)
+        if task.precision == "fastest" and algorithm != "winograd":  # the same kernels as at another precision
+            return set()
         split, problem = tiles.pop("splits", 1) != 1, planned(setting)[0].problem
         role = getattr(problem, "role", task.call.name)
         traits.add((algorithm, task.dtype))

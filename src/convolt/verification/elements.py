@@ -123,6 +123,12 @@ def _through_padding(xp: Any, fetch: Fetch, part: Conv, flat: Array, precision: 
     return np.bincount(owners, values), np.bincount(owners, tolerances)
 
 
+def _winograd_spread(part: Part, precision: str) -> float:
+    if not isinstance(part, Conv) or part.role == "wgrad":
+        return 0
+    return reference.winograd_spread(part.dtype, part.w.shape[3:], precision)
+
+
 def exact(
     xp: Any, fetch: Fetch, part: Part, flat: Array, precision: str, terms: Array | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -148,6 +154,8 @@ def exact(
         bound += len(terms) * reference.unit(dtype) / 2 * abs(total)
         typical += abs(total)
     tolerance = np.minimum(bound, TYPICAL_SHARE * typical)
+    if share := _winograd_spread(part, precision):
+        tolerance += share * typical.max()
 
     bias, residual, activation, alpha, beta, *_ = part.epilogue
     scale, *added = (
@@ -167,7 +175,8 @@ def drift(part: Part, got: np.ndarray, expected: np.ndarray, precision: str) -> 
         return ""
     if any(isinstance(view, View) and view.overlaps_itself for view in part):
         return ""
-    return reference.drift(got, expected, getattr(part, "dtype", part.result.dtype), precision)
+    dtype = getattr(part, "dtype", part.result.dtype)
+    return reference.drift(got, expected, dtype, precision, _winograd_spread(part, precision))
 
 
 def fault(

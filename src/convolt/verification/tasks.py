@@ -113,10 +113,20 @@ def _padded(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
             return call._replace(padding_mode=rng.choice(PADDING_MODES[1:])), specs
 
 
+def _wide(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
+    """A layer that Winograd's algorithm serves on a GPU."""
+    call: Any
+    while True:
+        call, specs = convolution("dense", rng, dtype)
+        if call.wanted != ("weight",) and max(*call.stride, *call.dilation) == 1:
+            return call, specs
+
+
 def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random.
 
-    Some further ones follow those `count`: other padding modes, very long sums, and filters over one channel.
+    Some further ones follow those `count`: other padding modes, very long sums, filters over one channel, and wide
+    layers at "fastest".
     """
     rng = Random(seed)
     makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded, "long": _long}
@@ -128,3 +138,7 @@ def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
         dtype = rng.choice(served + [dtype for dtype in served if dtype in ("bfloat16", "float32")])
         call, specs = makers[kind](rng, dtype) if kind in makers else convolution(kind, rng, dtype)
         yield Task(call, tuple(specs), rng.choice(("full", "fast")) if dtype == "float32" else "full")
+    served = [dtype for dtype in dtypes if dtype in ("float16", "bfloat16", "float32")]
+    for dtype in islice(cycle(served), count // FURTHER_SHARE):
+        call, specs = _wide(rng, dtype)
+        yield Task(call, tuple(specs), "fastest")

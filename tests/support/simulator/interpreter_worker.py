@@ -84,6 +84,7 @@ def patch():
     builder.create_masked_store = lambda p, value, mask, *rest: check(p, mask, True) or store(p, value, mask, *rest)
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.create_dot = dot
+    builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)  # as on a GPU; Triton 3.6 keeps a NaN
     # The interpreter's own would not be writable, and would give a comparison of scalars the type of its operands.
     builder.create_broadcast = lambda x, shape: TensorHandle(np.broadcast_to(x.data, shape).copy(), x.dtype.scalar)
     builder.create_splat = lambda block, x: TensorHandle(np.full(block.shape, x.data.flat[0]), x.dtype.scalar)

@@ -1,54 +1,12 @@
-"""Winograd's minimal filtering in one dimension, and the kernel that applies it along three.
-
-m outputs of an r-tap filter take n = m + r - 1 products: outputs = A' ((G filter) * (B image)), where A and G evaluate
-polynomials at n - 1 points and at infinity, and B interpolates.
-"""
+"""The kernel that applies Winograd's transforms along three axes."""
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
 
-import numpy as np
-
+from ...problem.winograd import Matrix, Minimal, matrix_of
 from .jit.compiler import routine
 from .jit.language import Int, Value, loop, stack
 from .jit.vectors import fma, read, vector, write
-
-Matrix = tuple[tuple[float, ...], ...]
-# For each n. Pairs of opposite sign share their arithmetic; sizes near one keep the rounding error small.
-_POINTS = {
-    1: (),
-    3: (1, -1),
-    4: (0, 1, -1),
-    5: (0.5, -0.5, 1.5, -1.5),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    7: (0.5, -0.5, 1, -1, 2, -2),
-    8: (0, 0.5, -0.5, 1, -1, 2, -2),
-}
-
-
-class Minimal(NamedTuple):
-    outs: int
-    taps: int
-
-    @property
-    def points(self) -> int:
-        return self.outs + self.taps - 1
-
-
-@cache
-def _matrix(minimal: Minimal, tensor: str) -> Matrix:
-    """B for the "image", G for the "filter" or A for the "outputs"."""
-    points = _POINTS[minimal.points]
-    others = [[q for q in points if q != p] for p in points]
-    if tensor == "image":
-        rows = [[*np.atleast_1d(np.poly(roots))[::-1], 0][: minimal.points] for roots in (*others, points)]
-    else:
-        size = minimal.taps if tensor == "filter" else minimal.outs
-        scales = [math.prod(p - q for q in rest) if tensor == "filter" else 1 for p, rest in zip(points, others)]
-        rows = [[p**i / scale for i in range(size)] for p, scale in zip(points, scales)] + [[0] * (size - 1) + [1]]
-    return tuple(tuple(map(float, row)) for row in rows)
 
 
 def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value | None:
@@ -102,9 +60,9 @@ def transform(
     for lane in loop(channels * 4, step=nbytes):
         ends = [(spatial + lane, [d_step, h_step, w_step]), (points + lane, [point_step * step for step in dense])]
         places = [ends[back], *[between] * (len(active) - 1), ends[not back]]
-        shape = list(sizes) if back else [len(_matrix(axis, tensor)[0]) for axis in axes]
+        shape = list(sizes) if back else [len(matrix_of(axis, tensor)[0]) for axis in axes]
         for i, (source, reads), (target, writes) in zip(active, places, places[1:]):
-            matrix, (u, v) = _matrix(axes[i], tensor), (j for j in range(3) if j != i)
+            matrix, (u, v) = matrix_of(axes[i], tensor), (j for j in range(3) if j != i)
             for p in loop(shape[u]) if shape[u] > 1 else [0]:
                 for q in loop(shape[v]) if shape[v] > 1 else [0]:
                     at = source + reads[u] * p + reads[v] * q

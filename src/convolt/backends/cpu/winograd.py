@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...planning import Algorithm, Planner, Schedule
 from ...problem import Conv, Epilogue, cdiv, round_up
+from ...problem.winograd import Minimal
 from .boxes import Blocking, Tasks
 from .host import Host
 from .indices import BATCH, CHANNEL, FILTER, GROUP, Indexed, Sweep, indexed, served
@@ -20,7 +21,7 @@ from .microkernels import best_tile
 from .product import COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
 from .splitting import whole_or_split
 from .staging import LINE, Layout, Operand, Source, Span, Target
-from .transforms import Minimal, transform
+from .transforms import transform
 from .winograd_kernel import Job, Transform
 
 # After the four that every convolution has, four indices for each spatial axis: blocks of tiles, the tiles that
@@ -228,7 +229,7 @@ def _choices(conv: Indexed) -> Iterator[tuple[Tiling, ...]]:
 
 
 def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
-    if (problem.precision, problem.dtype) != ("fast", "float32") or problem.role == "dgrad" or not served(problem):
+    if problem.precision == "full" or problem.dtype != "float32" or problem.role == "dgrad" or not served(problem):
         return
     idle = any(max(axis.before, axis.after) >= axis.span for axis in problem.axes)  # sums that must be exactly zero
     if idle or min(problem.c, problem.k) < FEWEST_CHANNELS:

@@ -3,7 +3,7 @@
 from ...planning.planner import taking_expressions
 from ...planning.rewrites import REWRITES
 from ...planning.rewrites.relayout import RELAYOUT, RELAYOUT_ONCE
-from . import depthwise, grouped, hopper, multi_tensor, passes, portable
+from . import depthwise, grouped, hopper, multi_tensor, passes, portable, winograd
 from .stream_k import STREAM_K
 from .thin import THIN
 
@@ -16,4 +16,5 @@ ALGORITHMS = (
     *passes.ALGORITHMS,
     *multi_tensor.ALGORITHMS,
     THIN,
+    *winograd.ALGORITHMS,  # after the direct kernels, whose cost tells it whether to try
 )

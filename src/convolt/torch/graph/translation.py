@@ -68,7 +68,7 @@ def _convolve(
     batched(input, rank)
     stride, padding, dilation, groups, extra = (x if isinstance(x, str) else each(x, rank) for x in geometry)
     call = ConvCall.parse(f"conv{rank}d", rank, transposed, stride, padding, dilation, groups[0], extra)
-    precision = result.convolutions if result.dtype == "float32" else "full"
+    precision = result.convolutions if result.dtype == "float32" or result.convolutions == "fastest" else "full"
     return convolution.convolve(call, input, weight, bias, result.dtype, precision)
 
 

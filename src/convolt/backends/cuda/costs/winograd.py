@@ -1,0 +1,19 @@
+"""The rates of Winograd's transforms."""
+
+from typing import NamedTuple
+
+from ..device import Gpu
+
+
+class WinogradRates(NamedTuple):
+    """A transform's time over that of a copy of as many bytes, by the number of its axes."""
+
+    one_axis: float = 1.1
+    two_axes: float = 1.2
+    three_axes: float = 1.9  # each plane is read from L2 several times
+    caution: float = 1.05  # on the whole: a near tie goes to the direct kernel, which is more exact
+
+
+def transform_time(nbytes: int, axes: int, gpu: Gpu) -> float:
+    rates = gpu.rates[WinogradRates]
+    return (rates.one_axis, rates.two_axes, rates.three_axes)[axes - 1] * nbytes / gpu.bandwidth

@@ -1,0 +1,17 @@
+"""Winograd's F(4, 3) on tensor cores, at precision="fastest": transform kernels around a float16 GEMM or convolution.
+
+layer_plan    which axes to transform, and the pieces that fit the workspace
+transforms    the kernels into the points and back, and their launches
+ranges        the powers of two that keep every value inside float16's range
+vectors       how those kernels address a view
+"""
+
+from ....planning import Algorithm
+from ....problem import Conv
+from ....problem.winograd import FilterTransform
+from . import layer_plan, transforms_plan
+
+ALGORITHMS = (
+    Algorithm("winograd", Conv, layer_plan.propose, takes_expressions=True),
+    Algorithm("winograd", FilterTransform, transforms_plan.propose_filter),
+)

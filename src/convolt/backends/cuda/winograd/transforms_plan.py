@@ -1,0 +1,149 @@
+"""The launches of the transforms, and the matrices and powers of two that they are given."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from ....planning import Planner, Schedule, chain
+from ....planning.rewrites.relayout import LAST
+from ....problem import Buffer, Epilogue, Gather, View, cdiv, temporary
+from ....problem.views import Shape
+from ....problem.winograd import FilterTransform, Matrix, Minimal, matrix_of
+from ..common.epilogue import ExpressionParams, epilogue_params, strided
+from ..common.expression import function_of
+from ..common.integers import divisor
+from ..costs.winograd import transform_time
+from ..device import Gpu
+from ..jit.launch import LAUNCH_COST, Const, Launch, Written
+from .ranges_kernel import BIAS, winograd_filter_norm, winograd_guess
+from .transforms_kernel import Form, Tiles, winograd_filter, winograd_input, winograd_input_again, winograd_output
+from .vectors import vectors
+
+F43 = Minimal(4, 3)
+Axes = tuple[int, ...]
+"""The spatial axes that are transformed, of 0, 1 and 2."""
+
+FILTER_TOP = 14  # a channel's magnitudes sum to under 2^14, and the product is scaled by 2^-14
+OUTER_SHRINK = 3  # a row of B sums to under 2^3, so the planes that it joins stay within their bound, and finite
+LARGEST = 60_000  # float16's 65,504, less room for roundings
+REDO_BLOCKS = 2  # for each multiprocessor, in the launch that nearly always has nothing to do
+
+
+class ThreadMap(NamedTuple):
+    """A block of four warps takes `rows` tiles' `vector` channels."""
+
+    rows: int
+    vector: int
+    registers: int
+
+
+# By the number of axes. A 6 x 6 tile of four channels is 144 numbers, and three such blocks fit a multiprocessor. With
+# three axes a plane is loaded beside the running total.
+THREAD_MAPS = {1: ThreadMap(256, 4, 96), 2: ThreadMap(128, 4, 168), 3: ThreadMap(128, 2, 168)}
+
+
+class Matrices(NamedTuple):
+    image: Matrix
+    filter: Matrix
+    outputs: Matrix
+
+
+@cache
+def matrices() -> Matrices:
+    """B, G and A'. The magnitudes in each row of G sum to 1, so that all points use float16's range alike."""
+    b, g, a = (matrix_of(F43, tensor) for tensor in ("image", "filter", "outputs"))
+    norms = [sum(map(abs, row)) for row in g]
+    outputs = tuple(tuple(row[i] * norm for row, norm in zip(a, norms)) for i in range(F43.outs))
+    return Matrices(b, tuple(tuple(entry / norm for entry in row) for row, norm in zip(g, norms)), outputs)
+
+
+def _image_top(axes: Axes) -> int:
+    """The largest bound on a tile's values, as a power of two, under which all its points fit float16."""
+    gain = max(sum(map(abs, row)) for row in matrices().image)
+    return math.floor(math.log2(LARGEST / gain ** min(len(axes), 2)))
+
+
+def _form(axes: Axes, span: int, matrix: Matrix, outer: Matrix, shift: int) -> Form:
+    """For tiles of `span` pixels along each axis. `outer` counts only if there are three."""
+    shape = tuple(span if axis in axes[-2:] else 1 for axis in range(3))
+    steps = tuple(F43.outs if axis in axes else 1 for axis in range(3))
+    return Form(matrix, outer if len(axes) == 3 else None, shape, steps, shift, *THREAD_MAPS[len(axes)][:2])
+
+
+def _launch(kernel: Any, pixels: View, points: View, before: Shape, form: Form, gpu: Gpu, **arguments: Any) -> Launch:
+    """Blocks for all tiles of all samples, and with three axes for each plane that they make."""
+    samples, channels, *counts, _ = points.shape
+    rows, axes = channels // form.vector * math.prod(counts), form.steps.count(F43.outs)
+    tiles = Tiles(*map(divisor, (channels // form.vector, counts[2], counts[1])), rows, pixels.shape[2:], before)
+    blocks, pdl = cdiv(rows, form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
+    arguments |= {"tiles": tiles, "blocks": blocks, "F": form, "PDL": pdl}
+    return Launch(kernel, (samples * blocks,), arguments, registers=THREAD_MAPS[axes].registers, pdl=pdl)
+
+
+def _to_points(kernel: Any, x: View, v: View, exponents: Any, before: Shape, form: Form, gpu: Gpu) -> Launch:
+    views = {"x": vectors(x, form.vector), "v": vectors(v, form.vector, written=True)}
+    return _launch(kernel, x, v, before, form, gpu, exponents=exponents, **views)
+
+
+def input_transform(x: View, v: View, exponents: View, before: Shape, axes: Axes, gpu: Gpu) -> Schedule:
+    """Channels-last x into v (n, c, tiles..., points), and each sample's two `exponents`."""
+    samples, pdl, b = x.shape[0], gpu.sm >= 90, matrices().image
+    probing = {"x": strided(x), "sizes": x.shape[1:], "exponents": Written(exponents), "PDL": pdl}
+    outer = tuple(tuple(entry / 2**OUTER_SHRINK for entry in row) for row in b)
+    form = _form(axes, F43.points, b, outer, _image_top(axes) + BIAS.value)
+    first = _to_points(winograd_input, x, v, Written(exponents), before, form, gpu)
+    few = min(first.arguments["blocks"], cdiv(REDO_BLOCKS * gpu.multiprocessors, samples))
+    arguments = {**first.arguments, "exponents": exponents, "programs": few}
+    again = replace(first, kernel=winograd_input_again, grid=(samples * few,), arguments=arguments, registers=255)
+    steps = Launch(winograd_guess, (samples,), probing, pdl=pdl), first, again
+    return Schedule(steps, len(steps) * LAUNCH_COST + transform_time(x.nbytes + v.nbytes, len(axes), gpu))
+
+
+def output_transform(
+    m: View, y: View, exponents: View, filter_exponents: View, epilogue: Epilogue, axes: Axes, gpu: Gpu
+) -> Schedule:
+    a, shift = matrices().outputs, OUTER_SHRINK * (len(axes) == 3) - _image_top(axes) - 2 * BIAS.value
+    form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift)
+    read, written = (partial(vectors, vector=form.vector, written=written) for written in (False, True))
+    added: dict[str, Any] = {name: view and read(view) for name, view in zip(("bias", "residual"), epilogue[:2])}
+    function = epilogue.expression and Const(function_of(epilogue.expression))
+    arguments = {
+        "m": read(m),
+        "y": written(y),
+        "exponents": exponents,
+        "filter_exponents": filter_exponents,
+        "epilogue": epilogue_params(epilogue, y.dtype)._replace(**added),
+        "expression": ExpressionParams(
+            tuple(map(read, epilogue.operands)), epilogue.skip and written(epilogue.skip), function
+        ),
+    }
+    launch = _launch(winograd_output, y, m, (0, 0, 0), form, gpu, **arguments)
+    return Schedule((launch,), LAUNCH_COST + transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu))
+
+
+def filter_transform(w: View, axes: Axes) -> FilterTransform:
+    """For w (k, c, taps...). At each point the result is a channels-last filter."""
+    k, c, *taps = w.shape
+    shape = (k, c, *(1 if axis in axes else n for axis, n in enumerate(taps)), F43.points ** len(axes))
+    u = temporary("", shape, "float16", (5, *LAST))
+    buffer = Buffer("filter points", nbytes=u.nbytes + 4 * k)
+    return FilterTransform(w, u._replace(buffer=buffer), View(buffer, "int32", (k,), (1,), u.nbytes // 4), axes)
+
+
+def propose_filter(problem: FilterTransform, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    (w, u, exponents, axes), gpu, copies = problem, planner.device, []
+    if w.vector(1) * w.itemsize != 16 or not w.merge(2, 5):
+        w = temporary("filter last", w.shape, w.dtype, LAST)
+        copies.append(planner.beside(w).best(Gather.copy(problem.source, w)))
+    k, c, *taps = w.shape
+    norm = {"w": vectors(w.merge(2, 5) or w, 8), "channels": c, "taps": math.prod(taps), "PDL": gpu.sm >= 90}
+    norm |= {"direct_taps": float(math.prod(u.shape[2:5])), "exponents": Written(exponents)}
+    form = _form(axes, F43.taps, matrices().filter, matrices().filter, FILTER_TOP + BIAS.value)
+    steps = (
+        Launch(winograd_filter_norm, (k,), norm, pdl=gpu.sm >= 90),
+        _to_points(winograd_filter, w, u, exponents, (0, 0, 0), form, gpu),
+    )
+    main = Schedule(steps, len(steps) * LAUNCH_COST + transform_time(problem.bytes + w.nbytes, min(len(axes), 2), gpu))
+    yield chain(*copies, main, main=main)
