@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.cuda.jit import pickling  # noqa: F401
+from ..backends.cuda.jit import pickling
 from ..backends.cuda.jit.compiler import cache_file, compiled
 from ..backends.cuda.jit.launch import Launch
 from ..errors import in_a_line
@@ -94,7 +94,7 @@ class _Worker:
     def build(self, launch: Launch, sm: int) -> Built | None:
         """None if the launch cannot be sent, or there is no room for a process."""
         try:
-            job = pickle.dumps((launch, sm))
+            job = pickling.dumps((launch, sm))
             if self.process is None:
                 self._start()
         except Exception:

@@ -7,6 +7,7 @@ from support.fusing import Net, assert_fuses_alike
 from torch import nn
 
 import convolt
+from convolt.backends.cuda.passes import epilogue_plan
 from convolt.problem import Conv, Gather
 from convolt.problem.passes import ConvPass, Pass
 
@@ -192,3 +193,16 @@ def test_a_dense_block_copies_nothing(compiled):
     )
     assert_fuses_alike(Net(forward, stem=nn.Conv2d(3, 8, 1, bias=False), layers=layers), (2, 3, 4, 5))
     assert Gather not in kinds(compiled[0].problems)
+
+
+def test_costly_steps_of_a_channel_leave_the_epilogue(compiled, monkeypatch):
+    monkeypatch.setattr(epilogue_plan, "MANY_ELEMENTS", 0)
+    hoisted, original = [], epilogue_plan._hoisted
+    monkeypatch.setattr(epilogue_plan, "_hoisted", lambda after: hoisted.append(original(after)) or hoisted[-1])
+    between(snake, (1, 8, 41), backward=False, alpha=parameter(1, 8, 1))
+    assert hoisted[0][0].shape == (1, 8, 1, 1, 1)
+
+
+def test_frames_may_lie_outside_the_channels(compiled):
+    net = Net(lambda net, x: net.conv(F.normalize(x.transpose(1, 2), dim=1)), conv=nn.Conv3d(8, 8, 1))
+    assert_fuses_alike(net, (2, 3, 8, 2, 8))

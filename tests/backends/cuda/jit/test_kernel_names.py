@@ -14,7 +14,7 @@ import triton
 import convolt
 from convolt import Spec
 from convolt.backends import cuda
-from convolt.backends.cuda.jit import assembler, compiler, hooks, pickling  # noqa: F401
+from convolt.backends.cuda.jit import assembler, compiler, hooks, pickling
 from convolt.backends.cuda.jit.fingerprint import fingerprint
 from convolt.backends.cuda.jit.generated import kernel_from_source
 from convolt.backends.cuda.jit.launch import Launch
@@ -99,7 +99,7 @@ def test_only_what_a_kernel_reaches_counts(old, new, matters):
 def test_generated_namesakes_are_told_apart_and_pickle_as_their_text():
     kernels = [kernel_from_source(MODULE.replace("x * SIZE", body), "kernel") for body in ("x", "-x")]
     assert len({compiler.identity(Launch(kernel, (1,), {"x": 1, "C": 2}), 80) for kernel in kernels}) == 2
-    assert [pickle.loads(pickle.dumps(kernel)).src for kernel in kernels] == [kernel.src for kernel in kernels]
+    assert [pickle.loads(pickling.dumps(kernel)).src for kernel in kernels] == [kernel.src for kernel in kernels]
 
 
 NAMES = """

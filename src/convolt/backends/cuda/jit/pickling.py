@@ -1,20 +1,24 @@
-"""Importing this lets a `Launch` be pickled, to be compiled in another process."""
+"""Pickles a `Launch`, to be compiled in another process. How others pickle or copy Triton's kernels is unchanged."""
 
-import copyreg
+import io
+import pickle
 from typing import Any
 
 from triton import JITFunction
 
 from .generated import kernel_from_source
-from .hooks import GluonJITFunction
 
 
-def _reduced(kernel: JITFunction) -> Any:
-    """A generated kernel travels as its source, and any other by name."""
-    if hasattr(kernel, "module_source"):
-        return kernel_from_source, (kernel.module_source, kernel.__name__)
-    return kernel.fn.__qualname__
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A generated kernel travels as its source, and any other by name."""
+        if not isinstance(value, JITFunction):
+            return NotImplemented
+        if hasattr(value, "module_source"):
+            return kernel_from_source, (value.module_source, value.__name__)
+        return value.fn.__qualname__
 
 
-copyreg.pickle(JITFunction, _reduced)
-copyreg.pickle(GluonJITFunction, _reduced)
+def dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()

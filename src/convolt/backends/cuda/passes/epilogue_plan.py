@@ -1,18 +1,42 @@
 """Whether the pass after a convolution runs as its own kernel or in the convolution's epilogue."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from ....planning import Algorithm, NoFit, Planner, Schedule, chain
-from ....problem import Conv, View, WithStatistics, WithSums
-from ....problem.expression import ELEMENTWISE, Expression
-from ....problem.passes import ConvPass, Moments, Sums
+from ....problem import Conv, View, WithStatistics, WithSums, temporary
+from ....problem.expression import ELEMENTWISE, FUNCTIONS, Expression, Op
+from ....problem.passes import ConvPass, Moments, Pass, Sums
 from ..common.statistics import statistics_of
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
 from .combine_plan import combining_moments, combining_sums
 
 _SERVED = ELEMENTWISE | {"operand", "constant"}
+_COSTLY = {"div", *FUNCTIONS}
+MANY_ELEMENTS = 4 << 20  # over which computing a costly step again and again outlasts a launch
+
+
+def _hoisted(after: Pass) -> tuple[Pass | None, Pass]:
+    """A pass keeps its channels, but an epilogue meets new ones all the time. So costly steps that depend on the
+    channel alone, such as Snake's 1 / alpha, get a small pass of their own, and become operands."""
+    ops, varying, costly = after.expression.ops, set[int](), set[int]()
+    small = [view if isinstance(view, View) and view.size <= view.shape[1] else None for view in after.operands]
+    for i, op in enumerate(ops):
+        if (op.name == "operand" and not small[op.detail]) or not varying.isdisjoint(op.inputs):
+            varying.add(i)
+        elif op.name in _COSTLY or not costly.isdisjoint(op.inputs):
+            costly.add(i)
+    steps = sorted(costly & {j for i in varying for j in ops[i].inputs})
+    if not steps or math.prod(after.shape) < MANY_ELEMENTS:
+        return None, after
+    shape = 1, after.shape[1], 1, 1, 1
+    tables = tuple(temporary("per channel", shape, "float32") for _ in steps)
+    early = tuple(Op("constant", (), "0.0") if i in varying else op for i, op in enumerate(ops))
+    late = tuple(Op("operand", (), len(small) + steps.index(i)) if i in steps else op for i, op in enumerate(ops))
+    first = Pass(shape, Expression(early, tuple(steps)), tuple(view or 0.0 for view in small), tables)
+    return first, after._replace(expression=after.expression._replace(ops=late), operands=after.operands + tables)
 
 
 def _with_expression(problem: ConvPass, results: tuple[int, ...], stored: View | None) -> Conv:
@@ -68,9 +92,11 @@ def _finished(main: Schedule, combining: Launch) -> Schedule:
 def propose(problem: ConvPass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     main = planner.best(problem.conv)
     yield chain(main, planner.unforced.best(problem.after), main=main, why="a pass follows")
+    first, after = _hoisted(problem.after)
     with contextlib.suppress(NoFit):
-        main = _in_epilogue(problem, planner)
-        yield chain(main, main=main, why="the epilogue does the pass's work")
+        main = _in_epilogue(problem._replace(after=after), planner)
+        before = [planner.unforced.best(first)] if first else []
+        yield chain(*before, main, main=main, why="the epilogue does the pass's work")
 
 
 CONV_PASS = Algorithm("conv_pass", ConvPass, propose, wraps=True)

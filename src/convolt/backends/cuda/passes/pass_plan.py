@@ -15,6 +15,8 @@ from .pass_kernel import Grid
 from .pass_source import SPACE, Access, Form, kernel_of
 
 AREA = 2048  # elements of a tile: 16 for each thread of four warps
+SUMMING_AREA = 1024  # where several accumulators, each as large as the tile, would spill
+LARGEST_AREA = 16384
 TURNING_AREA = 4096  # where a tile changes layout in shared memory, and so needs whole lines both ways
 WIDEST = 128  # channels of a tile
 WIDEST_REDUCING = 64  # one line of 16-bit numbers: each channel of each block leaves a partial result
@@ -23,6 +25,7 @@ REDUCING_BLOCKS = 8
 MOST_STEPS = 4  # of a block that sums nothing: enough to repay its start
 LONGEST_SUM = 4096  # tiles that one block adds in float32
 STAGES = 3  # tiles in flight through shared memory, unless they are taken by index, whose neighbours hit the L1
+STAGED_BYTES = 48 << 10  # the most shared memory for them, which every GPU has
 REGISTERS = 128  # told of no limit, ptxas saves registers by delaying each load until the one before has been used
 
 
@@ -56,7 +59,7 @@ class _Walk:
         walked = flat or view.swap(0, 1)
         axes = zip("cnp" if flat else "cndhw", walked.shape, walked.strides)
         strides = {axis: stride for axis, size, stride in axes if size > 1 and stride}
-        contiguous = next((axis for axis in "cp" if strides.get(axis) == 1), "")
+        contiguous = next((axis for axis in ("c" if taken else "cpw") if strides.get(axis) == 1), "")
         strides.pop(contiguous, None)
         vector = math.gcd(self.vector, *strides.values()) if contiguous else 1
         wide = (walked.select(1, 0).reach[1] if walked.shape[1] else 0) >= NARROW
@@ -66,14 +69,21 @@ class _Walk:
         return access, (Written(view) if written else view, *numbers)
 
 
+def _along(accesses: list[Access]) -> set[str]:
+    """The coordinates along which the tensors that vary by pixel are contiguous."""
+    return {access.contiguous for access in accesses if set(access.coordinates) & set("pdhw")}
+
+
 def _tile(problem: Pass, accesses: list[Access], reduces: bool) -> tuple[int, int]:
     """(block_p, block_c)"""
     channels, widest = problem.shape[1], power_of_two(problem.shape[1])
-    along = {access.contiguous for access in accesses if set(access.coordinates) & set("pdhw")}
-    area = TURNING_AREA if along >= {"c", "p"} else AREA
+    along = _along(accesses)
+    planar = bool(along & {"p", "w"})  # some tensor is channels-first
+    summed = {r for r, output in zip(problem.expression.results, problem.outputs) if not isinstance(output, View)}
+    area = TURNING_AREA if planar and "c" in along else SUMMING_AREA if len(summed) > 2 else AREA
     if any(op.name == "channel_sum" for op in problem.expression.ops):
-        block_c, area = widest, area * (2 if area > AREA and widest > 128 else 1)  # keep a plane's runs to 32 bytes
-    elif "p" in along:
+        block_c, area = widest, max(area, min(32 * widest * planar, LARGEST_AREA))  # runs of 32 pixels in each plane
+    elif planar:
         block_c = min(widest, 64 if "c" in along else 16)
     else:
         block_c = min(widest, WIDEST_REDUCING if reduces else WIDEST)
@@ -114,17 +124,21 @@ def propose(problem: Pass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     results, kinds, written = zip(*stores, *((*key, Written(view)) for key, view in partials.items()))
 
     vector_c = math.gcd(walk.vector, channels)
-    vector_p = math.gcd(walk.vector, walk.pixels) if any(access.contiguous == "p" for access in accesses) else 1
+    along = _along(accesses)
+    vector_p = math.gcd(walk.vector, block_p, problem.shape[4] if "w" in along else walk.pixels if "p" in along else 1)
     wide, pdl = walk.pixels >= NARROW, gpu.sm >= 90
     expression, operands = problem.expression._replace(results=results), tuple(access for access, _ in inputs)
-    form = Form(expression, operands, kinds, block_p, block_c, vector_p, vector_c, wide, 1 if walk.taken else STAGES)
+    loaded = sum(view.itemsize for view in problem.operands if isinstance(view, View) and math.prod(view.shape[2:]) > 1)
+    turns = "c" in along and not along.isdisjoint("pw")  # such tiles would be read out of a stage one element at a time
+    stages = 1 if walk.taken or turns or (STAGES - 1) * loaded * block_p * block_c > STAGED_BYTES else STAGES
+    form = Form(expression, operands, kinds, block_p, block_c, vector_p, vector_c, wide, stages)
     grid = Grid(
         channels // vector_c, integer(walk.pixels // vector_p, walk.pixels), walk.samples, tiles_c, parts, steps
     )
     arguments = {"grid": grid, "extent": tuple(map(Divisor if wide else divisor, problem.shape[3:])), "PDL": pdl}
     arguments |= {f"in{i}": argument for i, (_, argument) in enumerate(inputs)}
     arguments |= {f"out{i}": argument for i, argument in enumerate(written)}
-    warps = 4 if block_p * block_c <= AREA else 8
+    warps = max(4, block_p * block_c // 1024)  # 32 elements a thread at most
     main = Launch(kernel_of(form), (tiles_c * parts * walk.samples,), arguments, warps, registers=REGISTERS, pdl=pdl)
     cost = LAUNCH_COST * (1 + len(combining)) + problem.bytes / gpu.bandwidth
     yield Schedule((main, *combining), cost, tiles={"block_p": block_p, "block_c": block_c})

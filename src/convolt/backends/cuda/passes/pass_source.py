@@ -47,13 +47,16 @@ class Form(NamedTuple):
     stages: int
 
 
-def _address(name: str, access: Access, at: dict[str, str]) -> str:
+def _address(name: str, access: Access, at: dict[str, str], vector_p: int) -> str:
     def coordinate(axis: str) -> str:
         return at.get(axis, axis) + (".to(tl.int64)" if access.wide and axis != "n" else "")
 
     terms = {axis: f"{coordinate(axis)} * ({name}[{i}] * {access.vector})" for i, axis in enumerate(access.strided, 1)}
     terms |= {axis: coordinate(axis) for axis in access.contiguous}
     start, within = terms.pop("n", "0"), " + ".join(terms.values()) or "tl.zeros((1, 1), tl.int32)"
+    if access.contiguous == "w":  # rows are whole vectors, which the compiler cannot see through the divisions
+        run = min(access.vector, vector_p), 1
+        within = f"tl.max_contiguous(tl.multiple_of({within}, {run}), {run})"
     return f"{name}[0] + {start} + ({within})"
 
 
@@ -101,7 +104,9 @@ class _Writer:
             size = f"{name}[{1 + len(access.strided) + access.bounded.index(axis)}]"
             masks.append(f"({index} >= 0) & ({index} < {size})")
         masked = f", {' & '.join(masks)}, {steps.literal(fill)}" if masks else ""
-        pointer = _address(name, access, indices) + " + tl.zeros_like(p)" * bool(indices and "live" not in masks)
+        pointer = _address(name, access, indices, self.form.vector_p) + " + tl.zeros_like(p)" * bool(
+            indices and "live" not in masks
+        )
         return f"tl.load({pointer}{masked}).to(tl.float32)"
 
     def output(self, name: str, value: str, output: Access | str) -> None:
@@ -118,7 +123,7 @@ class _Writer:
         elif isinstance(output, Access):
             # Along an axis that the result lacks, the first lane stores it.
             masks = "live" if "live" in _mask(output) else "(p == 0)", "real" if "real" in _mask(output) else "(c == 0)"
-            pointer = f"tl.broadcast_to({_address(name, output, {})}, {tile})"
+            pointer = f"tl.broadcast_to({_address(name, output, {}, self.form.vector_p)}, {tile})"
             self.body.append(f"tl.store({pointer}, tl.broadcast_to({value}, {tile}), {' & '.join(masks)})")
 
 
