@@ -51,7 +51,7 @@ def tune(program: Program, library: Library, like: Any, addresses: list[int]) ->
 
     While a CUDA graph is captured nothing can be timed, and the planner's choice stands.
     """
-    rivals = {}
+    rivals: dict[str, Program] = {}
     for schedule in program.candidates(exhaustive=True)[:CANDIDATES]:
         rivals.setdefault(_name(schedule), rival := copy(program))
         rival.adopt(schedule)

@@ -89,7 +89,7 @@ def settled(program: Program, like: Tensor, addresses: list[int], theirs: Callab
     if winner is None:
         if tensors.capturing(like):
             return "", False
-        runs = {OURS: partial(tuning.repeat, program, LIBRARY, like, addresses), THEIRS: theirs}
+        runs: dict[str, Any] = {OURS: partial(tuning.repeat, program, LIBRARY, like, addresses), THEIRS: theirs}
         try:
             winner = tuning.fastest(program, tensors.stream(like), runs)
         except (
