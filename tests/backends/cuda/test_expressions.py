@@ -178,7 +178,7 @@ SUMS = {
         {"transposed": True},
     ),
     "narrow chunks": ({"kernel": "halo", "columns": 16}, (2, 16, 3, 70), (16, 16, 3, 3), False, {}),
-    "a last chunk of 32": ({"kernel": "im2col", "store": "tma", "columns": 96}, (2, 16, 128), (96, 16, 1), False, {}),
+    "a last chunk of 32": ({"kernel": "im2col", "store": "tma", "columns": 96}, (2, 16, 256), (96, 16, 1), False, {}),
     "ragged samples": ({"kernel": "im2col", "m_tiles": 2}, (3, 16, 150), (40, 16, 3), False, {}),
     "samples in a tile": ({"phases": "apart"}, (3, 16, 5, 9), (16, 40, 3, 3), True, DOUBLE | {"fused": True}),
 }
