@@ -4,7 +4,7 @@ import builtins
 import gc
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pytest
 
 from convolt import ArgumentError, Spec, runtime
 from convolt.backends.cuda.jit import compiler
-from convolt.planning import Planner, recordings
+from convolt.planning import Planner, recordings, sizes
 from convolt.planning.recordings import Recordings
 from convolt.problem import ConvCall, cdiv, distinct, gcd, symbols, total
 from convolt.settings import Options
@@ -49,7 +49,7 @@ FUNCTIONS = {
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(runtime.program, "_recordings", Recordings())
+    monkeypatch.setattr(sizes, "_recordings", Recordings())
 
 
 def replayed(function, numbers):
@@ -109,6 +109,15 @@ def call_of(name, length, last=False, backward=False, dtype="bfloat16", align=16
     return gradients, [x, w, y, None, None]
 
 
+def planned_anew(call, specs, options, target):
+    """From the problem itself, not from its outline, and with no recording."""
+    program = runtime.Program(call, specs, options, target)
+    limit = runtime.program.workspace_limit(options, program.device)
+    planner = Planner(program.device, program.backend.ALGORITHMS, program.workspace_limit, options.algorithm)
+    program.adopt(replace(planner, guide=sizes.guide(program.problem, planner, limit)).best(program.problem))
+    return program
+
+
 def everything(program):
     """All that a launch is made from. A buffer is told by its place, since it equals only itself."""
     schedule, places = program.schedule, [*program.buffers, *program.schedule.layout.offsets]
@@ -145,10 +154,28 @@ def test_a_new_length_gets_the_planner_s_program_without_planning(name, backward
         for length in 9001, 9009, 9017, 9017, 9321:
             call, specs = call_of(name, length, last, backward, dtype)
             searches.clear()
-            program = runtime.program_for(call, specs, Options(), target)
+            program = runtime.Program(call, specs, Options(), target)
             replays += not searches
-            assert everything(program) == everything(runtime.Program(call, specs, Options(), target))
+            assert everything(program) == everything(planned_anew(call, specs, Options(), target))
         assert replays
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("wanted", [("output",), ("input", "weight", "bias")])
+@pytest.mark.parametrize(("depth", "stride"), [((), 1), ((), 2), ((4,), 1)])
+def test_images_and_videos_are_replayed_too(depth, stride, wanted, last, searches, monkeypatch):
+    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    rank, replays = 2 + len(depth), 0
+    call, w = ConvCall.parse("conv", rank, False, stride, 1), Spec((64, 64, *[3] * rank), "bfloat16")
+    for size in ((400 + 32 * (i % 2), 528 + 16 * (i // 2)) for i in range(8)):
+        x = Spec((2, 64, *depth, *size), "bfloat16", channels_last=last)
+        dy = Spec(call.geometry(x.shape, w.shape)[2], "bfloat16", channels_last=last) if wanted[1:] else None
+        request = call._replace(wanted=wanted), [x, w, dy, None, None], Options(), "sm_90"
+        searches.clear()
+        program = runtime.Program(*request)
+        replays += not searches
+        assert everything(program) == everything(planned_anew(*request))
+    assert replays
 
 
 @pytest.mark.parametrize("pitch", [lambda n: n, lambda n: n + 6, lambda n: 16000], ids=["dense", "cropped", "slice"])
@@ -158,16 +185,16 @@ def test_most_of_many_lengths_are_replayed(pitch, searches):
         call, specs = call_of("dense", length := 8000 + i * 1237 % 3000)
         specs[0] = Spec(specs[0].shape, "bfloat16", (128 * pitch(length), pitch(length), 1))
         searches.clear()
-        program = runtime.program_for(call, specs, Options(), "sm_90")
+        program = runtime.Program(call, specs, Options(), "sm_90")
         planned += bool(searches)
         if i % 7 == 0:
-            assert everything(program) == everything(runtime.Program(call, specs, Options(), "sm_90"))
+            assert everything(program) == everything(planned_anew(call, specs, Options(), "sm_90"))
     assert planned < 100
 
 
 def test_a_recording_serves_only_its_own_options_target_and_arrays():
     for length in range(9001, 9041, 8):
-        runtime.program_for(*call_of("dense", length), Options(), "sm_90")
+        runtime.Program(*call_of("dense", length), Options(), "sm_90")
     call, (x, *others) = usual = call_of("dense", 9041)
     for operands, options, target in (
         (usual, Options(workspace_limit=0), "sm_90"),
@@ -178,10 +205,10 @@ def test_a_recording_serves_only_its_own_options_target_and_arrays():
         (call_of("dense", 2**24 + 1), Options(), "sm_90"),
         ((call, [Spec(x.shape, x.dtype, (128 * 9048, 9048, 1)), *others]), Options(), "sm_90"),
     ):
-        got, expected = (plan(*operands, options, target) for plan in (runtime.program_for, runtime.Program))
+        got, expected = (plan(*operands, options, target) for plan in (runtime.Program, planned_anew))
         assert everything(got) == everything(expected)
     with pytest.raises(ArgumentError, match="residual has shape"):
-        runtime.program_for(call, [x, *call_of("dense", 9049)[1][1:]], Options(), "sm_90")
+        runtime.Program(call, [x, *call_of("dense", 9049)[1][1:]], Options(), "sm_90")
 
 
 def test_no_symbol_outlives_its_recording(monkeypatch):
@@ -194,6 +221,6 @@ def test_no_symbol_outlives_its_recording(monkeypatch):
     monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
     before = alive()  # another test's traceback may hold some
     for name, backward, length in itertools.product(LAYERS, (False, True), (5001, 5009, 5017)):
-        runtime.program_for(*call_of(name, length, backward=backward), Options(), "sm_90")
-    assert runtime.program._recordings._made
+        runtime.Program(*call_of(name, length, backward=backward), Options(), "sm_90")
+    assert sizes._recordings._made
     assert set(map(id, alive())) <= set(map(id, before))

@@ -73,8 +73,8 @@ def test_autograd_autocast_modes_and_options_still_see_a_repeated_call(warm):
 
 
 def test_the_tf32_setting_is_read_on_each_call(warm, monkeypatch):
-    planned, plan = [], runtime.program_for
-    monkeypatch.setattr(runtime.cache, "program_for", lambda *given: planned.append(given[2].precision) or plan(*given))
+    planned, plan = [], runtime.Program
+    monkeypatch.setattr(runtime.cache, "Program", lambda *given: planned.append(given[2].precision) or plan(*given))
     x, w = integers(2, 4, 23), warm[1]
     for precision in "full", "fast", "full", "fast":
         monkeypatch.setattr("convolt.arrays.torch.precision", lambda *_, precision=precision: precision)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from ..backends import backend
 from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
+from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
 from ..problem.passes import ConvPass, Gathers
+from ..problem.views import stand_in
 from ..problem.winograd import FilterTransform
 from ..runtime.program import workspace_limit
 from ..settings import Options
@@ -64,11 +66,6 @@ def mapped(record: Any, change: Callable[[View], View]) -> Any:
     return type(record)(*items) if hasattr(record, "_fields") else tuple(items)
 
 
-@cache
-def _stand_in(name: str, align: int) -> Buffer:
-    return Buffer(name, align)
-
-
 def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffer, tuple[Buffer, int]]]:
     """The problem over stand-in buffers, which is the same for all layers of one shape."""
     binding: dict[Buffer, tuple[Buffer, int]] = {}
@@ -76,7 +73,7 @@ def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffe
 
     def change(view: View) -> View:
         place = view.buffer, view.offset * view.itemsize
-        buffer = stand_ins.setdefault(place, _stand_in("weight" if view is weight else f"#{len(binding)}", view.align))
+        buffer = stand_ins.setdefault(place, stand_in("weight" if view is weight else f"#{len(binding)}", view.align))
         binding[buffer] = place
         return view._replace(buffer=buffer, offset=0)
 
@@ -92,19 +89,24 @@ def _loosened(problem: Gather | FilterTransform, planner: Planner, frozen: bool)
         yield Schedule((Loose(problem),), problem.bytes / planner.device.bandwidth)
 
 
+@cache
+def _algorithms(frozen: bool) -> tuple[Algorithm, ...]:
+    loose = Algorithm("loose", (Gather, FilterTransform), partial(_loosened, frozen=frozen), when="instead")
+    return loose, *backend("cuda").ALGORITHMS
+
+
 @lru_cache(MOST_PLANS)
 def _schedule(problem: Problem, device: Any, options: Options, frozen: bool) -> tuple[Schedule, Planner]:
-    limit = workspace_limit(options, problem.bytes, device)
     convolves = isinstance(problem, Conv | ConvPass)
-    loose = Algorithm("loose", (Gather, FilterTransform), partial(_loosened, frozen=frozen), when="instead")
-    planner = Planner(device, (loose, *backend("cuda").ALGORITHMS), limit if convolves else 2**62)
+    limit = workspace_limit(options, device) if convolves else Limit(2**62)
+    planner = Planner(device, _algorithms(frozen), limit.of(problem.bytes))
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
             planner = Planner(device, planner.algorithms, planner.limit, forced)
-            return planner.best(problem), planner
+            return schedule_for(problem, planner, limit), planner
         except NoFit:
             continue
-    raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={limit}")
+    raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={planner.limit}")
 
 
 class Tasks:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from ..problem import Buffer, Epilogue, Problem, View, round_up, total
+from ..problem.symbols import apply
 from .memory import GRAIN, Layout, Step, lay_out
 
 Tile = TypeVar("Tile")
@@ -59,6 +60,10 @@ def _subject(problem: Any) -> str:
     """What tells the parts of one plan apart, whatever their sizes."""
     names = [view.buffer.name for view in problem if type(view) is View]
     return " ".join([type(problem).__name__, *names, *map(_subject, getattr(problem, "parts", ()))])
+
+
+def _place_of_least(*costs: float) -> int:
+    return costs.index(min(costs))
 
 
 class Algorithm(NamedTuple):
@@ -167,8 +172,9 @@ class Planner(Generic[D]):
 
     def shortlist(self, tiles: Iterable[Tile], cost: Callable[[Tile], float]) -> list[Tile]:
         """The cheapest tile, or all of them, cheapest first, when every tile is wanted."""
-        ranked = sorted(tiles, key=cost)
-        return ranked if self.exhaustive else ranked[:1]
+        if self.exhaustive or not (tiles := list(tiles))[1:]:
+            return sorted(tiles, key=cost) if self.exhaustive else tiles
+        return [tiles[apply(_place_of_least, *map(cost, tiles))]]  # a recording then rests on the winner alone
 
     def allows(self, choice: Hashable) -> bool:
         """Whether a choice is worth trying. An algorithm that asks must put what it `chose` in its schedule."""
@@ -177,8 +183,8 @@ class Planner(Generic[D]):
     def chose(self, *choices: Hashable) -> Route:
         return frozenset((self.subject, choice) for choice in choices)
 
-    def marked(self, schedule: Schedule, choice: Hashable) -> Schedule:
-        return replace(schedule, route=schedule.route | self.chose(choice))
+    def marked(self, schedule: Schedule, *choices: Hashable) -> Schedule:
+        return replace(schedule, route=schedule.route | self.chose(*choices))
 
     def beside(self, *temporaries: View) -> "Planner[D]":
         """A planner for the room that these leave; raises `NoFit` if they do not fit themselves."""

@@ -15,7 +15,7 @@ from ..problem.symbols import Line, Symbol, TooLong, Trace, plain
 
 Replay = Callable[..., tuple[int, Any]]
 MOST_RECORDINGS = 2048
-WORTH_RECORDING = 3  # misses at one place; a recording takes about ten times as long as planning
+WORTH_RECORDING = 5  # misses at one place; a recording takes about eight times as long as planning
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from . import arguments
 from .calls import Operands, Resolved, broadcast, check_size, common_dtype, given, lift, result_spec
 from .geometry import convolution_axes, lifted, transposed_axes
 from .records import Activation, Axis, Conv, Epilogue, Gather, Modes, Role, Together
-from .views import Shape, Spec, View
+from .views import Shape, Spec, View, stand_in
 
 
 class ConvCall(NamedTuple):
@@ -109,8 +109,10 @@ class ConvCall(NamedTuple):
 
         last = self.results_last(specs) if self.channels_last is None else self.channels_last
         results = [result_spec(self.name, self.dense(shapes[want], dtype, last), out) for want in self.wanted]
-        views = {name: View.of(name, spec) for name, spec in named.items()}
-        written = [View.of("output" if w == "output" else f"grad_{w}", s) for w, s in zip(self.wanted, results)]
+        views = {name: View.of(name, spec, stand_in) for name, spec in named.items()}
+        written = [
+            View.of("output" if w == "output" else f"grad_{w}", s, stand_in) for w, s in zip(self.wanted, results)
+        ]
         parts = [self.part(want, view, views, axes, groups, precision) for want, view in zip(self.wanted, written)]
         buffers = tuple(view.buffer for view in (*views.values(), *written))
         return Resolved(parts[0] if len(parts) == 1 else Together(tuple(parts)), buffers, tuple(results))

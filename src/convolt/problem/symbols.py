@@ -70,6 +70,15 @@ def gcd(*numbers: int) -> int:
     return apply(math.gcd, *numbers)
 
 
+def least(*numbers: Any) -> Any:
+    """`min`, for where it often changes sides: that would end a recording each time."""
+    return apply(min, *numbers)
+
+
+def most(*numbers: Any) -> Any:
+    return apply(max, *numbers)
+
+
 def _sum(*numbers: float) -> float:
     return sum(numbers)
 

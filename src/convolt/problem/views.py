@@ -1,8 +1,9 @@
 """Strided views of memory that has no address yet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from ..errors import ArgumentError, ArgumentTypeError
@@ -96,6 +97,12 @@ class Buffer:
     nbytes: int | None = None
 
 
+@cache
+def stand_in(name: str, align: int) -> Buffer:
+    """One buffer for all problems, so that those of one layer differ from size to size in numbers only."""
+    return Buffer(name, align)
+
+
 class View(NamedTuple):
     """Offset and strides count elements; strides may be zero or negative."""
 
@@ -106,8 +113,8 @@ class View(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def of(cls, name: str, spec: Spec) -> "View":
-        return cls(Buffer(name, spec.align), spec.dtype, spec.shape, spec.strides)
+    def of(cls, name: str, spec: Spec, buffer: Callable[[str, int], Buffer] = Buffer) -> "View":
+        return cls(buffer(name, spec.align), spec.dtype, spec.shape, spec.strides)
 
     @property
     def itemsize(self) -> int:

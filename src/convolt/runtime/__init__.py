@@ -2,7 +2,7 @@
 
 from .ahead import compile_launches, compile_programs
 from .cache import MOST_PROGRAMS, effective, library_for, planned, programs, remember, run
-from .program import Program, program_for
+from .program import Program
 from .tuning import tune
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "effective",
     "library_for",
     "planned",
-    "program_for",
     "programs",
     "remember",
     "run",

@@ -15,7 +15,7 @@ from ..arrays import Library, find, library_of
 from ..errors import ArgumentTypeError
 from ..problem import Call, GemmCall
 from ..settings import Options
-from .program import Program, program_for
+from .program import Program
 from .tuning import tune
 
 MOST_PROGRAMS = 1024
@@ -61,7 +61,7 @@ def effective(call: Call, library: Library, like: Any) -> Options:
 def planned(call: Call, library: Library, like: Any, arrays: Sequence[Any], addresses: list[int]) -> Program:
     """A new program for these plain arrays, under the options in force."""
     specs = [None if array is None else library.spec(array) for array in arrays]
-    program = program_for(call, specs, effective(call, library, like))
+    program = Program(call, specs, effective(call, library, like))
     if program.options.tune:
         tune(program, library, like, addresses)
     return program

@@ -2,23 +2,20 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
 from ..arrays import Library
 from ..backends import Runner, backend
 from ..backends.staging import Remote, staged
-from ..errors import ArgumentError, ArgumentTypeError, DeviceError, Error
-from ..planning import NoFit, Planner, Schedule, Step, lay_out, lengths
-from ..planning.planner import Route
-from ..planning.recordings import Recordings
-from ..problem import Buffer, Call, ConvCall, Operands, Spec, View
+from ..errors import ArgumentError, ArgumentTypeError, DeviceError
+from ..planning import NoFit, Planner, Schedule, Step, lay_out
+from ..planning.sizes import Limit, schedule_for
+from ..problem import Buffer, Call, ConvCall, Operands, Problem, Spec, View
 from ..settings import Options
 
 SPARE_WORKSPACE = 64 << 20  # the default limit is this plus the call's own arrays
 WINOGRAD_WORKSPACE = 4  # times the arrays instead, at "fastest" on a GPU: F(4x4) makes a filter four times as large
-MOST_ROUTES = 4096
 
 
 def _backend_name(op: str, place: str | None, target: str | None, asked: str | None) -> str:
@@ -34,29 +31,13 @@ def _backend_name(op: str, place: str | None, target: str | None, asked: str | N
     return asked or home or "cpu"
 
 
-def workspace_limit(options: Options, nbytes: int, device: Any) -> int:
-    """For a call whose own arrays have `nbytes`."""
+def workspace_limit(options: Options, device: Any) -> Limit:
     if options.workspace_limit is not None:
-        return options.workspace_limit
+        return Limit(options.workspace_limit)
     transforms = options.precision == "fastest" and device.target.startswith("sm_")
-    return SPARE_WORKSPACE + nbytes * (WINOGRAD_WORKSPACE if transforms else 1)
+    return Limit(SPARE_WORKSPACE, WINOGRAD_WORKSPACE if transforms else 1)
 
 
-def _limit(options: Options, arrays: Operands, device: Any) -> int:
-    return workspace_limit(options, sum(spec.nbytes for spec in arrays if spec), device)
-
-
-@lru_cache(MOST_ROUTES)
-def _route(call: Call, specs: Operands, out: Spec | None, options: Options, gpu: Any) -> Route | None:
-    """The choices of a full search, or None if the call fails, which the one that it stands for need not."""
-    try:
-        problem, _, results = call.resolve(specs, options.precision or "full", out)
-        return Planner(gpu, backend("cuda").ALGORITHMS, _limit(options, (*specs, *results), gpu)).best(problem).route
-    except (NoFit, Error):
-        return None
-
-
-@dataclass(init=False, repr=False, eq=False)  # which lets a recording look into it
 class Program:
     """A call planned for certain operands and one device. Its kernels are loaded on first use."""
 
@@ -71,7 +52,7 @@ class Program:
         self.backend = backend(_backend_name(call.name, place, target, options.backend))
         self.device = self.backend.device(place, target, options.threads)
         self.staged = place == "cpu" and target is None and self.device.target != "cpu"
-        self.adopt(self.candidates(guide=self.guide(out))[0])
+        self.adopt(self._found(self._usual)[0])
 
     @property
     def views(self) -> list[View]:
@@ -79,28 +60,36 @@ class Program:
         specs = filter(None, (*self.specs, *self.results))
         return [View(buffer, spec.dtype, spec.shape, spec.strides) for buffer, spec in zip(self.buffers, specs)]
 
-    def guide(self, out: Spec | None = None) -> Route | None:
-        """On CUDA, a 1-D convolution repeats the choices made for its class of lengths."""
-        automatic = self.device.target.startswith("sm_") and not self.options.algorithm
-        similar = lengths.representative(self.call, self.specs, out) if automatic else None
-        return similar and _route(*similar, self.options, self.device)
+    @property
+    def workspace_limit(self) -> int:
+        nbytes = sum(spec.nbytes for spec in (*self.specs, *self.results) if spec)
+        return workspace_limit(self.options, self.device).of(nbytes)
 
-    def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
+    def _usual(self, planner: Planner, problem: Problem) -> list[Schedule]:
+        """On CUDA, a convolution repeats the choices made for its class of sizes."""
+        if type(self.call) is ConvCall and self.device.target.startswith("sm_"):
+            return [schedule_for(problem, planner, workspace_limit(self.options, self.device))]
+        return planner.candidates(problem)
+
+    def candidates(self, exhaustive: bool = False) -> list[Schedule]:
         """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
-        forced, limit = self.options.algorithm, _limit(self.options, (*self.specs, *self.results), self.device)
+        return self._found(Planner.candidates, exhaustive)
+
+    def _found(self, search: Callable[[Planner, Problem], list[Schedule]], exhaustive: bool = False) -> list[Schedule]:
+        forced, limit = self.options.algorithm, self.workspace_limit
         names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps}) if forced else []
         if forced and forced not in names and self.options.strict:
             raise ArgumentError(
                 f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
             )
-        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive, guide=guide)
+        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive)
         try:
-            return planner.candidates(self.problem)
+            return search(planner, self.problem)
         except ArgumentTypeError as error:  # a type that the device lacks
             raise ArgumentTypeError(f"{self.call.name}: {error}") from None
         except NoFit as failure:
             if forced and not self.options.strict:
-                return planner.unforced.candidates(self.problem)
+                return search(planner.unforced, self.problem)
             room = f" within workspace_limit={limit}" if failure.over_workspace else ""
             who = f"algorithm {forced!r} does not serve" if forced else "no algorithm serves"
             raise ArgumentError(f"{self.call.name}: {who} this problem on {self.device.target}{room}") from None
@@ -147,24 +136,3 @@ class Program:
         addresses.append(address)
         self.runner(addresses, library.stream(like))
         return results[0] if len(results) == 1 else tuple(results)
-
-
-_recordings = Recordings()
-
-
-def program_for(call: Call, specs: Operands, options: Options, target: str | None = None) -> Program:
-    """`Program(call, specs, options, target)`, but quickly for a 1-D convolution that has met lengths like these."""
-    if type(call) is not ConvCall or call.rank != 1:
-        return Program(call, specs, options, target)
-    layer, numbers = lengths.taken_apart(call, specs)
-
-    def stretched(*numbers: int) -> Program:
-        program = Program(*lengths.put_together(layer, iter(numbers)), options, target)
-        for step in program.schedule.steps:
-            step.flat  # type: ignore[attr-defined]  # noqa: B018 (cached, and so recorded too)
-        return program
-
-    program, place = _recordings.replay((layer, options, target), numbers)
-    if program is None and (program := Program(call, specs, options, target)).guide():
-        _recordings.missed(place, numbers, stretched)
-    return program

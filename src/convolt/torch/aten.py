@@ -14,7 +14,7 @@ from ..backends import backend
 from ..convolution import parse
 from ..errors import ArgumentError, Error
 from ..problem import ConvCall
-from ..runtime import Program, program_for
+from ..runtime import Program
 from ..settings import Options
 
 GRADIENTS = ("input", "weight", "bias")
@@ -92,7 +92,7 @@ def program(call: ConvCall, operands: Sequence[Tensor | None], options: Options)
         options = options._replace(threads=options.threads or torch.get_num_threads())
     specs = [None if tensor is None else tensors.spec(tensor) for tensor in operands]
     try:
-        return program_for(call, specs, options)
+        return Program(call, specs, options)
     except Error:
         try:
             call.resolve(specs)

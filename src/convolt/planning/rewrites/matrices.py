@@ -76,7 +76,7 @@ def as_gemm(problem: Conv) -> Gemm | None:
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
     if gemm := as_gemm(problem):
         for inner in planner.variants(gemm):
-            yield chain(inner, main=inner, why=f"windows do not overlap: a {gemm.m} x {gemm.n} x {gemm.k} GEMM")
+            yield chain(inner, main=inner, why="windows do not overlap, so this is a GEMM")
 
 
 AS_GEMM = Algorithm("gemm", Conv, propose, takes_expressions=True)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ....planning import Planner, Schedule, chain
 from ....problem import Epilogue, Gather, View, cdiv, round_up
+from ....problem.symbols import least
 from ....problem.views import Shape
 from ..costs.portable import PortableRates
 from ..device import Gpu
@@ -96,7 +97,7 @@ class GatherPlan:
                 if area > AREAS[0] and depth == 1 and K in self.among and len(self.space.operands) == 1:
                     continue  # too few blocks would each wait for one load after another
                 yield (tile := self.shaped(area, depth))
-                wanted = min(self.k_blocks(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
+                wanted = least(self.k_blocks(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
                 if wanted > 1 and self.k_blocks(tile) >= SHORTEST_SPLIT:
                     yield tile._replace(splits=cdiv(self.k_blocks(tile), cdiv(self.k_blocks(tile), wanted)))
 
@@ -143,7 +144,7 @@ class GatherPlan:
         if tile.splits > 1:
             space, reduction = space.split(tile.splits, self.sides[M] + self.sides[N])
             tiling = Tiling(space, self.sides)
-            why += f"; {tile.splits} partial sums, added in a fixed order"
+            why += "; partial sums are added in a fixed order"
         arguments = self.arguments(tile, tiling, reduction and reduction.source)
         arguments["k_blocks"] = integer(self.k_blocks(tile), tiling.counts[K]) if K in self.among else None
         same_type = [operand.view.dtype for operand in space.operands] == [space.result.dtype]
@@ -162,5 +163,5 @@ def with_split_k_reduction(reduction: Gather | None, main: Schedule, planner: Pl
     """`main`, whose cost already counts it, followed by the sum of its partial results if it has any."""
     if reduction is None:
         return main
-    last = Planner(planner.device, planner.algorithms, 2**62).best(reduction)
-    return chain(main, Schedule(last.steps, 0), main=main)
+    last = Planner(planner.device, planner.algorithms, 2**62, guide=planner.guide).best(reduction)
+    return chain(main, Schedule(last.steps, 0, route=last.route), main=main)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from ....planning import Planner
 from ....problem import total
+from ....problem.symbols import least, most
 from ..costs.portable import PortableRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
@@ -34,11 +35,11 @@ AnyTile = TypeVar("AnyTile", bound=Splittable)
 
 def finalists(planner: Planner[Gpu], tiles: Iterable[AnyTile], cost: Callable[[AnyTile], float]) -> list[AnyTile]:
     """The planner's shortlist of all the tiles, and of those that need no workspace."""
-    rated = {tile: cost(tile) for tile in tiles if planner.allows(tile[:-1])}
+    rated = [(cost(tile), tile) for tile in tiles if planner.allows(tile[:-1])]
     found: list[AnyTile] = []
-    for among in list(rated), [tile for tile in rated if tile.splits == 1]:
-        ranked = planner.shortlist(among, rated.__getitem__)[:FINALISTS]
-        found += (tile for tile in ranked if rated[tile] <= HOPELESS * rated[ranked[0]] and tile not in found)
+    for among in rated, [pair for pair in rated if pair[1].splits == 1]:
+        ranked = planner.shortlist(among, lambda pair: pair[0])[:FINALISTS]
+        found += (tile for time, tile in ranked if time <= HOPELESS * ranked[0][0] and tile not in found)
     return found
 
 
@@ -50,7 +51,7 @@ def described(tile: Any) -> dict[str, int]:
 
 def overlapped(r: PortableRates, *times: float) -> float:
     """Activities that hide each other, though never perfectly."""
-    return max(times) + r.exposed * (total(times) - max(times))
+    return most(*times) + r.exposed * (total(times) - most(*times))
 
 
 def fma_slowdown(gpu: Gpu, dtype: str) -> int:
@@ -83,9 +84,9 @@ class Traffic:
 
     def work(self, extents: Sequence[int]) -> float:
         """Of one tile: its instructions, or the time that the cache takes over the lines that they touch."""
-        run = min(extents[self.along], self.run)
-        lines = min(32, 32 * self.width * (self.gaps.get(self.along, 0) / LINE + 0.5 / run))
-        return self.accesses(extents) * max(self.each, LINE_TIME * lines)
+        run = least(extents[self.along], self.run)
+        lines = least(32, 32 * self.width * (self.gaps.get(self.along, 0) / LINE + 0.5 / run))
+        return self.accesses(extents) * most(self.each, LINE_TIME * lines)
 
     def indexing(self, extents: Sequence[int], threads: int) -> float:
         """The divisions that find one tile's coordinates in the depth."""

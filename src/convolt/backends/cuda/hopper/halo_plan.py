@@ -5,7 +5,7 @@ Small groups, down to depthwise, are merged into block-diagonal filters 16 chann
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ....planning import Planner, Schedule, chain
 from ....planning.correlation import Correlation, Window, side_by_side
 from ....problem import Conv, Gather, Index, View, cdiv, round_up, temporary
+from ....problem.symbols import apply
 from ..common.integers import divisor
 from ..common.repair_plan import repair
 from ..device import Gpu
@@ -67,6 +68,17 @@ class Candidate(NamedTuple):
     workers: int
     length: int
     statistics: StatisticsSchedule | None = None
+
+
+def _planes(positions: int, patches: int, warpgroups: int, warm_up: int, length: int) -> float:
+    return cdiv(patches * cdiv(positions, length), warpgroups) * (length + warm_up + TILE_START)
+
+
+def _best_length(positions: int, patches: int, warpgroups: int, warm_up: int) -> int:
+    """Cut the slide so that its tiles just fill one to eight rounds of all the warpgroups, or hardly at all."""
+    segments = [max(rounds * warpgroups // patches, 1) for rounds in range(1, 9)] + [1, 2, 3]
+    lengths = {cdiv(positions, count) for count in segments}
+    return min(lengths, key=partial(_planes, positions, patches, warpgroups, warm_up))
 
 
 class HaloPlanner:
@@ -135,18 +147,13 @@ class HaloPlanner:
         slices = cdiv(self.num_filter_blocks, c.filter_blocks) * cdiv(self.merge.columns, c.block_n)
         patches, slide = math.prod(self._patches(c)), self.windows[c.axes[1]]
         workers = min(max(self.gpu.multiprocessors // slices, 1), patches * slide.positions)
-        warpgroups, warm_up = workers * c.num_consumers, c.taps[0] - 1
-
-        def planes(length: int) -> float:
-            return cdiv(patches * cdiv(slide.positions, length), warpgroups) * (length + warm_up + TILE_START)
-
-        # Cut the slide so that its tiles just fill one to eight rounds of all the warpgroups, or hardly at all.
-        segments = [max(rounds * warpgroups // patches, 1) for rounds in range(1, 9)] + [1, 2, 3]
-        length = min({cdiv(slide.positions, count) for count in segments}, key=planes)
+        warm_up = c.taps[0] - 1
+        work = slide.positions, patches, workers * c.num_consumers, warm_up
+        length = apply(_best_length, *work)
         columns, source = c.m_tiles * c.columns, self.form.source
         outputs = self.form.phases * self.problem.result.shape[1]
         counts = HaloCounts(
-            planes=planes(length) * cdiv(slices, self.gpu.multiprocessors),
+            planes=_planes(*work, length) * cdiv(slices, self.gpu.multiprocessors),
             wgmmas=per_tap * c.taps[1] * c.taps[2],
             wgmma_n=c.wgmma_n,
             acc_columns=columns * c.taps[0],
@@ -250,10 +257,19 @@ class HaloPlanner:
         why = "the filter stays in shared memory and each input row is loaded once"
         why += f"; {merge.groups} groups to a block-diagonal tile" * (merge.groups > 1)
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
-        route = planner.chose((c.axes, c.filter_blocks, c.block_n, c.height), (c.num_consumers, c.m_tiles, c.swizzle))
-        main = Schedule((launch,), candidate.cost, why, tiles, route=route)
+        main = Schedule((launch,), candidate.cost, why, tiles, route=planner.chose(*_choices(c)))
         after = [repair(to_repair, flags, self.gpu)] if to_repair else []
         return chain(planner.best(packing), *copies, main, *after, main=main)
+
+
+def _choices(c: HaloConfig) -> tuple[Hashable, Hashable]:
+    return (c.axes, c.filter_blocks, c.block_n, c.height), (c.num_consumers, c.m_tiles, c.swizzle)
+
+
+def _rivals(candidates: list[Candidate]) -> list[Hashable]:
+    """Which height of patch wastes less changes from size to size, so the route keeps the best of each."""
+    best = {c.config.height: c.config for c in sorted(candidates, key=lambda c: -c.cost)}
+    return [choice for config in best.values() for choice in _choices(config)]
 
 
 def _ungrouped(view: View) -> View:
@@ -276,6 +292,7 @@ def schedules(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None = Non
             if planner.allows(way) and merge.channels * form.taps <= MAX_SUM and merge.columns <= MAX_COLUMNS:
                 plans = HaloPlanner(problem, form, merge, planner.device)
                 estimate = partial(plans.with_statistics, sets=sets) if sets else plans.candidate
-                candidates = filter(None, map(estimate, plans.configs(planner, sets > 1)))
+                candidates = list(filter(None, map(estimate, plans.configs(planner, sets > 1))))
+                rivals = [] if planner.guide else _rivals(candidates)
                 for candidate in planner.shortlist(candidates, lambda c: c.cost):
-                    yield planner.marked(plans.schedule(candidate, to_repair, planner), way)
+                    yield planner.marked(plans.schedule(candidate, to_repair, planner), way, *rivals)

@@ -1,7 +1,7 @@
 """Plans the weight gradient of thin layers on the pipeline: the slabs of channels, and the shape of a patch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from ....planning import Planner, Schedule
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
@@ -74,6 +74,7 @@ class HaloWgradPolicy(MainloopPolicy):
         fits = (
             (h, w)
             for h, w in itertools.product(HEIGHTS, WIDTHS)
+            if self.allows((self.axes, c, k, h, w))
             if h * w in PIXELS and w + x_halo <= MAX_BOX and h + dy_halo <= MAX_BOX
             if 2 * (h * (w + x_halo) * c + (h + dy_halo) * w * k) <= MAX_STAGE_BYTES // self.pieces
         )
@@ -89,6 +90,8 @@ class HaloWgradPolicy(MainloopPolicy):
                 continue
             if held > needed or round_up(needed, held) > MAX_PADDED_TAPS * needed:
                 continue
+            if not self.allows(shape := (num_consumers, m_tiles, block_n, 1)):
+                continue
             x_halo = (min(along.taps, held * stacked) - 1) * along.dilation
             slabs = cdiv(merged * problem.c, c) * cdiv(merged * problem.k, k)
             counts = cdiv(problem.groups, merged) * slabs * self.third.taps, cdiv(needed, held), 1
@@ -103,8 +106,11 @@ class HaloWgradPolicy(MainloopPolicy):
                 )
                 stage = a, b, 2 * (height * patch.x_width * c + patch.dy_height * width * k), copies
                 k_blocks = self.outer.out * self.third.out * cdiv(down.size, height) * cdiv(along.out, width)
-                shape = num_consumers, m_tiles, block_n, 1
                 yield Tiling(*shape, *stage, *counts, k_blocks, len(a.k_offsets), detail=patch)
+
+    def choices(self, tiling: Tiling) -> list[Hashable]:
+        p = tiling.detail
+        return [tiling[:4], *((self.axes, p.c, p.k, *shape) for shape in self._patches(p.c, p.k, p.x_width - p.width))]
 
     def arguments(self, tiling: Tiling, config: TileConfig) -> tuple[tuple[TensorMap, ...], HaloWgradParams]:
         problem, p, third, down, along = self.conv, tiling.detail, self.third, self.down, self.along

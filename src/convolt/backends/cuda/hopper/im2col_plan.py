@@ -6,7 +6,8 @@ from typing import Any
 
 from ....planning import Planner, Schedule
 from ....planning.correlation import Correlation, Window, correlation, side_by_side
-from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, round_up, temporary, total
+from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, distinct, round_up, temporary, total
+from ....problem.symbols import most
 from ..common.integers import divisor
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, Windows
@@ -129,7 +130,7 @@ class Im2colPolicy(MainloopPolicy):
             return 1.0
         firsts = (w.before - j * w.dilation for j in range(w.taps))
         skipped = total(
-            max(f / w.stride - extent, 0) + max(w.positions - (f + w.size) / w.stride - extent, 0) for f in firsts
+            most(f / w.stride - extent, 0) + most(w.positions - (f + w.size) / w.stride - extent, 0) for f in firsts
         )
         share = max(1 - skipped / (w.taps * w.positions), 1 / w.taps)
         return share if share < WORTH_SKIPPING else 1.0
@@ -154,7 +155,7 @@ class Im2colPolicy(MainloopPolicy):
                     cdiv(self.n, block_n),
                     form.taps * channel_blocks,
                 )
-                for share in {self._unskipped(block_m * cluster_size), 1.0}:
+                for share in distinct([1.0, self._unskipped(block_m * cluster_size)]):
                     yield Tiling(*shape, *stage, *counts, tail, form.taps, share * present, detail=share < 1)
 
     def arguments(self, tiling: Tiling, config: TileConfig) -> tuple[tuple[TensorMap, ...], Im2colParams]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
-from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, temporary
+from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, symbols, temporary
 from ..common.accumulation import run_length
 from ..common.integers import divisor, integer
 from ..common.repair_plan import repair
@@ -29,6 +29,7 @@ RESERVED_SHARED = 1024  # bytes that the driver takes for each resident block
 MIN_STAGES = 3  # one that is multiplied, one that is not yet released, and one that loads
 MIN_SPLIT_K_BLOCKS = 4  # in each part of a split sum
 PARTIALS_STAGGER = 448  # elements between the parts of a split sum, so that they fall in different cache sets
+RIVALS, CLOSE = 3, 1.2  # tiles that other sizes of a class try, and how much slower than the best they may be
 BAND_COLUMNS = 2048  # of the tile scheduler's bands, at most
 RAGGED_WAVE = 0.35  # the part of a wave that is lost at the end where tiles differ in length
 WARPGROUP_SHAPES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 4))  # consumers, and 64-row tiles for each
@@ -136,6 +137,10 @@ class MainloopPolicy(ABC):
         """For `tilings`: the shapes that the planner wants tried."""
         return filter(self.allows, tile_shapes(m, n, self.promotes))
 
+    def choices(self, tiling: Tiling) -> list[Hashable]:
+        """What `tilings` must be allowed, to give this one at another size."""
+        return [tiling[:4]]
+
     def schedules(self, planner: Planner[Gpu]) -> Iterator[Schedule]:
         gpu, candidates = planner.device, []
         room = planner.limit - sum(b.nbytes or 0 for part in self.before for b in part.steps[-1].writes)
@@ -156,10 +161,9 @@ class MainloopPolicy(ABC):
                 if fitted := self._fit_shared(tiling, store, splits, gpu):
                     counts = self._counts(tiling, store, splits, fitted[0], fitted[2], gpu)
                     candidates.append(Candidate(counts.time(gpu), counts, tiling, store, splits, *fitted))
-        for candidate in planner.shortlist(
-            candidates, lambda c: gpu.with_launch_overhead(c.cost, 1 + (c.splits > 1), c.splits > 1)
-        ):
-            yield self._schedule(candidate, planner)
+        return self._best(
+            candidates, lambda c: gpu.with_launch_overhead(c.cost, 1 + (c.splits > 1), c.splits > 1), planner
+        )
 
     def schedules_with_statistics(self, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
         """Schedules that also take each column's statistics, over each of `sets` equal runs of rows.
@@ -168,7 +172,19 @@ class MainloopPolicy(ABC):
         """
         self.allows = planner.allows
         candidates = filter(None, (self._with_statistics(tiling, sets, planner.device) for tiling in self.tilings()))
-        return (self._schedule(candidate, planner) for candidate in planner.shortlist(candidates, lambda c: c.cost))
+        return self._best(list(candidates), lambda c: c.cost, planner)
+
+    def _best(
+        self, candidates: list[Candidate], cost: Callable[[Candidate], float], planner: Planner[Gpu]
+    ) -> Iterator[Schedule]:
+        """Which tile fills its last wave changes from size to size, so the route keeps the best of a few areas."""
+        rivals: dict[int, Tiling] = {}
+        ranked = [] if planner.guide else sorted(candidates, key=cost)
+        for t in (c.tiling for c in ranked if cost(c) < CLOSE * cost(ranked[0])):
+            rivals.setdefault(t.num_consumers * t.m_tiles * t.block_n, t)
+        choices = [choice for t in [*rivals.values()][:RIVALS] for choice in self.choices(t)]
+        for candidate in planner.shortlist(candidates, cost):
+            yield planner.marked(self._schedule(candidate, planner), *choices)
 
     def _with_statistics(self, t: Tiling, sets: int, gpu: Gpu) -> Candidate | None:
         """Blocks keep their columns from tile to tile if they come in whole teams, one cluster for each n-block."""
@@ -236,7 +252,7 @@ class MainloopPolicy(ABC):
         k_steps = len(t.a.k_offsets) - (len(t.a.k_offsets) - t.tail_k_steps) * t.num_tails / t.num_k_blocks
         waves: float = cdiv(t.num_tiles * splits, gpu.multiprocessors)
         if t.density < 1:  # tiles differ in length, so the waves are ragged, and one of them is whole
-            waves = max(waves, t.num_tiles / gpu.multiprocessors + RAGGED_WAVE, 1 / t.density)
+            waves = symbols.most(waves, t.num_tiles / gpu.multiprocessors + RAGGED_WAVE, 1 / t.density)
         # Of a tile that is mostly past the result's edge, only what exists costs a store, and half as much again.
         stored_columns = min(m_tiles * t.block_n, 1.5 * self.result.size / t.num_tiles / 64)
         is_wgrad = getattr(self.problem, "role", "") == "wgrad"
@@ -311,7 +327,7 @@ class MainloopPolicy(ABC):
         )
         tiles = {"rows": config.block_m, "columns": config.block_n, "depth": config.block_k}
         tiles |= {"consumers": t.num_consumers, "stages": num_stages, "cluster": t.cluster_size, "splits": splits}
-        why = self.why + (f"; {splits} partial sums, added in a fixed order" if splits > 1 else "")
+        why = self.why + ("; partial sums are added in a fixed order" if splits > 1 else "")
         why += f"; float32 as {self.pieces} bfloat16 pieces" if self.pieces > 1 else ""
         main = Schedule((launch,), cost, why, tiles, route=planner.chose(t[:4]))
         return chain(*self.before, main, *after, *self.after, main=main)

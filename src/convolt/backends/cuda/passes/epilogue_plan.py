@@ -90,13 +90,15 @@ def _finished(main: Schedule, combining: Launch) -> Schedule:
 
 
 def propose(problem: ConvPass, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    main = planner.best(problem.conv)
-    yield chain(main, planner.unforced.best(problem.after), main=main, why="a pass follows")
-    first, after = _hoisted(problem.after)
-    with contextlib.suppress(NoFit):
-        main = _in_epilogue(problem._replace(after=after), planner)
-        before = [planner.unforced.best(first)] if first else []
-        yield chain(*before, main, main=main, why="the epilogue does the pass's work")
+    if planner.allows("apart"):
+        main = planner.marked(planner.best(problem.conv), "apart")
+        yield chain(main, planner.unforced.best(problem.after), main=main, why="a pass follows")
+    if planner.allows("in epilogue"):
+        first, after = _hoisted(problem.after)
+        with contextlib.suppress(NoFit):
+            main = planner.marked(_in_epilogue(problem._replace(after=after), planner), "in epilogue")
+            before = [planner.unforced.best(first)] if first else []
+            yield chain(*before, main, main=main, why="the epilogue does the pass's work")
 
 
 CONV_PASS = Algorithm("conv_pass", ConvPass, propose, wraps=True)

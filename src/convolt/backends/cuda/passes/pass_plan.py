@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....planning import Algorithm, Planner, Schedule
-from ....problem import View, cdiv, round_up, temporary
+from ....problem import View, cdiv, gcd, round_up, temporary
 from ....problem.passes import Moments, Pass, Sums
 from ..common.integers import NARROW, Divisor, divisor, integer, power_of_two
 from ..device import Gpu
@@ -61,7 +61,7 @@ class _Walk:
         strides = {axis: stride for axis, size, stride in axes if size > 1 and stride}
         contiguous = next((axis for axis in ("c" if taken else "cpw") if strides.get(axis) == 1), "")
         strides.pop(contiguous, None)
-        vector = math.gcd(self.vector, *strides.values()) if contiguous else 1
+        vector = gcd(self.vector, *strides.values()) if contiguous else 1
         wide = (walked.select(1, 0).reach[1] if walked.shape[1] else 0) >= NARROW
         bounded = sorted(taken)
         access = Access("".join(strides), contiguous, vector, wide, "".join(SPACE[axis] for axis in bounded))
@@ -123,9 +123,9 @@ def propose(problem: Pass, planner: Planner[Gpu]) -> Iterator[Schedule]:
     combining += [combining_sums(sums, gpu)] if sums else []
     results, kinds, written = zip(*stores, *((*key, Written(view)) for key, view in partials.items()))
 
-    vector_c = math.gcd(walk.vector, channels)
+    vector_c = gcd(walk.vector, channels)
     along = _along(accesses)
-    vector_p = math.gcd(walk.vector, block_p, problem.shape[4] if "w" in along else walk.pixels if "p" in along else 1)
+    vector_p = gcd(walk.vector, block_p, problem.shape[4] if "w" in along else walk.pixels if "p" in along else 1)
     wide, pdl = walk.pixels >= NARROW, gpu.sm >= 90
     expression, operands = problem.expression._replace(results=results), tuple(access for access, _ in inputs)
     loaded = sum(view.itemsize for view in problem.operands if isinstance(view, View) and math.prod(view.shape[2:]) > 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from ....planning import Planner, Schedule
-from ....problem import ITEMSIZE, cdiv
+from ....problem import ITEMSIZE, cdiv, distinct
 from ....problem.views import FLOAT8S, Shape
 from ..common import tile_costs as costs
 from ..common.accumulation import longest_run, run_length
@@ -183,12 +183,12 @@ class ProductPlan:
                     tile = tile._replace(stages=3)
                 if self.shared(tile) <= self.gpu.shared_bytes and self.fits(tile):
                     fitting.append(tile)
-            for tile in fitting:
+            for tile in (tile for tile in fitting if planner.allows(tile[:-1])):
                 for split in tile, *(tile._replace(splits=splits) for splits in self.splits(tile)):
                     if self.run(split) is None or self.fits(split, runs=True):
                         yield split
 
-    def splits(self, tile: ProductTile) -> set[int]:
+    def splits(self, tile: ProductTile) -> list[int]:
         """Parts of the depth that fill the GPU once, and if that leaves a gap, a few times over.
 
         A tile with no room for a second accumulator takes so many that each is one run.
@@ -198,14 +198,12 @@ class ProductPlan:
         if self.run(tile) is not None and not self.fits(tile, runs=True):
             fewest = cdiv(k_blocks, longest_run(self.additions(tile)))
         if self.unrolled or k_blocks < SHORTEST_SPLIT or blocks > 2 * room:
-            return {fewest} - {1}
+            return [fewest] * (fewest > 1)
         room *= cdiv(fewest * blocks, room) if fewest > 1 else 1
         # How full the waves are, less 4% for each one's partial sums.
         best = max((1, 2, 3, 4), key=lambda waves: waves * room // blocks * blocks / (waves * room) - 0.04 * waves)
-        return {
-            cdiv(k_blocks, cdiv(k_blocks, max(min(waves * room // blocks, k_blocks // 4), fewest)))
-            for waves in (1, best)
-        } - {1}
+        counts = (max(min(waves * room // blocks, k_blocks // 4), fewest) for waves in (1, best))
+        return distinct([1, *(cdiv(k_blocks, cdiv(k_blocks, count)) for count in counts)])[1:]
 
     def cost(self, tile: ProductTile) -> float:
         gpu, mma, k_blocks, extents = self.gpu, self.mma, self.k_blocks(tile), (1, *tile[:3])
@@ -289,7 +287,7 @@ class ProductPlan:
             if tile.splits > 1:
                 space, reduction = self.space.split(tile.splits, sum(self.sides[:K], ()))
                 tiling = Tiling(space, self.sides, tiling.fixed)
-                text += f"; {tile.splits} partial sums, added in a fixed order"
+                text += "; partial sums are added in a fixed order"
             arguments = self._arguments(tile, tiling) | {"output": tiling.output(reduction and reduction.source)}
             grid = self.blocks(tile), tile.splits
             launch = Launch(product, grid, arguments, tile.warps, tile.stages, pdl=self.gpu.sm >= 90)

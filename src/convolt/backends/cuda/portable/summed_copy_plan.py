@@ -22,13 +22,14 @@ def propose(problem: SummedCopy, planner: Planner[Gpu]) -> Iterator[Schedule]:
     def cost(tile: GatherTile) -> float:
         return tiled.cost(tile) + 4 * cdiv(rows, tile.block_m) * columns / planner.device.bandwidth
 
-    tile = min(tiled.tiles(), key=cost)
+    tiles = list(tiled.tiles())
+    tile = planner.shortlist([tile for tile in tiles if planner.allows(tile[:-1])] or tiles, cost)[0]
     partials = temporary("channel sums", (cdiv(rows, tile.block_m) * columns // channels, channels), tiled.space.dtype)
     arguments = tiled.arguments(tile, tiled.tiling)
     arguments |= {"partials": Written(partials), "pitch": integer(columns, partials.size)}
     arguments = {name: arguments[name] for name in copy_and_sum.arg_names}
     launch = Launch(copy_and_sum, (tiled.blocks(tile),), arguments, pdl=arguments["PDL"])
-    main = Schedule((launch,), cost(tile), tiles=costs.described(tile))
+    main = Schedule((launch,), cost(tile), tiles=costs.described(tile), route=planner.chose(tile[:-1]))
     yield chain(main, planner.beside(partials).best(Gather.copy(partials.swap(0, 1), problem.sums)), main=main)
 
 
