@@ -19,6 +19,8 @@ UNARY = (
     "{x} * {x}.mean({space}, keepdim=True).sigmoid()",
     "{x}.mean({space}, keepdim=True)",
     "{x}.sum({axis}, keepdim=True)",
+    "{x}.norm(2, {space}, keepdim=True)",
+    "torch.linalg.vector_norm({x}.relu(), dim={axis}, keepdim=True)",
     "{x}.mean((0, *{space}), keepdim=True)",
 )
 IN_PLACE = (

@@ -39,6 +39,17 @@ def _leave_to_autograd(*_: Any) -> None:
     )
 
 
+def _knowing_isinstance(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Scriptable models ask `torch.jit.isinstance`, at which Dynamo would break the graph."""
+
+    def call_function(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+        if self.value is torch.jit.isinstance and len(args) == 2 and getattr(args[1], "value", None) is torch.Tensor:
+            return torch._dynamo.variables.BuiltinVariable(isinstance).call_function(tracer, args, kwargs)
+        return call(self, tracer, args, kwargs)
+
+    return call_function
+
+
 class _Converter:
     """Dynamo's converter of frames, under `_SETTINGS`. A call that finds its graph never comes here."""
 
@@ -53,10 +64,12 @@ class _Converter:
         if frame.f_code in entrances:
             return dynamo.types.ConvertFrameReturn(apply_to_code=False)
         functions = dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable
+        skipped = dynamo.variables.SkipFunctionVariable
         with (
             dynamo.convert_frame.compile_lock,
             dynamo.config.patch(_SETTINGS | _for_ddp()),
             mock.patch.object(functions, "call_function", _leave_to_autograd),
+            mock.patch.object(skipped, "call_function", _knowing_isinstance(skipped.call_function)),
         ):
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
 

@@ -16,7 +16,7 @@ from ...graph.values import Unsupported
 from ...problem.views import dense_strides
 from .examples import Aliases, aliases_input, example, hinted, is_written_later, memories, order_of, tensors_of
 from .interpreter import Interpreter
-from .preparation import prepare
+from .preparation import DROPOUTS, prepare
 from .translation import KINDS, TRANSLATORS, require
 
 
@@ -112,11 +112,14 @@ class _Open:
 
     def can_follow(self, node: fx.Node) -> bool:
         """Whether the region may run after this node, which is no part of it."""
-        if node.op in ("placeholder", "get_attr") or node.meta.get("size arithmetic"):
+        if node.op in ("placeholder", "get_attr") or node.meta.get("harmless"):
             return True
         if example(node) is None or self.feeds(node):  # with no result, it is there for its effect
             return False
-        return not any(memories(source) & self.reads for source in node.all_input_nodes)
+        only_reads = node.target in TRANSLATORS and node.target not in (*KINDS, *DROPOUTS)
+        return not any(
+            memories(source) & (self.updates if only_reads else self.reads) for source in node.all_input_nodes
+        )
 
     def add(self, node: fx.Node, aliases: Aliases) -> None:
         self.interpreter.attempt(node)

@@ -144,8 +144,10 @@ def prepare(graph: fx.Graph) -> None:
                 _separate_dropout(node)
             elif node.op == "call_method" and node.target in _MAKERS:
                 _make_without(node)
+            elif node.target is torch._C._log_api_usage_once:
+                node.meta["harmless"] = True
     captured = set(graph.nodes)
     _detach_sizes(graph)
     for node in set(graph.nodes) - captured:
-        node.meta["size arithmetic"] = True
+        node.meta["harmless"] = True  # to a region, wherever it runs
     _count_together(graph)

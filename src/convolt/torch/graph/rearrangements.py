@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ...graph.autodiff import Variable
 from ...graph.operators import elementwise, shapes
 from .preparation import DROPOUTS
-from .translation import Result, require, translates
+from .translation import Result, by_formula, each, require, translates
 
 
 def _listed(sizes: tuple[Any, ...], named: dict[str, Any]) -> list[int]:
@@ -59,8 +59,27 @@ def _unsqueeze(result: Result, input: Variable, dim: int) -> Variable:
 
 
 @translates("squeeze")
-def _squeeze(result: Result, input: Variable, dim: int) -> Variable:
-    return shapes.reshape(input, [n for i, n in enumerate(input.shape) if n > 1 or i != dim % len(input.shape)])
+def _squeeze(result: Result, input: Variable, dim: int | Sequence[int]) -> Variable:
+    axes = {axis % len(input.shape) for axis in each(dim, 1)}
+    return shapes.reshape(input, [n for i, n in enumerate(input.shape) if n > 1 or i not in axes])
+
+
+@translates("unflatten")
+def _unflatten(result: Result, input: Variable, dim: int, sizes: Sequence[int]) -> Variable:
+    axis = dim % len(input.shape)
+    return _reshape(result, input, *input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+
+
+@translates("view_as", "reshape_as")
+def _reshape_as(result: Result, input: Variable, other: Variable) -> Variable:
+    return shapes.reshape(input, other.shape)
+
+
+@translates("movedim", "moveaxis")
+def _movedim(result: Result, input: Variable, source: int, destination: int) -> Variable:
+    order = list(range(len(input.shape)))
+    order.insert(destination % len(order), order.pop(source))
+    return shapes.permute(input, order)
 
 
 @translates("permute")
@@ -68,7 +87,7 @@ def _permute(result: Result, input: Variable, *axes: Any, **named: Any) -> Varia
     return shapes.permute(input, [axis % len(input.shape) for axis in _listed(axes, named)])
 
 
-@translates("transpose")
+@translates("transpose", "swapaxes", "swapdims")
 def _transpose(result: Result, input: Variable, dim0: int, dim1: int) -> Variable:
     order = list(range(len(input.shape)))
     order[dim0], order[dim1] = order[dim1], order[dim0]
@@ -106,6 +125,11 @@ def _index(result: Result, input: Variable | Sequence[Variable], index: Any) -> 
     return shapes.reshape(input, shape)
 
 
+@translates("narrow")
+def _narrow(result: Result, input: Variable, dim: int, start: int, length: int) -> Variable:
+    return shapes.narrow(input, dim % len(input.shape), start % input.shape[dim], length)
+
+
 @translates("split")
 def _split(result: Result, input: Variable, sizes: int | Sequence[int], dim: int = 0) -> list[Variable]:
     axis = dim % len(input.shape)
@@ -117,6 +141,15 @@ def _split(result: Result, input: Variable, sizes: int | Sequence[int], dim: int
 @translates("chunk")
 def _chunk(result: Result, input: Variable, chunks: int, dim: int = 0) -> list[Variable]:
     return _split(result, input, -(-input.shape[dim] // chunks), dim)
+
+
+@translates(F.glu)
+def _glu(result: Result, input: Variable, dim: int = -1) -> Variable:
+    return by_formula(_gated, result, *_chunk(result, input, 2, dim))
+
+
+def _gated(values: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    return values * gates.sigmoid()
 
 
 @translates(torch.cat, torch.concat, torch.concatenate)

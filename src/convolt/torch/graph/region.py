@@ -59,7 +59,7 @@ def _copied(cut: Cut, inputs: Sequence[fx.Node]) -> fx.Graph:
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
     for i, node in enumerate(cut.nodes):
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        target = "reshape" if node.target == "view" else node.target  # layouts inside may differ from PyTorch's
+        target = {"view": "reshape", "view_as": "reshape_as"}.get(node.target, node.target)  # layouts may differ
         copies[node] = graph.create_node(node.op, target, args, kwargs, f"step_{i}")
         copies[node].meta["dtype"] = name_of(tensors_of(node)[0].dtype)
     graph.output([copies[node] for node in cut.outputs])

@@ -211,6 +211,23 @@ translates("mean")(partial(_total, True))
 translates("sum")(partial(_total, False))
 
 
+def _root(squares: torch.Tensor) -> torch.Tensor:
+    """With no gradient at zero, as a norm has none."""
+    return torch.where(squares > 0, torch.where(squares > 0, squares, 1.0).sqrt(), squares)
+
+
+@translates("norm")
+def _norm(result: Result, input: Variable, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Variable:
+    require(p == 2 and dim is not None, "it is not the Euclidean norm along some axes")
+    wide = result._replace(dtype="float32")
+    return by_formula(_root, result, _total(False, wide, by_formula(torch.square, wide, input), dim, keepdim))
+
+
+@translates(torch.linalg.vector_norm)
+def _vector_norm(result: Result, x: Variable, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Variable:
+    return _norm(result, x, ord, dim, keepdim)
+
+
 # Padding, upsampling and pooling
 
 
@@ -292,8 +309,11 @@ def _avg_pool(
 
 def _adaptive_avg_pool(rank: int, result: Result, input: Variable, output_size: Any) -> Variable:
     batched(input, rank)
-    require(set(each(output_size, rank)) == {1}, "it is not over all pixels")
-    return reductions.total(input, range(2, 2 + rank), result.dtype, mean=True)
+    sizes = list(zip(input.shape[2:], each(output_size, rank)))
+    if all(new == 1 for _, new in sizes):
+        return reductions.total(input, range(2, 2 + rank), result.dtype, mean=True)
+    require(all(new and old % new == 0 for old, new in sizes), "its windows differ")
+    return _avg_pool(rank, result, input, [old // new for old, new in sizes])
 
 
 for _rank in 1, 2, 3:
@@ -310,7 +330,7 @@ for _rank in 1, 2, 3:
 @translates(F.prelu, "prelu")
 def _prelu(result: Result, input: Variable, weight: Variable) -> Variable:
     slopes = shapes.reshape(weight, (1, weight.value.size, *[1] * (len(input.shape) - 2)))
-    return _elementwise(torch.ops.aten._prelu_kernel.default, result, input, slopes)
+    return by_formula(torch.ops.aten._prelu_kernel.default, result, input, slopes)
 
 
 @cache
@@ -318,7 +338,7 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
 
 
-def _elementwise(function: Callable[..., Any], result: Result, *args: Any, **kwargs: Any) -> Variable:
+def by_formula(function: Callable[..., Any], result: Result, *args: Any, **kwargs: Any) -> Variable:
     operands: list[Variable] = []
 
     def slot(argument: Any) -> Any:
@@ -340,9 +360,9 @@ def translator(node: fx.Node) -> Translator:
     if node.target in TRANSLATORS:
         return TRANSLATORS[node.target]
     if node.op == "call_method":
-        return partial(_elementwise, _method(str(node.target)))
+        return partial(by_formula, _method(str(node.target)))
     home = getattr(node.target, "__module__", None) or ""
     require(
         home in ("torch", "torch.nn.functional", "torch._C._nn", "_operator"), "it is not one of PyTorch's functions"
     )
-    return partial(_elementwise, node.target)
+    return partial(by_formula, node.target)
