@@ -72,7 +72,8 @@ class Algorithm(NamedTuple):
     A rewrite (`wraps`) turns the problem into others for the planner, and bears the name of what solves those.
     `when` is "always"; "asked", by name only; "over_workspace", only if the workspace limit ruled something out; or
     "instead", for a rewrite that leaves no choice: where it proposes anything, nothing else is considered.
-    Only one that `takes_expressions` is offered a problem whose epilogue has one.
+    Only one that `takes_expressions` is offered a problem whose epilogue has one, and only one that
+    `takes_channel_sums` an expression with those.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Algorithm(NamedTuple):
     wraps: bool = False
     when: Literal["always", "asked", "over_workspace", "instead"] = "always"
     takes_expressions: bool = False
+    takes_channel_sums: bool = False
 
 
 def taking_expressions(*algorithms: Algorithm) -> list[Algorithm]:
@@ -123,8 +125,10 @@ class Planner(Generic[D]):
 
     def _search(self, problem: Problem) -> list[Schedule]:
         serving = [a for a in self.algorithms if isinstance(problem, a.serves) and self.allows(a.name)]
-        if getattr(problem, "epilogue", Epilogue()).expression:
-            serving = [a for a in serving if a.takes_expressions]
+        if expression := getattr(problem, "epilogue", Epilogue()).expression:
+            serving = [
+                a for a in serving if (a.takes_channel_sums if expression.sums_channels else a.takes_expressions)
+            ]
         if any(a.name == self.forced for a in serving):
             serving = [a for a in serving if a.wraps or a.name == self.forced]
         found: list[Schedule] = []

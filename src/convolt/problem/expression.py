@@ -19,7 +19,7 @@ class Op(NamedTuple):
       "coordinate"   the element's index along spatial axis `detail`, which is -3, -2 or -1
       "take"         `detail` is (operand, axes, fill): that operand's element, but with `inputs` as its indices along
                      those spatial axes; `fill` where they lie outside it
-      "channel_sum"  the sum over all channels of the pixel
+      "channel_sum"  the sum over all channels of the pixel; a few epilogues have this too
     """
 
     name: str
@@ -32,3 +32,7 @@ class Expression(NamedTuple):
 
     ops: tuple[Op, ...]
     results: tuple[int, ...]
+
+    @property
+    def sums_channels(self) -> bool:
+        return any(op.name == "channel_sum" for op in self.ops)

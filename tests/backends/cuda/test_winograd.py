@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support import SITES, random
 from support.checking import operands, run
 from support.fusing import Net, assert_fuses_alike
@@ -12,6 +13,7 @@ from support.fusing import Net, assert_fuses_alike
 import convolt
 from convolt import reference
 from convolt.backends.cuda.jit import compiler
+from convolt.graph.executable import Executable
 from convolt.planning.memory import hoist
 from convolt.plans import request
 from convolt.problem import Spec
@@ -210,3 +212,16 @@ def test_in_a_fused_graph(compiled, frozen):
     options = {"precision": "fastest", "algorithm": "winograd", "frozen": frozen}
     assert_fuses_alike(net, (2, 16, 21), backward=not frozen, tolerance=5e-3, **options)
     assert [type(pack.gather) for pack in compiled[0]._packs] == [FilterTransform] * frozen
+
+
+@pytest.mark.parametrize("channels", [24, 32])
+def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compiled, channels):
+    launched, load = [], Executable.__init__
+    monkeypatch.setattr(
+        Executable, "__init__", lambda self, tasks, *rest: launched.extend(tasks) or load(self, tasks, *rest)
+    )
+    layers = {"a": torch.nn.Conv2d(16, channels, 3, padding=1), "b": torch.nn.Conv2d(channels, 8, 1)}
+    net = Net(lambda net, x: net.b(F.silu(F.normalize(y := net.a(x), dim=1) * 5)) + y[:, :8], **layers)
+    assert_fuses_alike(net, (2, 16, 7, 9), backward=False, tolerance=1e-2, precision="fastest", algorithm="winograd")
+    forms = [s.arguments["F"] for task in launched for s in task.steps if s.kernel.__name__ == "winograd_output"]
+    assert [form.channels for form in forms] == [channels]

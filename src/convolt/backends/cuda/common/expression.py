@@ -29,6 +29,7 @@ _TEMPLATES = {
     "not": "{0} == 0",
     "where": "tl.where({0}, {1}, {2})",
     "copy": "{0}",
+    "channel_sum": "tl.sum(tl.where(operands[len(operands) - 1], {0}, 0.0), 1, keep_dims=True)",
     "round": "{0}.to(tl.{detail}).to(tl.float32)",
     "to_int": "{0}.to(tl.int32)",
     "to_float": "{0}.to(tl.float32)",
@@ -68,7 +69,10 @@ def instructions(expression: Expression | None) -> int:
 
 @lru_cache(MAX_FUNCTIONS)
 def function_of(expression: Expression, fast: bool = False) -> Any:
-    """For `ExpressionParams`. A `fast` function is for one thread's scalars, and for results of 16 bits."""
+    """For `ExpressionParams`. A `fast` function is for one thread's scalars, and for results of 16 bits.
+
+    One that sums over channels is for a tile of (pixels, all channels), and its last operand masks those channels.
+    """
     lines = []
     for i, op in enumerate(expression.ops):
         inputs = [f"v{j}" for j in op.inputs]

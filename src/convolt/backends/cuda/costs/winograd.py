@@ -11,6 +11,7 @@ class WinogradRates(NamedTuple):
     one_axis: float = 1.1
     two_axes: float = 1.2
     three_axes: float = 1.9  # each plane is read from L2 several times
+    channel_sums: float = 1.2  # on an output transform that also normalises over channels
     caution: float = 1.05  # on the whole: a near tie goes to the direct kernel, which is more exact
 
 

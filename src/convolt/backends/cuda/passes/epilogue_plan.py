@@ -13,7 +13,7 @@ from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch
 from .combine_plan import combining_moments, combining_sums
 
-_SERVED = ELEMENTWISE | {"operand", "constant"}
+_SERVED = ELEMENTWISE | {"operand", "constant", "channel_sum"}
 _COSTLY = {"div", *FUNCTIONS}
 MANY_ELEMENTS = 4 << 20  # over which computing a costly step again and again outlasts a launch
 
@@ -68,6 +68,8 @@ def _in_epilogue(problem: ConvPass, planner: Planner[Gpu]) -> Schedule:
     plain = all(op.name in _SERVED for op in ops) and all(isinstance(operand, View) for operand in operands)
     same_type = all(view.dtype == conv.result.dtype for _, view in stores)
     if not (plain and same_type) or len(stores) > 1 or len(terms) > 2 or len(moments) + bool(sums) > 1:
+        raise NoFit(False)
+    if (moments or sums) and problem.after.expression.sums_channels:
         raise NoFit(False)
     first, stored = ((stores[0][0],), stores[0][1]) if stores else ((), None)
     pooled = all(output[0].shape[0] == 1 for _, output in (*moments, *sums))

@@ -12,6 +12,6 @@ from ....problem.winograd import FilterTransform
 from . import layer_plan, transforms_plan
 
 ALGORITHMS = (
-    Algorithm("winograd", Conv, layer_plan.propose, takes_expressions=True),
+    Algorithm("winograd", Conv, layer_plan.propose, takes_expressions=True, takes_channel_sums=True),
     Algorithm("winograd", FilterTransform, transforms_plan.propose_filter),
 )

@@ -26,7 +26,10 @@ POINTS, OUTS = tl.constexpr(6), tl.constexpr(4)
 
 class Form(NamedTuple):
     """A transform's constants. `matrix` is applied along the axes that a tile of pixels of this `shape` spans, and
-    tiles lie `steps` apart. `shift` is the constant part of the power of two that it scales by."""
+    tiles lie `steps` apart. `shift` is the constant part of the power of two that it scales by.
+
+    For an expression that sums over channels, a row holds all of a tile's `channels`, across several threads.
+    """
 
     matrix: Any
     outer: Any
@@ -35,6 +38,7 @@ class Form(NamedTuple):
     shift: int
     rows: int
     vector: int
+    channels: int | None = None
 
 
 class Tiles(NamedTuple):
@@ -137,10 +141,10 @@ def _load_pixels(x: tl.tuple, corner: tl.tuple, extent: tl.tuple, F: tl.constexp
 
 
 @triton.jit
-def _load_points(m: tl.tuple, index: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+def _load_points(m: tl.tuple, index: tl.tuple, real: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     first, tile = vector_address(m, index), ()
     for point in tl.static_range(COUNT):
-        tile += (tl.load(first + point * m.strides[5] * m.unit).to(tl.float32),)
+        tile += (tl.load(first + point * m.strides[5] * m.unit, real).to(tl.float32),)
     return tile
 
 
@@ -240,9 +244,9 @@ def winograd_input_again(
 
 
 @triton.jit
-def _operand(view: tl.tuple, index: tl.tuple) -> tl.tensor:
+def _operand(view: tl.tuple, index: tl.tuple, real: tl.tensor) -> tl.tensor:
     """What does not vary from pixel to pixel is loaded once: its addresses are the same expression."""
-    return tl.load(vector_address(view, index)).to(tl.float32)
+    return tl.load(vector_address(view, index), real).to(tl.float32)
 
 
 @triton.jit
@@ -261,12 +265,15 @@ def winograd_output(
     """The products back into pixels, at their true scale and through the epilogue. A sample has `blocks` blocks."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     c, d, h, w, exists = _locate(block if F.outer is None else block // OUTS, tiles, F)
+    real = None if F.channels is None else c < F.channels
+    if real is not None:
+        exists &= real
     pdl_wait(PDL)
-    high, low = factors_of(tl.load(exponents + 2 * sample + 1) + tl.load(filter_exponents + c) + F.shift)
+    high, low = factors_of(tl.load(exponents + 2 * sample + 1) + tl.load(filter_exponents + c, real) + F.shift)
     if F.outer is None:
         plane = 0
         tile = _load_points(
-            m, (sample, c, d, h, w), POINTS if F.shape[0] * F.shape[1] * F.shape[2] == OUTS else POINTS**2
+            m, (sample, c, d, h, w), real, POINTS if F.shape[0] * F.shape[1] * F.shape[2] == OUTS else POINTS**2
         )
     else:
         plane = block % OUTS
@@ -274,7 +281,7 @@ def winograd_output(
         for i in range(POINTS):
             factor = _outer_entry(plane, i, F)
             if factor != 0:
-                tile = _plus(tile, factor, _load_points(m, (sample, c, d, h, w, i * POINTS**2), POINTS**2))
+                tile = _plus(tile, factor, _load_points(m, (sample, c, d, h, w, i * POINTS**2), real, POINTS**2))
     sums = _transformed(tile, _out_of_points, POINTS, F)
 
     # Every load comes before the first store, which the compiler could not move it past.
@@ -292,14 +299,16 @@ def winograd_output(
         value = combine(
             sums[i] * high * low,
             epilogue,
-            None if epilogue.bias is None else _operand(epilogue.bias, index),
-            None if epilogue.residual is None else _operand(epilogue.residual, index),
+            None if epilogue.bias is None else _operand(epilogue.bias, index, real),
+            None if epilogue.residual is None else _operand(epilogue.residual, index, real),
         ).to(y.pointer.dtype.element_ty)
         places, masks, values = places + (index,), masks + (inside,), values + (value,)
         if expression.function is not None:
             operands = (value.to(tl.float32),)
             for j in tl.static_range(len(expression.operands)):
-                operands += (_operand(expression.operands[j], index),)
+                operands += (_operand(expression.operands[j], index, real),)
+            if real is not None:
+                operands += (real,)
             value = expression.function(operands)[0]
         results += (value,)
     for i in tl.static_range(len(sums)):

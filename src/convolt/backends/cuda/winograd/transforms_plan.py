@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ....planning import Planner, Schedule, chain
+from ....planning import NoFit, Planner, Schedule, chain
 from ....planning.rewrites.relayout import LAST
 from ....problem import Buffer, Epilogue, Gather, View, cdiv, temporary
 from ....problem.views import Shape
 from ....problem.winograd import FilterTransform, Matrix, Minimal, matrix_of
 from ..common.epilogue import ExpressionParams, epilogue_params, strided
 from ..common.expression import function_of
-from ..common.integers import divisor
-from ..costs.winograd import transform_time
+from ..common.integers import divisor, power_of_two
+from ..costs.winograd import WinogradRates, transform_time
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Const, Launch, Written
 from .ranges_kernel import BIAS, winograd_filter_norm, winograd_guess
@@ -75,8 +75,9 @@ def _form(axes: Axes, span: int, matrix: Matrix, outer: Matrix, shift: int) -> F
 def _launch(kernel: Any, pixels: View, points: View, before: Shape, form: Form, gpu: Gpu, **arguments: Any) -> Launch:
     """Blocks for all tiles of all samples, and with three axes for each plane that they make."""
     samples, channels, *counts, _ = points.shape
-    rows, axes = channels // form.vector * math.prod(counts), form.steps.count(F43.outs)
-    tiles = Tiles(*map(divisor, (channels // form.vector, counts[2], counts[1])), rows, pixels.shape[2:], before)
+    across = cdiv(channels, form.vector)
+    rows, axes = across * math.prod(counts), form.steps.count(F43.outs)
+    tiles = Tiles(*map(divisor, (across, counts[2], counts[1])), rows, pixels.shape[2:], before)
     blocks, pdl = cdiv(rows, form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
     arguments |= {"tiles": tiles, "blocks": blocks, "F": form, "PDL": pdl}
     return Launch(kernel, (samples * blocks,), arguments, registers=THREAD_MAPS[axes].registers, pdl=pdl)
@@ -107,6 +108,13 @@ def output_transform(
     a, shift = matrices().outputs, OUTER_SHRINK * (len(axes) == 3) - _image_top(axes) - 2 * BIAS.value
     form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift)
     read, written = (partial(vectors, vector=form.vector, written=written) for written in (False, True))
+    time = transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu)
+    if epilogue.expression and epilogue.expression.sums_channels:
+        area, width = form.rows * form.vector, power_of_two(y.shape[1])
+        if len(axes) == 3 or width > area:
+            raise NoFit(over_workspace=False)
+        form = form._replace(rows=area // width, vector=width, channels=y.shape[1])
+        time *= gpu.rates[WinogradRates].channel_sums * math.sqrt(width / y.shape[1])  # idle threads load nothing
     added: dict[str, Any] = {name: view and read(view) for name, view in zip(("bias", "residual"), epilogue[:2])}
     function = epilogue.expression and Const(function_of(epilogue.expression))
     arguments = {
@@ -120,7 +128,7 @@ def output_transform(
         ),
     }
     launch = _launch(winograd_output, y, m, (0, 0, 0), form, gpu, **arguments)
-    return Schedule((launch,), LAUNCH_COST + transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu))
+    return Schedule((launch,), LAUNCH_COST + time)
 
 
 def filter_transform(w: View, axes: Axes) -> FilterTransform:
