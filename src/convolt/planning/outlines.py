@@ -38,22 +38,21 @@ def _strides(shape: Shape, strides: Shape) -> Strides:
 
 
 def _changed(problem: Any, change: Any) -> Any:
+    """Whatever this leaves as it is stays in the outline, where it is safe but tells sizes apart."""
     kind, view = type(problem), change.view
     if kind is Conv:
-        role, x, w, y, *geometry, epilogue, precision = problem
-        return Conv(role, view(x), w, view(y), *geometry, epilogue.map(view), precision)  # type: ignore[call-arg]
+        return problem._replace(x=view(problem.x), y=view(problem.y), epilogue=problem.epilogue.map(view))
     if kind is ConvPass:
-        return ConvPass(_changed(problem.conv, change), _changed(problem.after, change), problem.kept)
+        return problem._replace(conv=_changed(problem.conv, change), after=_changed(problem.after, change))
     if kind is Pass:
         operands = tuple([view(x) if type(x) is View else change.number(x) for x in problem.operands])
         outputs = tuple([view(x) if type(x) is View else x for x in problem.outputs])
-        return Pass(change.shape(problem.shape), problem.expression, operands, outputs)
+        return problem._replace(shape=change.shape(problem.shape), operands=operands, outputs=outputs)
     if kind is Together:
         return Together(tuple([_changed(part, change) for part in problem.parts]))
-    source, result, indices, over, epilogue, factor = problem
-    views = source and view(source), view(result)
-    summed = change.shape(over, 1) if len(over) > 3 else over  # a bias gradient's: the batch, and space
-    return Gather(*views, indices, summed, epilogue.map(view), factor and view(factor))
+    source, result, over = problem.source and view(problem.source), view(problem.result), problem.over
+    over = change.shape(over, 1) if len(over) > 3 else over  # a bias gradient's: the batch, and space
+    return problem._replace(source=source, result=result, over=over, epilogue=problem.epilogue.map(view))
 
 
 class Apart:
