@@ -9,7 +9,8 @@ from ..backends import backend
 from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
 from ..planning.sizes import Limit, schedule_for
-from ..problem import Buffer, Conv, Epilogue, Gather, Problem, View
+from ..problem import Buffer, Conv, Epilogue, Gather, Index, Problem, View
+from ..problem.expression import Expression
 from ..problem.passes import ConvPass, Gathers
 from ..problem.views import stand_in
 from ..problem.winograd import FilterTransform
@@ -20,22 +21,17 @@ from .vetting import Vetting
 MOST_PLANS = 4096
 EARLY_BYTES = 64 << 20  # of weights packed ahead of their layers, which bounds the memory that this costs
 LATE_BYTES = 24 << 20  # of partial gradients that wait for their sum, and should still be in the L2 by then
+_PLAIN = Epilogue()
 Binding = Mapping[Buffer, tuple[Buffer, int]]
 
 
-class Task(NamedTuple):
+class Task:
     """Launches over stand-in buffers, and the real buffer and byte offset of each."""
 
-    steps: tuple[Step, ...]
-    binding: Binding
-
-    @property
-    def reads(self) -> list[Buffer]:
-        return [self.binding[buffer][0] for step in self.steps for buffer in step.reads]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.binding[buffer][0] for step in self.steps for buffer in step.writes]
+    def __init__(self, steps: tuple[Step, ...], binding: Binding) -> None:
+        self.steps, self.binding = steps, binding
+        self.reads = [binding[buffer][0] for step in steps for buffer in step.reads]
+        self.writes = [binding[buffer][0] for step in steps for buffer in step.writes]
 
 
 class Loose(NamedTuple):
@@ -45,8 +41,8 @@ class Loose(NamedTuple):
 
     @property
     def reads(self) -> list[Buffer]:
-        epilogue = getattr(self.gather, "epilogue", Epilogue())
-        return [view.buffer for view in (self.gather.source, *epilogue.views) if view]
+        epilogue = getattr(self.gather, "epilogue", _PLAIN)
+        return [view.buffer for view in (self.gather.source, *(() if epilogue == _PLAIN else epilogue.views)) if view]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -58,12 +54,12 @@ Item = Task | Loose
 
 def mapped(record: Any, change: Callable[[View], View]) -> Any:
     """A problem with each of its views changed."""
-    if isinstance(record, View):
+    kind = type(record)
+    if kind is View:
         return change(record)
-    if not isinstance(record, tuple) or type(record).__name__ == "Expression":
+    if kind is Expression or kind is Index:
         return record
-    items = [mapped(item, change) for item in record]
-    return type(record)(*items) if hasattr(record, "_fields") else tuple(items)
+    return tuple.__new__(kind, [mapped(item, change) if isinstance(item, tuple) else item for item in record])
 
 
 def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffer, tuple[Buffer, int]]]:
@@ -73,9 +69,11 @@ def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffe
 
     def change(view: View) -> View:
         place = view.buffer, view.offset * view.itemsize
-        buffer = stand_ins.setdefault(place, stand_in("weight" if view is weight else f"#{len(binding)}", view.align))
-        binding[buffer] = place
-        return view._replace(buffer=buffer, offset=0)
+        if (buffer := stand_ins.get(place)) is None:
+            align = view.align if view.offset else view.buffer.align
+            buffer = stand_ins[place] = stand_in("weight" if view is weight else f"#{len(binding)}", align)
+            binding[buffer] = place
+        return View(buffer, *view[1:4])
 
     return mapped(problem, change), binding
 
@@ -132,7 +130,7 @@ class Tasks:
 
         def real(view: View) -> View:
             buffer, offset = binding[view.buffer]
-            return view._replace(buffer=buffer, offset=view.offset + offset // view.itemsize)
+            return View(buffer, *view[1:4], view.offset + offset // view.itemsize)
 
         run: list[Step] = []
         for step in (*steps, None):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partialmethod
+from functools import lru_cache, partialmethod
 from itertools import zip_longest
 from typing import Any
 
@@ -151,6 +151,7 @@ def inverse(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+@lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     columns = [set(sizes) - {1} for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
     if any(len(sizes) > 1 for sizes in columns):

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..backends.cuda.jit import pickling
-from ..backends.cuda.jit.compiler import cache_file, compiled
+from ..backends.cuda.jit.compiler import cache_file, compiled, variant
 from ..backends.cuda.jit.launch import Launch
 from ..errors import in_a_line
 from ..settings import cache_folder
@@ -56,8 +56,8 @@ def missing(launches: Iterable[Any], sm: int) -> list[Launch]:
     folder = cache_folder() / "cuda"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    distinct = {cache_file(launch, sm): launch for launch in launches} if os.access(folder, os.W_OK) else {}
-    return [launch for path, launch in distinct.items() if not path.exists()]
+    distinct = {variant(launch, sm): launch for launch in launches} if os.access(folder, os.W_OK) else {}
+    return [launch for launch in distinct.values() if not cache_file(launch, sm).exists()]
 
 
 def serve(descriptor: int) -> None:
