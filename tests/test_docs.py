@@ -23,7 +23,7 @@ def run_example(blocks):
             raise
         pytest.skip(str(error))
     except ModuleNotFoundError as error:
-        if not error.name.startswith("onnx"):
+        if not error.name.startswith(("onnx", "diffusers")):
             raise
         pytest.skip(str(error))
     finally:
