@@ -23,7 +23,7 @@ def install() -> None:
                 rewrite(module, inputs)
         return original(self, module, inputs, **named)
 
-    wrapper.__call__ = call  # type: ignore[method-assign]
+    wrapper.__call__ = call  # type: ignore[assignment]
 
 
 def _guard(module: str, attributes: Sequence[str], check: str) -> None:

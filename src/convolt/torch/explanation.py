@@ -20,13 +20,11 @@ class Explanation(NamedTuple):
     groups: list[Group]
     left_out: dict[str, str]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [f"{len(self.groups)} fused groups"]
         lines += [f"  {', '.join(names) or 'the model'}: {', '.join(operations)}" for names, operations in self.groups]
         lines += [f"{len(self.left_out)} left out"] * bool(self.left_out)
         return "\n".join(lines + [f"  {name or 'the model'}: {reason}" for name, reason in self.left_out.items()])
-
-    __repr__ = __str__
 
 
 def explain(model: nn.Module) -> Explanation:

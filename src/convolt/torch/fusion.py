@@ -125,7 +125,7 @@ def unfuse(model: Model) -> Model:
 
 
 def fusions(model: nn.Module) -> Iterator[Fusion]:
-    yield from dict.fromkeys(module._convolt[1] for module in model.modules() if hasattr(type(module), "_convolt"))  # type: ignore[index]
+    yield from dict.fromkeys(kind._convolt[1] for kind in map(type, model.modules()) if hasattr(kind, "_convolt"))
 
 
 def _before_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

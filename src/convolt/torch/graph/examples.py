@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +22,7 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
 
 def hint(size: Any) -> int | None:
     """A size as it was when the graph was captured, or None if it depends on data. Asking adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return cast(int | None, size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
 def hinted(sizes: Any) -> Any:
@@ -66,10 +66,8 @@ def autocast_at(node: fx.Node) -> tuple[str, torch.dtype, bool]:
 
 def size_symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
     """The placeholder of each size that may change."""
-    found = ((example(node), node) for node in graph.find_nodes(op="placeholder"))
-    return {
-        size.node._expr: node for size, node in found if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol
-    }
+    sizes = (node for node in graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt))
+    return {symbol: node for node in sizes if (symbol := example(node).node._expr).is_Symbol}
 
 
 def is_written_later(node: fx.Node, start: fx.Node) -> bool:

@@ -22,9 +22,9 @@ PROBE = (2, 3, 4, 5, 6)  # sizes that differ, so that nothing which moves elemen
 
 
 class Slot(NamedTuple):
-    """Stands for tensor operand number `index` among a function's arguments."""
+    """Stands for tensor operand number `place` among a function's arguments."""
 
-    index: int
+    place: int
     boolean: bool
 
 
@@ -63,6 +63,10 @@ def _named(name: str) -> Callable[..., Value]:
     return lambda *operands: operands[0].apply(name, *operands[1:])
 
 
+def _logical(name: str) -> Callable[..., Value]:
+    return lambda *operands: _named(name)(*map(_truth, operands))
+
+
 _ARITHMETIC: dict[str, Callable[..., Value]] = {
     **{name: _named(name) for name in (*FUNCTIONS, "mul", "neg", "abs", "minimum", "maximum")},
     "add": lambda x, y, alpha=1: x + y * alpha,
@@ -81,9 +85,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
 _PREDICATES: dict[str, Callable[..., Value]] = {
     **{name: _named(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     "isnan": lambda x: x.apply("ne", x),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda x, y: _truth(x) & _truth(y)),
-    **dict.fromkeys(("logical_or", "bitwise_or"), lambda x, y: _truth(x) | _truth(y)),
-    **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: _truth(x).apply("not")),
+    **{f"{kind}_{name}": _logical(name) for kind in ("logical", "bitwise") for name in ("and", "or", "not")},
 }
 _COPIES = ("alias", "detach", "clone", "_to_copy", "convert_element_type")
 _FILLS = {"empty_like": math.nan, "zeros_like": 0.0, "ones_like": 1.0, "zeros": 0.0, "new_zeros": 0.0, "new_ones": 1.0}
@@ -152,7 +154,7 @@ def formula(
 ) -> tuple[Formula, bool]:
     """Of `function(*args, **dict(kwargs))`, whose tensors are `Slot`s; and whether its result is boolean."""
     slots: dict[int, Slot] = {}
-    slots |= {slot.index: slot for slot in (*args, *dict(kwargs).values()) if isinstance(slot, Slot)}
+    slots |= {slot.place: slot for slot in (*args, *dict(kwargs).values()) if isinstance(slot, Slot)}
     watcher = _Watcher(PROBE[:rank] or PROBE[:1])
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)  # the user's must not see the probes
     with torch.inference_mode(False), torch.set_grad_enabled(recorded), torch.autocast("cpu", enabled=False), hooks:
@@ -161,7 +163,7 @@ def formula(
         copies = [watcher.bind(probe.clone(), value) for probe, value in zip(probes, inputs)]  # may be written in place
 
         def filled(arguments: Any) -> Any:
-            return [copies[x.index] if isinstance(x, Slot) else x for x in arguments]
+            return [copies[x.place] if isinstance(x, Slot) else x for x in arguments]
 
         with watcher:
             result = function(*filled(args), **dict(zip(dict(kwargs), filled(dict(kwargs).values()))))

@@ -36,7 +36,8 @@ def _tracked(node: fx.Node) -> list[fx.Node]:
     """The running statistics that the node updates."""
     if node.target is not F.batch_norm:
         return []
-    named = dict(zip(("input", "running_mean", "running_var", "weight", "bias", "training"), node.args), **node.kwargs)
+    names = "input", "running_mean", "running_var", "weight", "bias", "training"
+    named: dict[str, Any] = dict(zip(names, node.args), **node.kwargs)
     return list(filter(None, (named["running_mean"], named["running_var"]))) if named.get("training") else []
 
 

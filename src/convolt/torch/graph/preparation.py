@@ -24,7 +24,7 @@ def with_checkpoints(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     follows it; run as it is, its operator saves everything or draws other random numbers the second time."""
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            part = module.get_submodule(node.args[0].target)
+            part: Any = module.get_submodule(node.args[0].target)
             yield from with_checkpoints(part)
             state = [i for i, argument in enumerate(node.args[1:]) if _is_state(argument)]
             function = _checkpointer(state, dict(node.kwargs), part.meta.get("_checkpoint_context_fn"))

@@ -29,6 +29,7 @@ from .translation import KINDS
 
 LIBRARY: Any = tensors
 MOST_SHAPES = 256  # for which one region stays compiled
+_RESHAPES: dict[Any, Any] = {"view": "reshape", "view_as": "reshape_as"}  # layouts inside may differ from PyTorch's
 _PLAIN = frozenset(tensors.PLAIN)
 
 
@@ -59,7 +60,7 @@ def _copied(cut: Cut, inputs: Sequence[fx.Node]) -> fx.Graph:
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
     for i, node in enumerate(cut.nodes):
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        target = {"view": "reshape", "view_as": "reshape_as"}.get(node.target, node.target)  # layouts may differ
+        target = _RESHAPES.get(node.target, node.target)
         copies[node] = graph.create_node(node.op, target, args, kwargs, f"step_{i}")
         copies[node].meta["dtype"] = name_of(tensors_of(node)[0].dtype)
     graph.output([copies[node] for node in cut.outputs])
@@ -179,7 +180,7 @@ class Region:
             for node in self.graph.nodes:
                 if "dtype" in node.meta:
                     interpreter.run(node, node.meta["dtype"])
-            variables = [interpreter.values[node] for node in self.graph.output_node().args[0]]
+            variables = [interpreter.values[node] for node in self.graph.output_node().all_input_nodes]
             specs = [Spec(v.shape, v.dtype, dense_strides(v.shape, order)) for v, order in zip(variables, self.orders)]
             return Compiled(operands, list(zip(variables, specs)), target, options)
         except Unsupported as error:
@@ -209,7 +210,7 @@ class Region:
         recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, so that an operand that was computed from another is not differentiated twice.
-            views = [None if i in self.tracked else array.view_as(array) for i, array in enumerate(arrays)]
+            views: list[Any] = [None if i in self.tracked else array.view_as(array) for i, array in enumerate(arrays)]
             results = self.unfused([*views, *sizes])
         outputs, seeds = zip(*((y, dy) for y, dy in zip(results, given) if dy is not None and y.requires_grad))
         wanted = [i for i, view in enumerate(views) if view is not None and view.requires_grad]

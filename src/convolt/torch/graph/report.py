@@ -69,7 +69,7 @@ class Report:
             for home in modules.values():
                 layer = _module_at(home, self.landmark[1])
                 own = () if layer is None else chain(layer.parameters(False), layer.buffers(False))
-                if witness in map(id, own) and id(layer) != self.landmark[1].module:
+                if witness in set(map(id, own)) and id(layer) != self.landmark[1].module:
                     yield partial(_module_at, home)
 
 

@@ -359,8 +359,8 @@ def by_formula(function: Callable[..., Any], result: Result, *args: Any, **kwarg
 def translator(node: fx.Node) -> Translator:
     if node.target in TRANSLATORS:
         return TRANSLATORS[node.target]
-    if node.op == "call_method":
-        return partial(by_formula, _method(str(node.target)))
+    if isinstance(node.target, str):
+        return partial(by_formula, _method(node.target))
     home = getattr(node.target, "__module__", None) or ""
     require(
         home in ("torch", "torch.nn.functional", "torch._C._nn", "_operator"), "it is not one of PyTorch's functions"
