@@ -166,6 +166,20 @@ def test_each_kernel_of_a_graph_is_checked_once(checked, monkeypatch):
     assert not checked
 
 
+@pytest.mark.filterwarnings("error:convolt")
+def test_a_filter_transform_is_checked_with_its_convolution(checked, monkeypatch):
+    launched, executable = [], tasks.Task.__new__
+    monkeypatch.setattr(
+        tasks.Task, "__new__", lambda cls, steps, *rest: launched.extend(steps) or executable(cls, steps, *rest)
+    )
+    net = Net(lambda net, x: F.normalize(net.conv(x), dim=1).sum(2), conv=torch.nn.Conv1d(16, 16, 3))
+    options = {"precision": "fastest", "algorithm": "winograd", "frozen": True}
+    assert_fuses_alike(net, (2, 16, 14), backward=False, tolerance=1e-2, **options)
+    gpu = region.target_for(torch.empty(0, device=DEVICE).device).device
+    assert "winograd_filter" in {step.kernel.__name__ for step in launched}
+    assert {verdicts.find(gpu, {kernel}) for kernel in verdicts.kernels_of(launched, gpu)} == {""}
+
+
 def test_a_schedule_that_fails_is_replaced(checked, compiled, monkeypatch):
     wrong = set()
 

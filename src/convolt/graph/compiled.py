@@ -142,7 +142,8 @@ class Compiled:
         copies = []
         for pack in self._packs:
             (source,), (result,) = pack.reads, pack.writes
-            name = names[result] = names[source], canonical(pack.gather)[0], *(view.offset for view in pack.gather[:2])
+            offsets = (view and view.offset for view in pack.gather[:2])
+            name = names[result] = names[source], canonical(pack.gather)[0], *offsets
             if (copy := shared.get(name)) is None:
                 packing = Executable(self._tasks.launched([pack]), [source], {result: None}, self._target.load)
                 array = sources[source]

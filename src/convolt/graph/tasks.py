@@ -120,7 +120,10 @@ class Tasks:
             return
         conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
-        steps = self.vetting.schedule(general, *_schedule(general, self.device, self.options, self.frozen)).steps
+        schedule, planner = _schedule(general, self.device, self.options, self.frozen)
+        if not isinstance(problem, FilterTransform):  # whose kernels are checked with its convolution's
+            schedule = self.vetting.schedule(general, schedule, planner)
+        steps = schedule.steps
         # What a loose gather touches outlives the schedule's workspace.
         shared = {b for step in steps if isinstance(step, Loose) for b in (*step.reads, *step.writes) if b.nbytes}
         binding |= {buffer: (Buffer(buffer.name, nbytes=buffer.nbytes), 0) for buffer in shared}
@@ -143,7 +146,7 @@ class Tasks:
                 run.append(step)
 
     def launched(self, gathers: Sequence[Loose]) -> list[Task]:
-        parts = tuple(loose.gather for loose in gathers)
+        parts: Any = tuple(loose.gather for loose in gathers)
         found: Any = self.items(Gathers(parts) if parts[1:] else parts[0], loosen=False) if parts else ()
         return list(found)
 
@@ -153,7 +156,7 @@ def without_casts(items: Sequence[Item], results: Collection[Buffer]) -> list[It
     casts: dict[Buffer, View] = {}
     changed: list[Item] = []
     for item in items:
-        if isinstance(item, Loose) and (source := item.gather.source):
+        if isinstance(item, Loose) and isinstance(item.gather, Gather) and (source := item.gather.source):
             result = item.gather.result
             if original := casts.get(source.buffer):
                 source = original.restrided(source.shape, source.strides, source.offset)

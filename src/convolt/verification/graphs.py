@@ -6,7 +6,7 @@ failure is held against the whole schedule, since it does not tell which kernel 
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ..backends.cuda.jit.launch import Launch
 from ..errors import DeviceError, in_a_line
 from ..planning import NoFit, Planner, Schedule
+from ..problem import Gather
 from ..runtime import ahead, pool
 from . import fused, verdicts
 from .buffers import GuardedBuffer, Site, WrongResult
@@ -25,7 +26,7 @@ MOST_THREADS = 8  # NumPy does most of the work outside the GIL, and each thread
 
 class Case(NamedTuple):
     """A problem, and the schedule that `planner` chose. A step that is not a launch holds a `gather`, which the graph
-    launches as a problem of its own."""
+    launches as a problem of its own. A filter's transform is checked here, by the result that it leads to."""
 
     problem: Any
     schedule: Schedule
@@ -33,14 +34,16 @@ class Case(NamedTuple):
 
     @property
     def kernels(self) -> frozenset[str]:
-        launches = [step for step in self.schedule.steps if isinstance(step, Launch)]
-        return verdicts.kernels_of(launches, self.planner.device)
+        own = (step for step in self.schedule.steps if not isinstance(getattr(step, "gather", None), Gather))
+        return verdicts.kernels_of(self._launches(own), self.planner.device)
 
     @property
     def launches(self) -> list[Any]:
         """All that it takes to run the problem alone."""
+        return self._launches(self.schedule.steps)
+
+    def _launches(self, steps: Iterable[Any]) -> list[Any]:
         planner = self.planner.unforced.without("loose")
-        steps: Any = self.schedule.steps
         return [s for step in steps for s in ([step] if isinstance(step, Launch) else planner.best(step.gather).steps)]
 
 

@@ -77,7 +77,7 @@ def _launch(kernel: Any, pixels: View, points: View, before: Shape, form: Form, 
     samples, channels, *counts, _ = points.shape
     across = cdiv(channels, form.vector)
     rows, axes = across * math.prod(counts), form.steps.count(F43.outs)
-    tiles = Tiles(*map(divisor, (across, counts[2], counts[1])), rows, pixels.shape[2:], before)
+    tiles = Tiles(divisor(across), divisor(counts[2]), divisor(counts[1]), rows, pixels.shape[2:], before)
     blocks, pdl = cdiv(rows, form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
     arguments |= {"tiles": tiles, "blocks": blocks, "F": form, "PDL": pdl}
     return Launch(kernel, (samples * blocks,), arguments, registers=THREAD_MAPS[axes].registers, pdl=pdl)
