@@ -26,7 +26,7 @@ def repaired(spoiled, flags, function, *args, **arguments):
     result = program.problem.result
     start = start.restrided(result.shape, Spec(result.shape).strides)
     filling = Planner(program.device, program.backend.ALGORITHMS, 0).best(Gather.copy(start, result))
-    mending = repair(program.problem, rest[0] if rest else None, program.device)
+    mending = repair(program.problem, rest[0] if rest else None, Planner(program.device, (), 0))
     assert len(mending.steps) == 1 and mending.workspace == 0
     assert mending.steps[0].grid[0] <= program.device.multiprocessors
     program.specs = (*program.specs, *extra)

@@ -72,7 +72,7 @@ def test_compiles(sm, algorithm, problem, instructions):
 @pytest.mark.parametrize(("sm", "role", "flagged"), [(75, "dgrad", True), (90, "forward", True), (100, "wgrad", False)])
 def test_repair_compiles(sm, role, flagged):
     flags = View.of("flags", Spec((500,), "int32")) if flagged else None
-    assert built(repair(layer(role, c=1, k=64, groups=64), flags, described(f"sm_{sm}")).steps, sm)
+    assert built(repair(layer(role, c=1, k=64, groups=64), flags, Planner(described(f"sm_{sm}"), (), 0)).steps, sm)
 
 
 @pytest.mark.parametrize(
@@ -91,14 +91,16 @@ def test_gemm_categories(m, n, k, sm, expected):
 
 
 def test_tiles_of_one_element_and_repeated_operands_compile():
-    assert built(repair(layer("wgrad", c=4, k=32, groups=8), None, described("sm_90")).steps, 90)
+    assert built(repair(layer("wgrad", c=4, k=32, groups=8), None, Planner(described("sm_90"), (), 0)).steps, 90)
     source, result = (View.of("array", Spec((64, 64), "float16", strides)) for strides in ((0, 0), (64, 1)))
     assert built(steps(Gather.copy(source, result), 80), 80)
 
 
 def test_repair_keeps_the_activation_inside_its_loops():
     problem = layer(c=1, k=64, groups=64, activation="sigmoid")
-    assert "ex2" in built(repair(problem, View.of("flags", Spec((8,), "int32")), described("sm_90")).steps, 90)
+    assert "ex2" in built(
+        repair(problem, View.of("flags", Spec((8,), "int32")), Planner(described("sm_90"), (), 0)).steps, 90
+    )
 
 
 def test_offsets_take_64_bits_only_when_they_must():

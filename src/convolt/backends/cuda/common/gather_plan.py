@@ -1,7 +1,7 @@
 """Chooses tiles for the `gather` kernel, which serves `Gather` and, as "direct", products without tensor cores."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -91,15 +91,20 @@ class GatherPlan:
     def k_blocks(self, tile: GatherTile) -> int:
         return cdiv(cdiv(self.tiling.counts[K], tile.block_k), tile.splits)
 
-    def tiles(self) -> Iterator[GatherTile]:
+    def whole_tiles(self) -> Iterator[GatherTile]:
+        """Those that do not split the sum."""
         for area in AREAS if len(self.space.operands) < 2 and self.space.dtype != "float64" else PRODUCT_AREAS:
             for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[K]):
                 if area > AREAS[0] and depth == 1 and K in self.among and len(self.space.operands) == 1:
                     continue  # too few blocks would each wait for one load after another
-                yield (tile := self.shaped(area, depth))
-                wanted = least(self.k_blocks(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
-                if wanted > 1 and self.k_blocks(tile) >= SHORTEST_SPLIT:
-                    yield tile._replace(splits=cdiv(self.k_blocks(tile), cdiv(self.k_blocks(tile), wanted)))
+                yield self.shaped(area, depth)
+
+    def tiles(self, allows: Callable[[Hashable], bool] = lambda _: True) -> Iterator[GatherTile]:
+        for tile in (tile for tile in self.whole_tiles() if allows(tile[:-1])):
+            yield tile
+            wanted = least(self.k_blocks(tile) // 2, RESIDENT * self.gpu.multiprocessors // self.blocks(tile))
+            if wanted > 1 and self.k_blocks(tile) >= SHORTEST_SPLIT:
+                yield tile._replace(splits=cdiv(self.k_blocks(tile), cdiv(self.k_blocks(tile), wanted)))
 
     def loads(self, tile: GatherTile) -> list[costs.Traffic]:
         """Threads run along one of the sides on which the tile has room for them."""
@@ -155,7 +160,7 @@ class GatherPlan:
         return with_split_k_reduction(reduction, main, planner)
 
     def schedules(self, planner: Planner[Gpu], why: str) -> Iterator[Schedule]:
-        for tile in costs.finalists(planner, self.tiles(), self.cost):
+        for tile in costs.finalists(planner, self.tiles(planner.allows), self.cost):
             yield self.schedule(tile, planner, why)
 
 

@@ -90,20 +90,20 @@ class Traffic:
 
     def indexing(self, extents: Sequence[int], threads: int) -> float:
         """The divisions that find one tile's coordinates in the depth."""
-        shared = self.along == K or not self.depth or self.depth[0] % extents[K] == 0
-        return (threads if shared else max(threads, self.accesses(extents))) * DIVISION * max(len(self.depth) - 1, 0.25)
+        ragged = self.along != K and bool(self.depth) and least(self.depth[0] % extents[K], 1)
+        return most(threads, ragged * self.accesses(extents)) * DIVISION * max(len(self.depth) - 1, 0.25)
 
     def _together(self, extents: Sequence[int]) -> float:
         """The bytes of a tile that lie side by side."""
         used = self.itemsize
         for side, gap in sorted(self.gaps.items(), key=lambda item: item[1]):
             if gap <= max(used, SECTOR // 2):
-                used *= min(extents[side], self.run) if side == self.along else extents[side]
+                used *= least(extents[side], self.run) if side == self.along else extents[side]
         return used
 
     def waste(self, extents: Sequence[int]) -> float:
         """The bytes that memory moves for each one wanted; other blocks may still find the rest in the cache."""
-        return min(1 + SECTOR / 8 / self._together(extents), 2)
+        return least(1 + SECTOR / 8 / self._together(extents), 2)
 
     def cached(self, extents: Sequence[int]) -> float:
         """The bytes that come from the second-level cache for each one wanted; narrow loads often hit the first."""

@@ -213,7 +213,7 @@ def schedule(
         epilogue=epilogue_params(problem.epilogue._replace(residual=None), problem.dtype),
         nan_flags=nan_flags and Written(nan_flags),
     )
-    return repaired(problem, main, nan_flags, gpu) if nan_flags else main
+    return repaired(problem, main, nan_flags, planner) if nan_flags else main
 
 
 def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:

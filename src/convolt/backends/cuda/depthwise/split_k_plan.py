@@ -23,4 +23,4 @@ def reduced(problem: Conv, main: Schedule, partials: View, planner: Planner[Gpu]
     if partials.buffer is not problem.w.buffer:
         source = partials.permute(1, 2, 0).split(1, *problem.w.shape[3:]).split(0, *problem.w.shape[:3])
         main = chain(main, planner.beside(partials).best(Gather.copy(source, problem.w, problem.epilogue)), main=main)
-    return repaired(problem, main, None, planner.device)
+    return repaired(problem, main, None, planner)

@@ -87,7 +87,7 @@ def schedule(problem: Conv, layer: Layer, config: GroupedConfig, planner: Planne
         main = launched(grouped_wgrad, partials=Written(partials), steps=steps)
         total = Gather.copy(partials.permute(*range(1, 7), 0), problem.w, problem.epilogue)
         main = chain(main, planner.beside(partials).best(total), main=main)
-        return repaired(problem, main, None, gpu) if _overhangs(layer, config.task) else main
+        return repaired(problem, main, None, planner) if _overhangs(layer, config.task) else main
     nan_flags = temporary("flags", (blocks * roles.consumers,), "int32") if unit.merged > 1 else None
     w = flattened(problem.w.swap(1, 2) if problem.role == "dgrad" else problem.w, problem)
     epilogue = epilogue_params(problem.epilogue, problem.dtype, lambda view: flattened(view, problem))
@@ -95,7 +95,7 @@ def schedule(problem: Conv, layer: Layer, config: GroupedConfig, planner: Planne
         w, tuple(s + s // layer.run * layer.gap for s in w.strides), divisor(layer.run), layer.gap
     )
     main = launched(grouped_forward, w=filter_params, epilogue=epilogue, nan_flags=nan_flags and Written(nan_flags))
-    return repaired(problem, main, nan_flags, gpu) if nan_flags else main
+    return repaired(problem, main, nan_flags, planner) if nan_flags else main
 
 
 def _overhangs(layer: Layer, task: WarpTask) -> bool:

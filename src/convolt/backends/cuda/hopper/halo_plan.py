@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ....planning import Planner, Schedule, chain
 from ....planning.correlation import Correlation, Window, side_by_side
 from ....problem import Conv, Gather, Index, View, cdiv, round_up, temporary
-from ....problem.symbols import apply
+from ....problem.symbols import apply, least
 from ..common.integers import divisor
 from ..common.repair_plan import repair
 from ..device import Gpu
@@ -164,7 +164,7 @@ class HaloPlanner:
             filter_bytes=c.filter_blocks * c.filter_block_bytes,
             nbytes=self.problem.bytes,
             sliced_rows=self.problem.bytes / (c.num_boxes * c.swizzle) * (self.num_filter_blocks > c.filter_blocks),
-            reloaded_bytes=source.nbytes * warm_up / length * (length < slide.positions),
+            reloaded_bytes=source.nbytes * warm_up / length * least(slide.positions - length, 1),
         )
         return Candidate(counts.time(self.gpu), counts, replace(c, num_stages=num_stages), slices, workers, length)
 
@@ -258,7 +258,7 @@ class HaloPlanner:
         why += f"; {merge.groups} groups to a block-diagonal tile" * (merge.groups > 1)
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
         main = Schedule((launch,), candidate.cost, why, tiles, route=planner.chose(*_choices(c)))
-        after = [repair(to_repair, flags, self.gpu)] if to_repair else []
+        after = [repair(to_repair, flags, planner)] if to_repair else []
         return chain(planner.best(packing), *copies, main, *after, main=main)
 
 

@@ -49,7 +49,7 @@ class HaloWgradPolicy(MainloopPolicy):
         self.x, self.before = prepared(problem.x.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
         self.y, copies = prepared(problem.y.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
         self.before += copies
-        self.after = (repair(problem, None, planner.device),)  # rows past the edge of dy are zeros that meet real x
+        self.after = (repair(problem, None, planner),)  # rows past the edge of dy are zeros that meet real x
 
     def _slabs(self) -> Iterator[tuple[int, int, int]]:
         """A tile's input channels, output channels and merged groups. Slabs are over half full, or the narrowest."""

@@ -307,7 +307,7 @@ class MainloopPolicy(ABC):
             blocks = statistics.teams.size * t.num_n_blocks * t.cluster_size
         flags = nan_flags(blocks, t.num_consumers) if self.flags_nans else None
         if flags:
-            after.append(repair(self.problem, flags, gpu))
+            after.append(repair(self.problem, flags, planner))
         maps, params = self.arguments(t, config)
         out = output(result, epilogue, flags, written)
         run = run_length(cdiv(t.num_k_blocks, splits), 1 if self.promotes else config.piece_products * config.k_steps)

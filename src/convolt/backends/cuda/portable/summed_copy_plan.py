@@ -22,8 +22,7 @@ def propose(problem: SummedCopy, planner: Planner[Gpu]) -> Iterator[Schedule]:
     def cost(tile: GatherTile) -> float:
         return tiled.cost(tile) + 4 * cdiv(rows, tile.block_m) * columns / planner.device.bandwidth
 
-    tiles = list(tiled.tiles())
-    tile = planner.shortlist([tile for tile in tiles if planner.allows(tile[:-1])] or tiles, cost)[0]
+    tile = planner.shortlist([*tiled.tiles(planner.allows)] or tiled.tiles(), cost)[0]
     partials = temporary("channel sums", (cdiv(rows, tile.block_m) * columns // channels, channels), tiled.space.dtype)
     arguments = tiled.arguments(tile, tiled.tiling)
     arguments |= {"partials": Written(partials), "pitch": integer(columns, partials.size)}
