@@ -43,6 +43,7 @@ def test_runs_cover_each_term_once(algorithm, dtype, monkeypatch):
     x, dy = random((3, 8, 430), dtype), random((3, 4, 428), dtype)
 
     def whole_and_split(program):
+        program.device = program.device._replace(multiprocessors=4)  # more would split the sum into single runs
         offered = [s for s in program.candidates(exhaustive=True) if s.steps[0].arguments.get("run")]
         assert offered
         return list({s.tiles["splits"] > 1: s for s in offered[::-1]}.values())
