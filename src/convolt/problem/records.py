@@ -51,6 +51,10 @@ class Epilogue(NamedTuple):
     skip: View | None = None
 
     @property
+    def sums_channels(self) -> bool:
+        return self.expression is not None and self.expression.sums_channels
+
+    @property
     def views(self) -> tuple[View, ...]:
         return tuple(
             v for v in (self.bias, self.residual, self.alpha, *self.operands, self.skip) if isinstance(v, View)

@@ -19,6 +19,7 @@ TYPES = ("float16", "bfloat16", "float32")
 X, SCALE, SHIFT, OTHER = "x", "scale", "shift", "other"
 AFFINE = "add", ("mul", X, SCALE), SHIFT
 MASKED = "where", ("gt", OTHER, 0.0), X, ("mul", X, 0.125)
+NORMALISED = "mul", AFFINE, ("rsqrt", ("channel_sum", ("mul", X, X)))
 ROW, COLUMN = Op("coordinate", (), -2), Op("coordinate", (), -1)
 
 
@@ -42,7 +43,8 @@ RECIPES = {
     "norm gradient": Recipe(MASKED, sums=("stored", ("mul", "stored", OTHER)), wanted="input"),
     "snake and statistics": Recipe(("add", X, ("div", ("sin", ("mul", X, SCALE)), SCALE)), moments="stored"),
     "sums": Recipe(sums=(MASKED, ("mul", MASKED, ("tanh", OTHER))), wanted="input"),
-    "rms norm": Recipe(("mul", AFFINE, ("rsqrt", ("channel_sum", ("mul", X, X)))), alone=True),
+    "rms norm": Recipe(NORMALISED, alone=True),
+    "rms norm and silu": Recipe(("mul", NORMALISED, ("sigmoid", NORMALISED))),
     "pooling": Recipe(("maximum", _taken(0, -1), ("maximum", _taken(1, 0), _taken(0, 1))), "stored", alone=True),
 }
 

@@ -32,10 +32,6 @@ def _summed(terms: Interval, axis: int | tuple[int, ...], count: int) -> Interva
     return Interval(terms.low.sum(axis) - error, terms.high.sum(axis) + error)
 
 
-def _sums_channels(problem: Pass) -> bool:
-    return any(op.name == "channel_sum" for op in problem.expression.ops)
-
-
 def _evaluated(problem: Pass, memory: Memory, results: Sequence[int], at: Place) -> list[Interval]:
     """A row for each pixel and a column for each channel; a sum over channels needs all of them there."""
     shape = np.broadcast_shapes(*(index.shape for index in at))
@@ -82,11 +78,14 @@ def _compared(memory: Memory, view: View, at: Place, bounds: Interval) -> Iterat
 
 @np.errstate(all="ignore")
 def stored_fault(problem: Pass, memory: Memory, flat: np.ndarray | None = None) -> str:
-    """What is wrong with the results that it stores: in all channels of some pixels, or else in the `flat` elements."""
+    """What is wrong with the results that it stores: in all channels of some pixels, or else in the `flat` elements.
+
+    A sum over channels needs whole pixels, so about as many elements are then taken in that form.
+    """
     stores = [pair for pair in zip(problem.expression.results, problem.outputs) if isinstance(pair[1], View)]
-    if flat is None:
-        batch, channels, *space = problem.shape
-        at = _place(problem, elements.picks((batch, *space), max(STORED // channels, 4)), np.arange(channels)[None])
+    if flat is None or problem.expression.sums_channels:
+        (batch, channels, *space), count = problem.shape, STORED if flat is None else len(flat)
+        at = _place(problem, elements.picks((batch, *space), max(count // channels, 4)), np.arange(channels)[None])
     else:
         at = elements.unravel(flat[:, None], problem.shape)
     values = _evaluated(problem, memory, [result for result, _ in stores], at)
@@ -96,7 +95,7 @@ def stored_fault(problem: Pass, memory: Memory, flat: np.ndarray | None = None) 
 
 def _terms(problem: Pass, memory: Memory, result: int, pixels: np.ndarray, channels: np.ndarray) -> Interval:
     """(pixels, groups, width), for `channels` of (groups, width)."""
-    every = _sums_channels(problem)
+    every = problem.expression.sums_channels
     columns = np.arange(problem.shape[1]) if every else channels.ravel()
     kept = channels if every else np.arange(channels.size).reshape(channels.shape)
     chunks = np.array_split(pixels, min(math.ceil(pixels.size * columns.size / CHUNK), pixels.size))

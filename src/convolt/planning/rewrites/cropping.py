@@ -29,4 +29,6 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
         yield chain(*fills, main, main=main)
 
 
-CROPPING = Algorithm("cropping", Conv, propose, wraps=True, when="instead", takes_expressions=True)
+CROPPING = Algorithm(
+    "cropping", Conv, propose, wraps=True, when="instead", takes_expressions=True, takes_channel_sums=True
+)

@@ -19,4 +19,12 @@ def propose(problem: Conv | Gemm | Gather, planner: Planner) -> Iterator[Schedul
         yield chain(fill, main=fill, why="every sum is empty")
 
 
-TRIVIAL = Algorithm("nothing", (Conv, Gemm, Gather), propose, wraps=True, when="instead", takes_expressions=True)
+TRIVIAL = Algorithm(
+    "nothing",
+    (Conv, Gemm, Gather),
+    propose,
+    wraps=True,
+    when="instead",
+    takes_expressions=True,
+    takes_channel_sums=True,
+)

@@ -35,12 +35,15 @@ class ExpressionParams(NamedTuple):
     """A kernel argument: an `Epilogue`'s expression, with views in whatever form the kernel addresses them.
 
     `function` is a constant, or None if there is no expression. It takes a tuple of the rounded value and the
-    `operands`' elements, and gives a tuple.
+    `operands`' elements, and gives a tuple. An expression that sums over channels has its `terms` and its
+    `per_pixel` steps taken out of that function: see `hopper.channel_sums_plan`.
     """
 
     operands: tuple[Any, ...] = ()
     skip: Any = None
     function: Any = None
+    terms: Any = None
+    per_pixel: Any = None
 
 
 def strided(view: View, written: bool = False) -> Strided:

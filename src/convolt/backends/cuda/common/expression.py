@@ -35,11 +35,14 @@ _TEMPLATES = {
     "to_float": "{0}.to(tl.float32)",
 }
 _FAST_TEMPLATES = {name: f"fast_{name}({{0}})" for name in ("sin", "cos")}
+# Steps that a plan may put in place of "sigmoid" and of a "round" to bfloat16, in a `fast` function.
+_FAST_TEMPLATES |= {name: f"{name}({{0}})" for name in ("flushed_sigmoid", "to_bfloat16")}
 # Issue slots for one element, where a step takes more than one. The special-function unit's instructions count four.
 _INSTRUCTIONS = {"operand": 0, "constant": 0, "copy": 0, "round": 2, "floor": 4, "div": 5, "sqrt": 4, "rsqrt": 4}
 _INSTRUCTIONS |= {
     "exp": 5,
     "sigmoid": 10,
+    "flushed_sigmoid": 8,
     "tanh": 12,
     "sin": 10,
     "cos": 8,
@@ -85,7 +88,8 @@ def function_of(expression: Expression, fast: bool = False) -> Any:
     lines.append(f"return ({''.join(f'v{i}, ' for i in expression.results)})")
     body = "".join(f"    {line}\n" for line in lines)
     name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:32]}"  # a kernel's name holds its constants' names
-    header = f"{IMPORTS}from {__name__} import fast_cos, fast_sin\n\n\n@triton.jit\ndef {name}(operands):\n"
+    imports = f"{IMPORTS}from {__name__} import fast_cos, fast_sin, flushed_sigmoid, to_bfloat16\n"
+    header = f"{imports}\n\n@triton.jit\ndef {name}(operands):\n"
     return kernel_from_source(header + body, name)
 
 
@@ -105,6 +109,19 @@ def fast_sin(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def fast_cos(x: tl.tensor) -> tl.tensor:
     return ptx.instruction("cos.approx.ftz.f32 {0}, {1};", tl.float32, _reduced(x))
+
+
+@triton.jit
+def flushed_sigmoid(x: tl.tensor) -> tl.tensor:
+    """Results under 2^-126 are zero, which saves the six instructions that would scale around them."""
+    power = ptx.instruction("ex2.approx.ftz.f32 {0}, {1};", tl.float32, x * -1.4426950408889634)
+    return ptx.instruction("rcp.approx.ftz.f32 {0}, {1};", tl.float32, 1 + power)
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """Packed above a zero, the rounded value is a float32 already."""
+    return ptx.packed((tl.cast(0, tl.float32), x), tl.bfloat16)[0].to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -162,6 +162,12 @@ def shuffle_xor(value: Value, bits: int, _semantic: Any = None) -> Value:
 
 
 @builtin
+def shuffle(value: Value, lane: Value, _semantic: Any = None) -> Value:
+    """The value of that lane."""
+    return _asm(_semantic, "shfl.sync.idx.b32 {0}, {1}, {2}, 31, -1;", [value, lane], [value.dtype])[0]
+
+
+@builtin
 def load_shared(address: Value, nbytes: int, _semantic: Any = None) -> Value:
     """2, 4, 8 or 16 bytes as a tuple of registers."""
     kinds = [tl.int32] * (known(nbytes) // 4) or [tl.int16]

@@ -50,6 +50,7 @@ class StoreClocks(NamedTuple):
     expression: float = 1.5  # more to take the staged values through registers again
     instruction: float = 0.5  # and for each of an expression's: a warpgroup issues one for 128 elements in a clock
     row_operand: float = 1.5  # and for its skip, and each operand that varies by row
+    channel_sum: float = 150  # and for each sum over channels, over the tile's columns: shuffles, a root, a quotient
     direct: float = 7  # from registers, in whole sectors
     direct_off_sectors: float = 20  # float32 along m, in runs that start anywhere
     direct_narrow: float = 48  # along n in less than a sector, over the elements in a store

@@ -6,6 +6,7 @@ Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles a
     halo        a sliding window for thin layers, with the filter resident in shared memory
     stages      the ring of stages and its barriers, for both
     epilogue    the store, for both; with staging (shared memory), coords (addresses), expression, statistics
+                and channel_sums (a norm of each pixel)
     operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
 """
 
@@ -32,13 +33,19 @@ FEW_CHANNELS = 32  # from here on, a pixel fills enough of a TMA row without spa
 LINE = 128  # bytes
 
 
+def _serves(problem: Conv, gpu: Gpu) -> bool:
+    """A sum over channels needs a tile whose columns are all of a pixel's and no others, and no repair afterwards."""
+    whole = problem.groups == 1 and problem.role == "forward" and pieces_for(problem) == 1
+    return serves(problem, gpu) and (whole or not problem.epilogue.sums_channels)
+
+
 def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if serves(problem, planner.device):
+    if _serves(problem, planner.device):
         yield from (im2col_wgrad_plan if problem.role == "wgrad" else im2col_plan).schedules(problem, planner)
 
 
 def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if serves(problem, planner.device):
+    if _serves(problem, planner.device):
         if problem.role == "wgrad":
             yield from halo_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
@@ -99,8 +106,8 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
 
 ALGORITHMS = (
     Algorithm("pipeline", Gemm, gemm_plan.schedules),
-    Algorithm("pipeline", Conv, _pipeline),
-    Algorithm("halo", Conv, _halo),
+    Algorithm("pipeline", Conv, _pipeline, takes_channel_sums=True),
+    Algorithm("halo", Conv, _halo, takes_channel_sums=True),
     Algorithm("folded", Conv, _space_to_depth),
     Algorithm("folded", Conv, _paired),
     Algorithm("statistics", WithStatistics, _with_statistics, wraps=True),

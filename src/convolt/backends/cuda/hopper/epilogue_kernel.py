@@ -18,7 +18,7 @@ from triton.experimental import gluon
 from ..common import ptx
 from ..common.epilogue import EpilogueParams, ExpressionParams, Strided, address, combine
 from . import staging_kernel as staging
-from .expression_kernel import apply_expression
+from .expression_kernel import apply_expression, sum_channels
 from .statistics_kernel import Statistics, accumulate_chunk, count_rows
 
 
@@ -117,6 +117,10 @@ def _apply_epilogue(
         for j in tl.static_range(4):
             if C.store.column_bias and j >= 2:
                 biases = biases + (biases[j - 2],)
+            elif C.store.column_bias and out.expression.terms is not None:
+                # The tile's columns are the channels, so no address or mask is kept in a register for each.
+                own = out.epilogue.bias.pointer + 2 * (ctx.lane & 3) * out.epilogue.bias.strides[5]
+                biases = biases + (tl.load(own + (FIRST_N + 2 * i + j) * out.epilogue.bias.strides[5]),)
             elif out.epilogue.bias is not None:
                 wanted = coords[j][1] | coords[j ^ 2][1] if C.store.column_bias else coords[j][1]
                 biases = biases + (tl.load(address(out.epilogue.bias, coords[j][0]), wanted, 0),)
@@ -129,6 +133,25 @@ def _apply_epilogue(
                 residual = tl.load(address(out.epilogue.residual, coords[j][0]), coords[j][1], 0)
             values = values + (combine(acc[i + j], out.epilogue, bias, residual),)
     return values
+
+
+@gluon.jit
+def _rounded_subtile(
+    acc: tl.tuple,
+    out: Output,
+    sub: Subtile,
+    ctx: WarpContext,
+    CHUNK: tl.constexpr,
+    C: tl.constexpr,
+    OUTPUT_COORDS: tl.constexpr,
+) -> tl.tuple:
+    """All its values, in pairs, before any is stored. The whole residual comes through the buffer of its first
+    `CHUNK`: `acquire_buffer` can vouch for a later one only after the stores in between."""
+    pairs = ()
+    for i in tl.static_range(0, len(acc), C.store.chunk_n // 2):
+        values = _apply_epilogue(ptx.part(acc, i, C.store.chunk_n // 2), out, sub, ctx, 2 * i, CHUNK, C, OUTPUT_COORDS)
+        pairs = pairs + ptx.packed(values, out.result.pointer.dtype.element_ty)
+    return pairs
 
 
 @gluon.jit
@@ -227,12 +250,19 @@ def store_subtile(
     count, chunks = statistics.count, ()
     if C.store.statistics and not C.store.sums:
         count, rows = count_rows(count, sub, ctx, C, OUTPUT_COORDS)
+    per_pixel = ()
+    if out.expression.terms is not None:
+        rounded = _rounded_subtile(acc, out, sub, ctx, M_TILE * CHUNKS, C, OUTPUT_COORDS)
+        per_pixel = sum_channels(rounded, out.expression, ctx.lane, DTYPE)
     for i in tl.static_range(CHUNKS):
         values = ptx.part(acc, i * C.store.chunk_n // 2, C.store.chunk_n // 2)
-        if not C.store.plain:
+        if not C.store.plain and out.expression.terms is None:
             values = _apply_epilogue(values, out, sub, ctx, i * C.store.chunk_n, M_TILE * CHUNKS + i, C, OUTPUT_COORDS)
         if C.store.staged:
-            pairs = ptx.packed(values, DTYPE)
+            if out.expression.terms is None:
+                pairs = ptx.packed(values, DTYPE)
+            else:
+                pairs = ptx.part(rounded, i * C.store.chunk_n // 4, C.store.chunk_n // 4)
             buffer = staging.acquire_buffer(ctx, M_TILE * CHUNKS + i, C)
             staging.write_fragments(pairs, buffer, ctx, C)
             chunk = statistics.chunks[i] if C.store.statistics else ()
@@ -241,6 +271,7 @@ def store_subtile(
                 chunk = apply_expression(
                     buffer,
                     chunk,
+                    per_pixel,
                     out.expression,
                     sub,
                     ctx,

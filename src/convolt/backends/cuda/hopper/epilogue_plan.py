@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from ....problem import Epilogue, View, gcd, temporary
+from ....problem.expression import Expression
 from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided
 from ..common.expression import function_of, instructions
 from ..costs.hopper import StoreClocks
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, Written
+from .channel_sums_plan import stages
 from .epilogue_kernel import Output, StoreConfig
 from .operands_plan import tma_addressable
 
@@ -17,13 +19,21 @@ CACHED = 16 << 20  # bytes of a result whose sectors are completed before they l
 EXPRESSION_REGISTERS = 16  # for a row of 8 values and its addresses
 
 
+def _fast(expression: Expression) -> Const:
+    return Const(function_of(expression, fast=True))
+
+
 def output(result: View, epilogue: Epilogue, flags: View | None, written: View | None = None) -> Output:
     """`written` is all that the kernel writes, where the result is only the first of several partial sums."""
     stored = Strided(Written(written or result), strided(result).strides)
     expression = ExpressionParams()
     if epilogue.expression:
         operands, skip = tuple(map(strided, epilogue.operands)), epilogue.skip and strided(epilogue.skip, written=True)
-        expression = ExpressionParams(operands, skip, Const(function_of(epilogue.expression, fast=True)))
+        if epilogue.sums_channels and (parts := stages(epilogue.expression, len(operands), result.dtype)):
+            functions = _fast(parts.per_element), tuple(map(_fast, parts.terms)), _fast(parts.per_pixel)
+            expression = ExpressionParams(operands, skip, *functions)
+        else:
+            expression = ExpressionParams(operands, skip, _fast(epilogue.expression))
     return Output(stored, epilogue_params(epilogue, "float32"), expression, flags and Written(flags))
 
 
@@ -42,8 +52,11 @@ def varies(view: View, axes: range) -> bool:
     return any(view.strides[axis] and view.shape[axis] > 1 for axis in axes)
 
 
-def _with_expression(r: StoreClocks, store: StoreConfig, result: View, epilogue: Epilogue) -> StoreConfig | None:
-    """An expression works on staged rows, and on views that it can take 8 columns of at once."""
+def _with_expression(
+    r: StoreClocks, store: StoreConfig, result: View, epilogue: Epilogue, block_n: int
+) -> StoreConfig | None:
+    """An expression works on staged rows, and on views that it can take 8 columns of at once. If it sums over
+    channels, the tile must be exactly as wide as the result."""
     if epilogue.expression is None:
         return store
     vectors = [view for view in (*epilogue.operands, epilogue.skip) if view and view.strides[5]]
@@ -51,7 +64,12 @@ def _with_expression(r: StoreClocks, store: StoreConfig, result: View, epilogue:
     if not (store.staged and aligned) or store.m_major or (epilogue.skip and epilogue.skip.dtype != result.dtype):
         return None
     row_operands = tuple(varies(view, range(1, 5)) for view in epilogue.operands)
-    clocks = r.expression + r.instruction * instructions(epilogue.expression)
+    if not epilogue.sums_channels:
+        clocks = r.expression + r.instruction * instructions(epilogue.expression)
+    elif block_n == result.shape[5] and (parts := stages(epilogue.expression, len(epilogue.operands), result.dtype)):
+        clocks = r.expression + r.instruction * parts.instructions + r.channel_sum * len(parts.terms) / block_n
+    else:
+        return None
     clocks += r.row_operand * (sum(row_operands) + bool(epilogue.skip))
     return replace(store, row_operands=row_operands, clocks=store.clocks + clocks)
 
@@ -72,7 +90,8 @@ def choose_store(
     `interleaved`, neighbouring columns are neighbours along w instead. None if no store can apply the expression.
     """
     r = gpu.rates[StoreClocks]
-    return _with_expression(r, _by_layout(r, result, epilogue, block_n, run, boxes, interleaved), result, epilogue)
+    store = _by_layout(r, result, epilogue, block_n, run, boxes, interleaved)
+    return _with_expression(r, store, result, epilogue, block_n)
 
 
 def _by_layout(

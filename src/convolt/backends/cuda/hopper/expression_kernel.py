@@ -4,6 +4,8 @@ The chunk is rounded already, which is how the expression must see it, and its a
 takes 8 neighbouring columns of a few of its warp's rows, so the skip and every operand move 16 bytes at a time, and
 an operand that varies only by column is loaded once for all those rows. The result goes back in place, and the store
 goes on as it would without an expression.
+
+Sums over channels come first, while the values are in wgmma's layout, in which four neighbouring lanes hold two rows.
 """
 
 import triton.language as tl
@@ -47,9 +49,31 @@ def _halve(sums: tl.tuple, lane: tl.tensor, BIT: tl.constexpr) -> tl.tuple:
 
 
 @gluon.jit
+def sum_channels(pairs: tl.tuple, params: ExpressionParams, lane: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """From a subtile's rounded values, the results of `per_pixel` for the warp's row lane // 4 + lane % 2 * 8."""
+    rows = ()
+    for half in tl.static_range(2):
+        sums = ()
+        for s in tl.static_range(len(params.terms)):
+            partial = ptx.filled(2, -0.0)
+            for i in tl.static_range(half, len(pairs), 2):
+                even, odd = ptx.widened((pairs[i],), DTYPE)
+                partial = ptx.added(partial, params.terms[s]((even,) + sums) + params.terms[s]((odd,) + sums))
+            total = ptx.total(partial)
+            total += ptx.shuffle_xor(total, 1)
+            sums = sums + (total + ptx.shuffle_xor(total, 2),)
+        rows = rows + (sums,)
+    own = ()
+    for s in tl.static_range(len(params.terms)):
+        own = own + (tl.where((lane & 1) != 0, rows[1][s], rows[0][s]),)
+    return params.per_pixel(own)
+
+
+@gluon.jit
 def apply_expression(
     buffer: tl.tensor,
     running: tl.tuple,
+    per_pixel: tl.tuple,
     params: ExpressionParams,
     sub: tl.tuple,
     ctx: tl.tuple,
@@ -59,7 +83,10 @@ def apply_expression(
     C: tl.constexpr,
     OUTPUT_COORDS: tl.constexpr,
 ) -> tl.tuple:
-    """If the store takes sums, this chunk's are added to the lane's `running` ones: two each for two columns."""
+    """If the store takes sums, this chunk's are added to the lane's `running` ones: two each for two columns.
+
+    `per_pixel` is what `sum_channels` gave, or empty.
+    """
     LANES: tl.constexpr = C.store.expression_lanes(WIDTH)
     ROWS: tl.constexpr = LANES // 2  # for each lane, of the warp's 16
     first_row, element = 16 * ctx.warp + ctx.lane // LANES, ctx.lane % LANES * 8
@@ -87,6 +114,9 @@ def apply_expression(
         operands = (ptx.widened(pairs, DTYPE),)
         for i in tl.static_range(len(loaded)):
             operands = operands + (_columns(loaded[i][r % len(loaded[i])], params.operands[i]),)
+        for i in tl.static_range(len(per_pixel)):
+            row = ctx.lane // LANES + r * 32 // LANES
+            operands = operands + (ptx.filled(8, ptx.shuffle(per_pixel[i], (row & 7) * 4 + (row >> 3))),)
         values, terms = (), ()
         for j in tl.static_range(8):
             column = ()

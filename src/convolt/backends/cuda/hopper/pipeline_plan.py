@@ -222,7 +222,7 @@ class MainloopPolicy(ABC):
         """Counts of parts along k that fill one wave, or the fewest waves that leave little idle."""
         blocks = gpu.multiprocessors * (2 if t.num_consumers == 1 else 1)
         most = min(t.num_k_blocks // MIN_SPLIT_K_BLOCKS, room // (4 * self.result.size + 1024))
-        if t.density < 1 or most < 2 or t.num_tiles > 2 * blocks:
+        if t.density < 1 or self.epilogue.sums_channels or most < 2 or t.num_tiles > 2 * blocks:
             return [1]
         waves = (1, 2, 3) if t.num_tiles > 16 else (1,)  # few tiles fill one wave closely enough
         wanted = tuple(min(count * blocks // t.num_tiles, most) for count in waves)

@@ -66,8 +66,9 @@ def _in_epilogue(problem: ConvPass, planner: Planner[Gpu]) -> Schedule:
     )
     terms = tuple(dict.fromkeys(result for result, _ in sums))
     plain = all(op.name in _SERVED for op in ops) and all(isinstance(operand, View) for operand in operands)
-    same_type = all(view.dtype == conv.result.dtype for _, view in stores)
-    if not (plain and same_type) or len(stores) > 1 or len(terms) > 2 or len(moments) + bool(sums) > 1:
+    # A sum over channels may be stored as it is, with one channel.
+    alike = all((view.dtype, view.shape) == (conv.result.dtype, conv.result.shape) for _, view in stores)
+    if not (plain and alike) or len(stores) > 1 or len(terms) > 2 or len(moments) + bool(sums) > 1:
         raise NoFit(False)
     if (moments or sums) and problem.after.expression.sums_channels:
         raise NoFit(False)

@@ -81,7 +81,7 @@ def _tile(problem: Pass, accesses: list[Access], reduces: bool) -> tuple[int, in
     planar = bool(along & {"p", "w"})  # some tensor is channels-first
     summed = {r for r, output in zip(problem.expression.results, problem.outputs) if not isinstance(output, View)}
     area = TURNING_AREA if planar and "c" in along else SUMMING_AREA if len(summed) > 2 else AREA
-    if any(op.name == "channel_sum" for op in problem.expression.ops):
+    if problem.expression.sums_channels:
         block_c, area = widest, max(area, min(32 * widest * planar, LARGEST_AREA))  # runs of 32 pixels in each plane
     elif planar:
         block_c = min(widest, 64 if "c" in along else 16)
