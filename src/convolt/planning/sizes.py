@@ -15,6 +15,7 @@ from .planner import Algorithm, NoFit, Planner, Route, Schedule
 from .recordings import Recordings
 
 MOST_ROUTES = 4096
+MOST_RECORDED_STEPS = 32  # a plan of many chunks would only outgrow its trace
 SHORTEST, FEWEST = (
     16,
     64,
@@ -166,5 +167,6 @@ def schedule_for(problem: Any, planner: Planner, limit: Limit) -> Schedule:
     schedule, place = _recordings.replay((apart.outline, route, device, algorithms), numbers)
     if schedule is None:
         schedule = planned(*numbers)
-        _recordings.missed(place, numbers, planned)
+        if len(schedule.steps) <= MOST_RECORDED_STEPS:
+            _recordings.missed(place, numbers, planned)
     return schedule

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...problem import Conv, Epilogue, Gather, Gemm, View, accumulator, cdiv, round_up, temporary
 from ...problem.views import Shape
-from ..planner import NoFit, Planner, Schedule, chain
+from ..planner import NoFit, Planner, Route, Schedule, chain
 
 MOST_STEPS = 4096  # of a problem solved in pieces; this bounds the time to plan it too
+FEW = 4  # pieces, each of which is worth a search of its own
 HALO_SHARE = 4  # an axis is cut while its pieces stay this many times longer than what they share
 Box = Sequence[range]
 Whole = TypeVar("Whole", Conv, Gemm)
@@ -135,6 +137,19 @@ def joined(parts: Sequence[Whole], planner: Planner, solve: Solver, why: str = "
     return chain(*solved, main=max(sums, key=lambda schedule: schedule.cost), why=why)
 
 
+def _alike(solve: Solver) -> Solver:
+    """`solve`, which repeats for each piece what it chose for those before, where that applies."""
+    route: Route = frozenset()
+
+    def guided(part: Any, planner: Planner) -> Schedule:
+        nonlocal route
+        schedule = solve(part, replace(planner, guide=route) if route and not planner.guide else planner)
+        route |= schedule.route
+        return schedule
+
+    return guided
+
+
 def fitted(problem: Whole, planner: Planner, solve: Solver, shapes: Iterable[Shape]) -> Schedule:
     """`solve` on pieces of the first of these shapes that fits the workspace."""
     for shape in shapes:
@@ -147,7 +162,9 @@ def fitted(problem: Whole, planner: Planner, solve: Solver, shapes: Iterable[Sha
                 return trial
             if number * len(trial.steps) > MOST_STEPS:
                 break
-            return joined(pieces(problem, shape), planner, solve, f"in {number} chunks")
+            return joined(
+                pieces(problem, shape), planner, _alike(solve) if number > FEW else solve, f"in {number} chunks"
+            )
         except NoFit as failure:
             if not failure.over_workspace:
                 raise
