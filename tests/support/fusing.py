@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import convolt
 from convolt.backends import backend
 from convolt.graph.compiled import Target
-from convolt.torch.graph import region
+from convolt.torch.graph import inductor, region
 
 from .tensors import GPU
 
@@ -33,6 +33,8 @@ def compiled(monkeypatch):
     if not GPU:
         target = simulated(80)
         monkeypatch.setattr(region, "target_for", lambda device: target)
+    for entry in inductor._entries.values():  # which an earlier test's equal graph may have left
+        entry.region._compiled.clear()
     allocate = region.tensors._allocate
 
     def poisoned(shape, strides, dtype, like):

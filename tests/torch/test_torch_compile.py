@@ -43,7 +43,9 @@ def test_one_graph_serves_every_size(device):
 
 
 @on_each_device
-def test_inductor_finds_the_strides_that_it_expects(device):
+def test_inductor_finds_the_strides_that_it_expects(device, monkeypatch):
+    monkeypatch.setattr(convolt.torch.compile_hook, "passes", [])  # as for a convolution that the graph pass leaves out
+
     def both(x, w, b):
         return convolt.conv2d(F.conv2d(x, w, padding=1), w, b)
 

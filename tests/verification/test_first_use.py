@@ -57,6 +57,7 @@ def product(monkeypatch):
     monkeypatch.setattr(first_use, "EFFORTS", ())
     call, specs = request(convolt.gemm, Spec((32, 48), "float16", device="cpu"), Spec((48, 32), "float16"))
     program = Program(call, specs, Options(backend="cuda"), None if GPU else "sm_80")
+    program.staged = False  # guarded buffers lie on the device
     if not GPU:
         program.backend = SimpleNamespace(
             ALGORITHMS=program.backend.ALGORITHMS, load=simulator.load, unverified=lambda gpu: True

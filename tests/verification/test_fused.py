@@ -108,7 +108,7 @@ def test_every_elementwise_step_has_a_bound():
 
 def test_a_large_layer_is_checked_on_a_small_one_with_its_kernels():
     problem = tasks.canonical(problem_of("activation", shape=(64, 64, 56, 56)))[0]
-    case = graphs.Case(problem, *tasks._schedule(problem, CUDA.described("sm_90"), Options()))
+    case = graphs.Case(problem, *tasks._schedule(problem, CUDA.described("sm_90"), Options(), False))
     found = list(graphs.stand_ins(case, case.kernels, case.kernels))
     assert frozenset().union(*(small.kernels for small in found)) == case.kernels
     assert all(small.problem.bytes < problem.bytes / 8 for small in found)

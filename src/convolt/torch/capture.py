@@ -63,6 +63,7 @@ class Fusion:
 
     def __init__(self, frozen: bool = False, changes: Mapping[str, Any] | None = None) -> None:
         self.frozen, self.changes = Frozen() if frozen else None, dict(changes or {})
+        self.modules = 0  # that are alive, if it is frozen
         self.classes: dict[Any, type] = {}
         self.seen: dict[tuple[Report, int | None], None] = {}
         self.obstacles: dict[str, None] = {}

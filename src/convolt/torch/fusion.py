@@ -79,11 +79,25 @@ def _fused_class(kind: type, fusion: Fusion, methods: tuple[str, ...]) -> type:
     return fusion.classes[kind, methods]
 
 
+def _noted(module: Any) -> nn.Module:
+    """Packed weights go with the last of their modules, since a class may outlive its instances by long."""
+    _fused_modules.add(module)
+    if (fusion := module._convolt[1]).frozen:
+        fusion.modules += 1
+        weakref.finalize(module, _forget, weakref.ref(fusion))
+    return module
+
+
+def _forget(reference: weakref.ref[Fusion]) -> None:
+    if (fusion := reference()) and fusion.frozen:
+        fusion.modules -= 1
+        if not fusion.modules:
+            fusion.frozen.clear()
+
+
 def _blank(kind: type, fusion: Fusion | None = None, methods: tuple[str, ...] = ("forward",)) -> nn.Module:
     """What pickles call, by this name; those of release 0.1.0 with the first argument alone."""
-    module: nn.Module = object.__new__(_fused_class(kind, fusion or Fusion(), methods))
-    _fused_modules.add(module)
-    return module
+    return _noted(object.__new__(_fused_class(kind, fusion or Fusion(), methods)))
 
 
 def check_model(function: str, model: Any) -> None:
@@ -107,7 +121,7 @@ def fuse(model: Model, *, frozen: bool = False, **options: Any) -> Model:
         wraps = isinstance(module, torch.jit.ScriptModule | fx.GraphModule) or "forward" in vars(module)
         if (module is model or _holds_layers(module)) and not wraps and not isinstance(module, _LISTS):
             module.__class__ = _fused_class(type(module), fusion, _methods(module))
-            _fused_modules.add(module)
+            _noted(module)
     return model
 
 

@@ -29,6 +29,7 @@ def forms(site, function, *args, options=FORCED, **arguments):
     """The program, its arrays, and its schedules by their transformed axes."""
     call, specs, arrays = operands(function, *args, **arguments)
     program = SITES[site].program(call, specs, options)
+    program.device = program.device._replace(multiprocessors=4)  # so that small layers are planned as large ones are
     return program, arrays, {schedule.tiles["axes"]: schedule for schedule in program.candidates(exhaustive=True)}
 
 

@@ -137,7 +137,8 @@ def test_checkpointing(compiled, reentrant, inside):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         around(convolt.torch.fuse(copy.deepcopy(model)))(torch.randn(SHAPE, device=DEVICE, requires_grad=True))
     assert max(x.numel() for x in saved) == torch.Size(SHAPE).numel()
-    assert_step(around(convolt.torch.fuse(model)), model, exact, exact_run=around(exact))
+    convolt.torch.fuse(model, precision="full")  # no `options` block reaches a forward pass on autograd's thread
+    assert_step(around(model), model, exact, exact_run=around(exact))
     assert compiled and not convolt.torch.explain(model).left_out
 
 

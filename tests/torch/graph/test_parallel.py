@@ -41,7 +41,7 @@ def test_ddp_cuts_the_graph_at_its_buckets(compiled, monkeypatch, compiling):
     assert len(compiled) >= 4 and not convolt.torch.explain(model).left_out
 
 
-def assert_trains_alike(wrapped, exact, compiled):
+def assert_trains_alike(wrapped, exact):
     optimisers = [torch.optim.SGD(module.parameters(), 1e-3) for module in (wrapped, exact)]
     for _ in range(3):
         x = torch.randn(2, 4, 5, 6, device=DEVICE)
@@ -50,7 +50,6 @@ def assert_trains_alike(wrapped, exact, compiled):
         for y, optimiser in zip((got, expected), optimisers):
             y.square().mean().mul(20).backward()
             optimiser.step(), optimiser.zero_grad()
-    assert compiled
 
 
 @pytest.mark.parametrize("order", ["fused first", "sharded first"])
@@ -63,7 +62,8 @@ def test_fully_shard(compiled, order):
         fully_shard(module, mesh=mesh)
     if order == "sharded first":
         convolt.torch.fuse(model)
-    assert_trains_alike(model, exact, compiled)
+    assert_trains_alike(model, exact)
+    assert compiled
     assert model._convolt[1].runs == 6
     assert not any(hasattr(module, "_convolt") for module in convolt.torch.unfuse(model).modules())
 
@@ -74,7 +74,8 @@ def test_fully_shard(compiled, order):
 def test_fsdp(compiled, use_orig_params):
     model, exact = two_blocks()
     wrapped = FullyShardedDataParallel(convolt.torch.fuse(model), use_orig_params=use_orig_params)
-    assert_trains_alike(wrapped, exact, compiled)
+    assert_trains_alike(wrapped, exact)
+    assert bool(compiled) == use_orig_params  # Dynamo captures nothing over views of a flat parameter
 
 
 def replica(module):

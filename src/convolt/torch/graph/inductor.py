@@ -58,6 +58,7 @@ def _forward(key: str, plain: list[Tensor], tracked: list[Tensor], sizes: list[i
         arrays.insert(i, tensor)
     compiled, addresses = entry.region.prepared(arrays, entry.own(sizes), tuple(needs))
     token = arrays[0].new_empty(1, dtype=torch.uint8)
+    token.untyped_storage().options = entry.region.options()  # type: ignore[attr-defined]
     if compiled is None:
         return *(result.clone() for result in entry.region.unfused([*arrays, *entry.own(sizes)])), token
     made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
@@ -118,7 +119,9 @@ def _backward(
     if compiled is None or kept is None:  # it ran unfused, or a hook has moved the token
         leaves = [x.detach().requires_grad_(need) for x, need in zip(seen, needs)]
         with _autograd_allowed():
-            found = region.unfused_gradients(leaves, entry.own(sizes), seeds)
+            found = region.unfused_gradients(
+                leaves, entry.own(sizes), seeds, getattr(storage, "options", region.options())
+            )
         found = {i: laid_out(dx, gradient_order(seen[i])).clone() for i, dx in found.items() if dx is not None}
     else:
         saved = [kept[i] if i in kept else seen[i] for i in compiled.saved]

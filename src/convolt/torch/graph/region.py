@@ -46,6 +46,9 @@ class Frozen:
         self._shared: dict[torch.device, WeakValueDictionary[Hashable, Tensor]] = defaultdict(WeakValueDictionary)
         self._found: WeakKeyDictionary[Compiled, dict[Hashable, Any]] = WeakKeyDictionary()
 
+    def clear(self) -> None:
+        self._found.clear()
+
     def constants(self, compiled: Compiled, arrays: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
         """The copies and their addresses."""
         found, key = self._found.setdefault(compiled, {}), tuple(map(id, weights))
@@ -204,11 +207,14 @@ class Region:
         return list(map(laid_out, results, self.orders))
 
     def unfused_gradients(
-        self, arrays: Sequence[Any], sizes: Sequence[int], given: Sequence[Tensor | None]
+        self, arrays: Sequence[Any], sizes: Sequence[int], given: Sequence[Tensor | None], options: Options
     ) -> dict[int, Any]:
-        """From a second forward pass, which autograd follows, so that they can be differentiated in turn."""
+        """From a second forward pass, which autograd follows, so that they can be differentiated in turn.
+
+        `options` are those of the first: this may run on another thread.
+        """
         recorded = torch.is_grad_enabled()
-        with torch.enable_grad():
+        with torch.enable_grad(), settings.using(options):
             # Views, so that an operand that was computed from another is not differentiated twice.
             views: list[Any] = [None if i in self.tracked else array.view_as(array) for i, array in enumerate(arrays)]
             results = self.unfused([*views, *sizes])
@@ -260,7 +266,7 @@ class _Function(torch.autograd.Function):
         # Only a second derivative needs the other operands, so changing them in place must not fail the first.
         ctx.others = {i: arrays[i] for i in compiled.unsaved}
         ctx.versions = {i: array._version for i, array in ctx.others.items() if not array.is_inference()}
-        ctx.region, ctx.compiled, ctx.sizes = region, compiled, sizes
+        ctx.region, ctx.compiled, ctx.sizes, ctx.options = region, compiled, sizes, region.options()
         return tuple(results)
 
     @staticmethod
@@ -280,7 +286,7 @@ def _differentiably(ctx: Any, saved: Sequence[Tensor], given: Sequence[Tensor | 
     if any(ctx.others[i]._version != version for i, version in ctx.versions.items()):
         raise RuntimeError("convolt: a tensor that a second derivative of a fused model needs was changed in place")
     known = dict(zip(ctx.compiled.saved, saved)) | ctx.others
-    return ctx.region.unfused_gradients([known[i] for i in range(ctx.region.count)], ctx.sizes, given)
+    return ctx.region.unfused_gradients([known[i] for i in range(ctx.region.count)], ctx.sizes, given, ctx.options)
 
 
 dropin.hide_from_dynamo(_Function.backward)
