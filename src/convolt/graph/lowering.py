@@ -122,7 +122,8 @@ class Lowering:
         call, want, names, precision = fused.conv.detail
         operands = dict(zip(names, map(self.view, fused.conv.args)))
         bias, residual = (
-            term and _five_axes(self.view(term).broadcast(value.shape)) for term in (fused.bias, fused.residual)
+            _five_axes(self.view(term).broadcast(value.shape)) if term else None
+            for term in (fused.bias, fused.residual)
         )
         conv: Conv = call.over(want, self._room(value), precision, **operands)
         conv = conv._replace(epilogue=Epilogue(bias, residual, fused.activation))

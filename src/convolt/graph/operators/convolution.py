@@ -123,6 +123,6 @@ def convolve(
         )
         if bias and gradient.detail == "centred":
             return [dx, dw, graph.zeros(bias.shape, bias.dtype)]
-        return [dx, dw, bias and pixel_sums(dy, pooled=True).reshape(bias.shape)]
+        return [dx, dw, pixel_sums(dy, pooled=True).reshape(bias.shape) if bias else None]
 
     return derived(y, [x, weight, bias], rule, Convolved(call, x, weight, bias, dtype, precision))

@@ -16,7 +16,7 @@ class Tracked(NamedTuple):
 
 
 def _spread(parameter: Variable | None, x: Value) -> Value | None:
-    return parameter and parameter.value.reshape(per_channel(x.shape, pooled=True))
+    return parameter.value.reshape(per_channel(x.shape, pooled=True)) if parameter else None
 
 
 def _affine(normalised: Value, scale: Value | None, shift: Value | None, dtype: str) -> Value:
@@ -24,7 +24,8 @@ def _affine(normalised: Value, scale: Value | None, shift: Value | None, dtype: 
 
 
 def _parameter_gradients(dy: Value, normalised: Value, *parameters: Variable | None) -> list[Value | None]:
-    return [p and pixel_sums(terms, True).reshape(p.shape) for p, terms in zip(parameters, (dy * normalised, dy))]
+    pairs = zip(parameters, (dy * normalised, dy))
+    return [pixel_sums(terms, pooled=True).reshape(p.shape) if p else None for p, terms in pairs]
 
 
 def over_pixels(

@@ -41,7 +41,7 @@ def combining_moments(pieces: View, moments: Moments, gpu: Gpu) -> Launch:
     """`pieces` is (channels, samples, parts, 4)."""
     sets, running = _sets(pieces, moments.mean, moments.width), moments.running
     mean, rstd = (strided(view, written=True) for view in moments[:2])
-    tracked = running and RunningParams(*(strided(view, written=True) for view in running[:2]), float(running.momentum))
+    tracked = running and RunningParams(strided(running.mean, True), strided(running.variance, True), running.momentum)
     return _launch(
         combine_moments, [sets], gpu, pieces=pieces, sets=sets, mean=mean, rstd=rstd, eps=moments.eps, running=tracked
     )
