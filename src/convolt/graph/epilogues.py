@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ..problem import Activation
+from .operators.convolution import Layer
 from .operators.reductions import per_channel
 from .values import INLINE, Value
 
@@ -40,6 +41,11 @@ def _extended(fused: Fused, value: Value, user: Value, users: Users, taken: Cont
     return None
 
 
+def takes_epilogue(layer: Layer) -> bool:
+    """A data gradient is not whole until the padding's share has been added to its borders."""
+    return layer.want == "output" or (layer.want == "input" and layer.call.padding_mode == "zeros")
+
+
 def fused_convolutions(values: Sequence[Value], users: Users, needed: Container[Value]) -> dict[Value, Fused]:
     """Each convolution's longest epilogue, by the value that it ends in. Values that are `needed` must exist.
 
@@ -48,7 +54,7 @@ def fused_convolutions(values: Sequence[Value], users: Users, needed: Container[
     ends = {value: Fused(value) for value in values if value.op == "conv"}
     for user in values:
         for value in sorted(set(user.args) & ends.keys(), key=lambda value: -ends[value].conv.number):
-            alone = len(users[value]) == 1 and value not in needed and ends[value].conv.detail.want != "weight"
+            alone = len(users[value]) == 1 and value not in needed and takes_epilogue(ends[value].conv.detail)
             if alone and (longer := _extended(ends[value], value, user, users, ends)):
                 del ends[value]
                 ends[user] = longer

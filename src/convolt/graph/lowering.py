@@ -8,6 +8,7 @@ from ..problem import Conv, Epilogue, Gather, Problem, View, temporary
 from ..problem.calls import lift
 from ..problem.passes import ConvPass, Moments, Pass, Running, Sums
 from . import placement
+from .epilogues import takes_epilogue
 from .storage import Saved, Storage, base_of, is_cast_filter
 from .values import INLINE, REDUCTIONS, VIEWS, Value, ancestors, expression_of, resized
 
@@ -130,7 +131,7 @@ class Lowering:
         readers = self._readers[value]
         ready = (r for r in readers if r not in self.views and self._shape(r) == value.shape and self._is_ready(r))
         first = next((reader for reader in ready if value in self.storage.leaves[reader]), None)
-        if first is None or self._is_plain_copy(first) or conv.role == "wgrad":  # whose result has other axes
+        if first is None or self._is_plain_copy(first) or not takes_epilogue(fused.conv.detail):
             return self.problems.append(conv)
         group = self._companions(first)
         elsewhere = value in self._outliving or any(r not in group and r.op != "rstd" for r in readers)

@@ -217,9 +217,21 @@ class Graph:
         whole = op == "to_int" or (whole and op != "to_float")
         dtype = dtype or ("bool" if op in PREDICATES else "int32" if whole else "float32")
         if back := next((arg.turned for arg in args if arg.shape == shape and arg.turned), None):
-            inner = self.add(op, (arg.permute(back) for arg in args), detail, [shape[axis] for axis in back], dtype)
-            return inner.permute(inverse(back))
-        return self.add(op, args, detail, shape, dtype)
+            args = [self._unviewed(arg.permute(back)) for arg in args]
+            return self.add(op, args, detail, [shape[axis] for axis in back], dtype).permute(inverse(back))
+        return self.add(op, map(self._unviewed, args), detail, shape, dtype)
+
+    def _unviewed(self, value: Value) -> Value:
+        """A view needs memory, which a mask has only as numbers."""
+
+        def numbers(mask: Value) -> Value:
+            if mask.op in VIEWS:
+                return self.add(mask.op, map(numbers, mask.args), mask.detail, mask.shape, "float32")
+            return self.add("where", (mask, self.constant(1.0), self.constant(0.0)), None, mask.shape, "float32")
+
+        if value.dtype != "bool" or value.op not in VIEWS:
+            return value
+        return self.add("ne", (numbers(value), self.constant(0.0)), None, value.shape, "bool")
 
     def cat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:

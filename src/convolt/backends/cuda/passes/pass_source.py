@@ -104,9 +104,8 @@ class _Writer:
             size = f"{name}[{1 + len(access.strided) + access.bounded.index(axis)}]"
             masks.append(f"({index} >= 0) & ({index} < {size})")
         masked = f", {' & '.join(masks)}, {steps.literal(fill)}" if masks else ""
-        pointer = _address(name, access, indices, self.form.vector_p) + " + tl.zeros_like(p)" * bool(
-            indices and "live" not in masks
-        )
+        rows = f" + tl.zeros(({self.form.block_p}, 1), tl.int32)" if indices and "live" not in masks else ""
+        pointer = _address(name, access, indices, self.form.vector_p) + rows
         return f"tl.load({pointer}{masked}).to(tl.float32)"
 
     def output(self, name: str, value: str, output: Access | str) -> None:
