@@ -378,13 +378,14 @@ def test_an_evaluating_norm_in_float16_stays_in_range(compiled, weight, scale, v
     assert compiled
 
 
-def test_a_region_that_cannot_be_compiled_says_so_once(compiled, monkeypatch):
+@pytest.mark.parametrize("kind", [region.Unsupported, AssertionError])
+def test_a_region_that_cannot_be_compiled_says_so_once(compiled, monkeypatch, kind):
     def refuse(*_):
-        raise region.Unsupported("for this reason")
+        raise kind("for this reason")
 
     monkeypatch.setattr(region, "Compiled", refuse)
     model, exact = pair(block())
     fuse(model)
-    with pytest.warns(UserWarning, match=r"runs unfused on inputs \(2, 4, 5, 6\): for this reason") as caught:
+    with pytest.warns(UserWarning, match=r"runs unfused on inputs \(2, 4, 5, 6\): .*for this reason") as caught:
         assert_step(model, model, exact), assert_step(model, model, exact)
     assert len(caught) == 1

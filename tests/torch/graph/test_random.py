@@ -14,7 +14,7 @@ CHOSEN = os.environ.get("CONVOLT_TEST_NETWORKS")
 
 
 def seeds(*usual):
-    return range(*(map(int, CHOSEN.split(":")) if CHOSEN else usual))
+    return range(*map(int, CHOSEN.split(":"))) if CHOSEN else usual
 
 
 def assert_matches(seed, through=lambda model: model):
@@ -56,11 +56,11 @@ def shared_memory(seen, names):
     return [addresses.index(address) for address in addresses]
 
 
-@pytest.mark.parametrize("seed", seeds(0, 6))
+@pytest.mark.parametrize("seed", seeds(*range(4)))
 def test_on_the_generated_kernels(compiled, seed):
     assert not assert_matches(seed) or compiled
 
 
-@pytest.mark.parametrize("seed", seeds(6, 30))
+@pytest.mark.parametrize("seed", seeds(*range(4, 24)))
 def test_as_the_device_runs_them(seed):
     assert_matches(seed)

@@ -1,4 +1,4 @@
-"""Ways of spelling a network that must not cut its region."""
+"""Ways of spelling a network that must not cut its region, and ways that once went wrong."""
 
 import pytest
 import torch
@@ -32,3 +32,35 @@ def test_one_region(compiled, name):
     model = block(lambda net, x: net.last(between(net.first(x), x)), norm=nn.Identity())
     assert_fuses_alike(model, (2, 4, 4, 6))
     assert len(compiled) == 1
+
+
+def written_after_a_cut(net, x):
+    y = net.first(x)
+    z = y.cumsum(2)
+    return net.last(y.clamp_(max=0.5)) + z + y
+
+
+def turned_gradient(net, x):
+    y = net.last(F.leaky_relu(net.first(x))).transpose(1, -1)
+    return F.leaky_relu(net.first(x)).transpose(1, -1) * y
+
+
+def padded_beside_a_skip(net, x):
+    y = net.first(x).tanh()
+    return net.last(F.pad(y, (1, 0, 0, 1), "reflect"))[..., 1:, 1:] + y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        written_after_a_cut,
+        turned_gradient,
+        padded_beside_a_skip,
+        lambda net, x: net.last(net.last(net.first(x))),
+        lambda net, x: F.avg_pool2d(net.first(x[..., :1, :1]), 3, 1, 1),
+    ],
+    ids=["written after a cut", "turned gradient", "padded beside a skip", "one weight twice", "pooling one pixel"],
+)
+def test_what_random_networks_have_found(compiled, function):
+    assert_fuses_alike(block(function, norm=nn.Identity()), (2, 4, 4, 6))
+    assert compiled

@@ -90,6 +90,12 @@ class Aliases:
             for memory in memories(node):
                 self._sharers[memory].append(node)
 
+    def replace(self, node: fx.Node, result: fx.Node) -> None:
+        """A region's result has taken the node's place."""
+        self._places[result] = self._places[node]
+        for memory in memories(node):
+            self._sharers[memory].append(result)
+
     def _earlier(self, node: fx.Node) -> Iterator[fx.Node]:
         return (other for memory in memories(node) for other in self._sharers[memory] if self._is_before(other, node))
 

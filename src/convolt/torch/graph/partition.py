@@ -138,7 +138,7 @@ Replace = Callable[[Cut], fx.Node]
 """Adds a call of the region to the graph, and returns the node that holds the sequence of its outputs."""
 
 
-def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: Replace) -> None:
+def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: Replace, aliases: Aliases) -> None:
     inside, repeated = set(nodes), list[fx.Node]()
     for node in reversed(nodes):
         if _repeats_outside(node) and any(user not in inside or user in repeated for user in node.users):
@@ -155,6 +155,7 @@ def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: 
         for i, node in enumerate(outputs):
             result = graph.call_function(operator.getitem, (call, i))
             node.replace_all_uses_with(result, propagate_meta=True)
+            aliases.replace(node, result)
     for node in repeated:
         before.prepend(node)
     for node in reversed(nodes):
@@ -173,7 +174,7 @@ def partition(
     def closed(region: _Open, before: fx.Node) -> _Open:
         layers = [node for node in region.nodes if node.target in KINDS]
         if any(KINDS[node.target] == "convolution" or not for_inductor for node in layers):
-            _close(graph, list(region.nodes), before, replace)
+            _close(graph, list(region.nodes), before, replace, aliases)
         else:
             for node in layers:
                 left_out(node, "it is beside no convolution")

@@ -189,9 +189,12 @@ class Region:
         except Unsupported as error:
             if isinstance(error, Unchecked) and options.precision != "full":  # which PyTorch might not keep to
                 self._our_convolutions, self._module = False, None
-            shapes = ", ".join(str(tuple(arrays[i].shape)) for i in self._varying)
-            warnings.warn(f"convolt: a part of the model runs unfused on inputs {shapes}: {error}", stacklevel=1)
-            return None
+            reason = str(error)
+        except (AssertionError, LookupError, RecursionError) as error:  # nothing has run yet, so the model still can
+            reason = f"planning it failed with {error!r}; please report this"
+        shapes = ", ".join(str(tuple(arrays[i].shape)) for i in self._varying)
+        warnings.warn(f"convolt: a part of the model runs unfused on inputs {shapes}: {reason}", stacklevel=1)
+        return None
 
     def unfused(self, arguments: Sequence[Any]) -> list[Tensor]:
         """By PyTorch's operators and, unless a check has failed, our convolutions. Running statistics may be None."""
