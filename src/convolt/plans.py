@@ -139,6 +139,9 @@ class Plan:
             library = library_of(op, name, array)
             self._check(name, library.spec(library.plain(array)))
             bound[name] = library.copy(array)
+        if self.program.options.precision == "fastest":  # a filter that is transformed once may change the choice
+            options = self.program.options._replace(frozen=True)
+            return _planned(self.program.call, self.program.specs, options, self._target, bound)
         return Plan(self.program, bound, self._target)
 
     def _check(self, name: str, spec: Spec) -> None:

@@ -16,7 +16,10 @@ PRECISIONS = ("full", "fast", "fastest")
 
 
 class Options(NamedTuple):
-    """None means automatic. With `strict` off, an `algorithm` that cannot serve a call gives way to one that can."""
+    """None means automatic. With `strict` off, an `algorithm` that cannot serve a call gives way to one that can.
+
+    `frozen` tells the planner that the weights are packed once. Users set neither of those two.
+    """
 
     precision: str | None = None
     algorithm: str | None = None
@@ -25,6 +28,7 @@ class Options(NamedTuple):
     threads: int | None = None
     tune: bool = False
     strict: bool = True
+    frozen: bool = False
 
     def updated(self, **changes: Any) -> "Options":
         """These options with the user's changes, validated."""
@@ -32,8 +36,8 @@ class Options(NamedTuple):
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name not in Options._fields[:-1]:
-        raise ArgumentTypeError(f"options: unknown option {name!r}; expected one of {', '.join(Options._fields[:-1])}")
+    if name not in (known := Options._fields[:-2]):
+        raise ArgumentTypeError(f"options: unknown option {name!r}; expected one of {', '.join(known)}")
     if name == "tune":
         return flag("options", name, value)
     if value is None:

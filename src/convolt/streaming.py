@@ -150,6 +150,7 @@ class Stream:
             whole, shape = self._whole(slide, tuple(chunk.shape))
             arrays = (chunk, weight, history, bias, residual) if whole else (chunk, None, history, None, None)
             specs = [None if array is None else library.spec(library.plain(array)) for array in arrays]
+            options = options._replace(frozen=self._frozen)
             program = runtime.Program(StreamCall(whole, self._call.rank, self._track, slide), specs, options)
             plan = Plan(program, {name: a for name, a in constants.items() if a is not None and whole and self._frozen})
             plan.captured = self._captured

@@ -15,6 +15,7 @@ import convolt
 from convolt import Spec
 from convolt.backends import backend
 from convolt.graph import tasks
+from convolt.graph.executable import Executable
 from convolt.planning import Planner
 from convolt.problem import Conv, ConvCall
 from convolt.problem.expression import ELEMENTWISE, Expression, Op
@@ -168,10 +169,13 @@ def test_each_kernel_of_a_graph_is_checked_once(checked, monkeypatch):
 
 @pytest.mark.filterwarnings("error:convolt")
 def test_a_filter_transform_is_checked_with_its_convolution(checked, monkeypatch):
-    launched, executable = [], tasks.Task.__new__
-    monkeypatch.setattr(
-        tasks.Task, "__new__", lambda cls, steps, *rest: launched.extend(steps) or executable(cls, steps, *rest)
-    )
+    launched, load = [], Executable.__init__
+
+    def noting(self, tasks, *rest):
+        launched.extend(step for task in tasks for step in task.steps)
+        load(self, tasks, *rest)
+
+    monkeypatch.setattr(Executable, "__init__", noting)
     net = Net(lambda net, x: F.normalize(net.conv(x), dim=1).sum(2), conv=torch.nn.Conv1d(16, 16, 3))
     options = {"precision": "fastest", "algorithm": "winograd", "frozen": True}
     assert_fuses_alike(net, (2, 16, 14), backward=False, tolerance=1e-2, **options)

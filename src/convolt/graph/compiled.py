@@ -83,7 +83,7 @@ class Compiled:
 
         self._weights = {inputs[value].buffer for value in map(_origin, graph.filters) if value in inputs}
         frozen = [] if any(usual) else [buffer for buffer, operand in zip(given, operands) if operand.constant]
-        self._given, self._tasks.frozen = given, not self._weights.isdisjoint(frozen)
+        self._given, self._tasks.options = given, options._replace(frozen=not self._weights.isdisjoint(frozen))
         while True:
             self._packs, items = from_constants(self._items(lowering, made), self._weights.intersection(frozen))
             forward = batched(items, self._weights, (), self._tasks)

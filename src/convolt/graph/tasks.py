@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ..backends import backend
 from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
+from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Conv, Epilogue, Gather, Index, Problem, View
 from ..problem.expression import Expression
@@ -78,26 +79,26 @@ def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffe
     return mapped(problem, change), binding
 
 
-def _loosened(problem: Gather | FilterTransform, planner: Planner, frozen: bool) -> Iterator[Schedule]:
+def _loosened(problem: Gather | FilterTransform, planner: Planner) -> Iterator[Schedule]:
     if "weight" not in (view and view.buffer.name for view in problem[:2]):
         return
     if isinstance(problem, FilterTransform):
-        yield Schedule((Loose(problem),), 0 if frozen else planner.without("loose").best(problem).cost)
+        yield Schedule((Loose(problem),), planner.without("loose").best(problem).cost)
     elif problem.epilogue == Epilogue():
         yield Schedule((Loose(problem),), problem.bytes / planner.device.bandwidth)
 
 
 @cache
 def _algorithms(frozen: bool) -> tuple[Algorithm, ...]:
-    loose = Algorithm("loose", (Gather, FilterTransform), partial(_loosened, frozen=frozen), when="instead")
-    return loose, *backend("cuda").ALGORITHMS
+    loose = Algorithm("loose", (Gather, FilterTransform), _loosened, when="instead")
+    return loose, *[FROZEN] * frozen, *backend("cuda").ALGORITHMS
 
 
 @lru_cache(MOST_PLANS)
-def _schedule(problem: Problem, device: Any, options: Options, frozen: bool) -> tuple[Schedule, Planner]:
+def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule, Planner]:
     convolves = isinstance(problem, Conv | ConvPass)
     limit = workspace_limit(options, device) if convolves else Limit(2**62)
-    planner = Planner(device, _algorithms(frozen), limit.of(problem.bytes))
+    planner = Planner(device, _algorithms(options.frozen), limit.of(problem.bytes))
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
             planner = Planner(device, planner.algorithms, planner.limit, forced)
@@ -108,11 +109,10 @@ def _schedule(problem: Problem, device: Any, options: Options, frozen: bool) -> 
 
 
 class Tasks:
-    """Plans for one device. Once its weights are known to be `frozen`, a filter's transform costs nothing."""
+    """Plans for one device."""
 
     def __init__(self, device: Any, options: Options) -> None:
         self.device, self.options, self.vetting = device, options, Vetting()
-        self.frozen = False
 
     def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
         if loosen and isinstance(problem, Gather):
@@ -120,7 +120,7 @@ class Tasks:
             return
         conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
-        schedule, planner = _schedule(general, self.device, self.options, self.frozen)
+        schedule, planner = _schedule(general, self.device, self.options)
         if not isinstance(problem, FilterTransform):  # whose kernels are checked with its convolution's
             schedule = self.vetting.schedule(general, schedule, planner)
         steps = schedule.steps

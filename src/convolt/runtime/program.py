@@ -10,6 +10,7 @@ from ..backends import Runner, backend
 from ..backends.staging import Remote, staged
 from ..errors import ArgumentError, ArgumentTypeError, DeviceError
 from ..planning import NoFit, Planner, Schedule, Step, lay_out
+from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Call, ConvCall, Operands, Problem, Spec, View
 from ..settings import Options
@@ -82,7 +83,8 @@ class Program:
             raise ArgumentError(
                 f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
             )
-        planner = Planner(self.device, self.backend.ALGORITHMS, limit, forced, exhaustive)
+        algorithms = (FROZEN, *self.backend.ALGORITHMS) if self.options.frozen else self.backend.ALGORITHMS
+        planner = Planner(self.device, algorithms, limit, forced, exhaustive)
         try:
             return search(planner, self.problem)
         except ArgumentTypeError as error:  # a type that the device lacks

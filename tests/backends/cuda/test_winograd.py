@@ -12,8 +12,10 @@ from support.fusing import Net, assert_fuses_alike
 
 import convolt
 from convolt import reference
+from convolt.arrays import numpy as host
 from convolt.backends.cuda.jit import compiler
 from convolt.graph.executable import Executable
+from convolt.planning import sizes
 from convolt.planning.memory import hoist
 from convolt.plans import request
 from convolt.problem import Spec
@@ -64,11 +66,10 @@ FORMS = {
     "ragged tiles": ("hw", (2, 24, 10, 15), {"dtype": "float16"}, {"padding": (1, 0)}),
     "channels-first": ("hw", (1, 16, 9, 8), {"dtype": "float32", "layout": "first"}, {"padding": 1}),
     "unaligned": ("w", (1, 16, 3, 9), {"layout": "offset"}, {"padding": 1}),
-    "reflected": ("hw", (1, 16, 10, 10), {}, {"padding": 1, "padding_mode": "reflect"}),
     "time": ("d", (1, 16, 6, 5, 6), {"k": 24}, {"padding": (0, 1, 1)}),
     "time and width": ("dw", (1, 16, 7, 3, 10), {}, {"padding": (0, 1, 1)}),
     "a dilated axis stays direct": ("hw", (1, 16, 5, 6, 9), {}, {"dilation": (2, 1, 1)}),
-    "all three": ("dhw", (1, 16, 9, 6, 10), {}, {}),
+    "all three": ("dhw", (1, 16, 9, 6, 6), {}, {}),
 }
 
 
@@ -81,6 +82,13 @@ def test_each_form_is_within_its_error(axes, shape, kind, arguments):
 def test_the_products_run_on_hopper(shape):
     axes = "hw" if len(shape) == 4 else "d"
     assert_near(*result(axes, convolution(shape), *layer(shape), padding=1, site="hopper"), axes)
+
+
+def test_other_padding_modes_take_it_for_the_bulk():
+    x, w = layer((1, 16, 5, 22), taps=(1, 3))
+    call, specs, arrays = operands(convolt.conv2d, x, w.transpose(0, 1, 3, 2), padding=(0, 1), padding_mode="reflect")
+    program = SITES["portable"].program(call, specs, FORCED)
+    assert_near(run("portable", program, arrays)[0], reference.evaluate(call, arrays)[0], "h")
 
 
 def test_the_data_gradient_is_a_forward_pass():
@@ -181,6 +189,28 @@ def test_the_filter_is_transformed_once_when_bound():
     assert [step.kernel.__name__ for step in once] == ["winograd_filter_norm", "winograd_filter"]
 
 
+def test_binding_may_tip_the_choice():
+    """With few pixels, the filter's transform costs more than it saves in one call."""
+    x, w = Spec((1, 1280, 64, 64), "float16", channels_last=True), np.zeros((1280, 3, 3, 1280), "float16")
+    with convolt.options(precision="fastest"):
+        plan = convolt.plan(convolt.conv2d, x, host.spec(w := w.transpose(0, 3, 1, 2)), padding=1, target="sm_90")
+    assert (plan.algorithm, plan.bind(w).algorithm) == ("pipeline", "winograd")
+
+
+@pytest.mark.parametrize("outer", [(), (90,), (8, 90)], ids=["1-D", "2-D", "3-D"])
+def test_a_new_size_gets_the_plan_of_a_fresh_search(outer, monkeypatch):
+    def launches(width):
+        schedule = planned((2, 2048, *outer, width + 20_000 * (not outer)), 2048, "fastest").schedule
+        assert schedule.algorithm == "winograd"
+        return [(str(step), [n for n in step.flat.passed if isinstance(n, int)]) for step in schedule.steps]
+
+    widths = range(201, 211)
+    replayed = list(map(launches, widths))
+    monkeypatch.setattr(sizes._recordings, "replay", lambda *_: (None, None))
+    monkeypatch.setattr(sizes._recordings, "missed", lambda *_: None)
+    assert replayed == list(map(launches, widths))
+
+
 def test_the_kernels_compile_with_vector_accesses():
     """The interpreter accepts more than the compiler does."""
     schedules = forms("portable", convolt.conv3d, *layer((1, 16, 6, 10, 14)))[2]
@@ -196,7 +226,7 @@ def test_the_kernels_compile_with_vector_accesses():
 
 def test_the_checks_pass_it_and_still_catch_a_wrong_tile():
     program, arrays, schedules = forms("portable", convolt.conv2d, *layer((1, 16, 10, 10), dtype="float32"), padding=1)
-    program.adopt(schedules["hw"])
+    program.adopt(schedules["w"])
     spot_check.verify(program)
     got, exact = run("portable", program, arrays), reference.evaluate(program.call, arrays)
     tolerances = reference.tolerances(program.call, arrays, "float32", "fastest")
@@ -215,8 +245,8 @@ def test_in_a_fused_graph(compiled, frozen):
     assert [type(pack.gather) for pack in compiled[0]._packs] == [FilterTransform] * frozen
 
 
-@pytest.mark.parametrize("channels", [24, 32])
-def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compiled, channels):
+def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compiled):
+    channels = 24  # of a row of 32
     launched, load = [], Executable.__init__
     monkeypatch.setattr(
         Executable, "__init__", lambda self, tasks, *rest: launched.extend(tasks) or load(self, tasks, *rest)

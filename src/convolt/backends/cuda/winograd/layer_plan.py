@@ -148,7 +148,11 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         return
     able = [i for i in (2, 0, 1) if _transformable(problem.axes[i])]  # of equals, w: its tiles share the nearest pixels
     forms = [tuple(sorted(axes)) for n in (1, 2, 3) for axes in itertools.combinations(able, n)]
-    floors = {axes: _floor(problem, axes, planner.device) for axes in forms if _is_accurate(problem, axes)}
+    floors = {
+        axes: _floor(problem, axes, planner.device)
+        for axes in forms
+        if planner.allows(axes) and _is_accurate(problem, axes)
+    }
     left = math.inf if planner.exhaustive else FORMS
     for axes in sorted(floors, key=floors.__getitem__):
         if left and floors[axes] < planner.ceiling:
@@ -157,4 +161,4 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
                 left -= 1
                 if not planner.exhaustive:
                     planner = replace(planner, ceiling=min(planner.ceiling, schedule.cost))
-                yield schedule
+                yield planner.marked(schedule, axes)

@@ -38,6 +38,7 @@ class Form(NamedTuple):
     shift: int
     rows: int
     vector: int
+    registers: int
     channels: int | None = None
 
 

@@ -40,8 +40,9 @@ class ThreadMap(NamedTuple):
 
 
 # By the number of axes. A 6 x 6 tile of four channels is 144 numbers, and three such blocks fit a multiprocessor. With
-# three axes a plane is loaded beside the running total.
+# three axes a plane is loaded beside the running total. An input's points stay 144 numbers throughout, and would spill.
 THREAD_MAPS = {1: ThreadMap(256, 4, 96), 2: ThreadMap(128, 4, 168), 3: ThreadMap(128, 2, 168)}
+INPUT_THREAD_MAPS = THREAD_MAPS | {2: ThreadMap(128, 2, 96)}
 
 
 class Matrices(NamedTuple):
@@ -65,22 +66,22 @@ def _image_top(axes: Axes) -> int:
     return math.floor(math.log2(LARGEST / gain ** min(len(axes), 2)))
 
 
-def _form(axes: Axes, span: int, matrix: Matrix, outer: Matrix, shift: int) -> Form:
+def _form(axes: Axes, span: int, matrix: Matrix, outer: Matrix, shift: int, threads: ThreadMap) -> Form:
     """For tiles of `span` pixels along each axis. `outer` counts only if there are three."""
     shape = tuple(span if axis in axes[-2:] else 1 for axis in range(3))
     steps = tuple(F43.outs if axis in axes else 1 for axis in range(3))
-    return Form(matrix, outer if len(axes) == 3 else None, shape, steps, shift, *THREAD_MAPS[len(axes)][:2])
+    return Form(matrix, outer if len(axes) == 3 else None, shape, steps, shift, *threads)
 
 
 def _launch(kernel: Any, pixels: View, points: View, before: Shape, form: Form, gpu: Gpu, **arguments: Any) -> Launch:
     """Blocks for all tiles of all samples, and with three axes for each plane that they make."""
     samples, channels, *counts, _ = points.shape
     across = cdiv(channels, form.vector)
-    rows, axes = across * math.prod(counts), form.steps.count(F43.outs)
+    rows = across * math.prod(counts)
     tiles = Tiles(divisor(across), divisor(counts[2]), divisor(counts[1]), rows, pixels.shape[2:], before)
     blocks, pdl = cdiv(rows, form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
     arguments |= {"tiles": tiles, "blocks": blocks, "F": form, "PDL": pdl}
-    return Launch(kernel, (samples * blocks,), arguments, registers=THREAD_MAPS[axes].registers, pdl=pdl)
+    return Launch(kernel, (samples * blocks,), arguments, registers=form.registers, pdl=pdl)
 
 
 def _to_points(kernel: Any, x: View, v: View, exponents: Any, before: Shape, form: Form, gpu: Gpu) -> Launch:
@@ -93,7 +94,7 @@ def input_transform(x: View, v: View, exponents: View, before: Shape, axes: Axes
     samples, pdl, b = x.shape[0], gpu.sm >= 90, matrices().image
     probing = {"x": strided(x), "sizes": x.shape[1:], "exponents": Written(exponents), "PDL": pdl}
     outer = tuple(tuple(entry / 2**OUTER_SHRINK for entry in row) for row in b)
-    form = _form(axes, F43.points, b, outer, _image_top(axes) + BIAS.value)
+    form = _form(axes, F43.points, b, outer, _image_top(axes) + BIAS.value, INPUT_THREAD_MAPS[len(axes)])
     first = _to_points(winograd_input, x, v, Written(exponents), before, form, gpu)
     few = min(first.arguments["blocks"], cdiv(REDO_BLOCKS * gpu.multiprocessors, samples))
     arguments = {**first.arguments, "exponents": exponents, "programs": few}
@@ -106,7 +107,7 @@ def output_transform(
     m: View, y: View, exponents: View, filter_exponents: View, epilogue: Epilogue, axes: Axes, gpu: Gpu
 ) -> Schedule:
     a, shift = matrices().outputs, OUTER_SHRINK * (len(axes) == 3) - _image_top(axes) - 2 * BIAS.value
-    form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift)
+    form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift, THREAD_MAPS[len(axes)])
     read, written = (partial(vectors, vector=form.vector, written=written) for written in (False, True))
     time = transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu)
     if epilogue.expression and epilogue.expression.sums_channels:
@@ -148,10 +149,11 @@ def propose_filter(problem: FilterTransform, planner: Planner[Gpu]) -> Iterator[
     k, c, *taps = w.shape
     norm = {"w": vectors(w.merge(2, 5) or w, 8), "channels": c, "taps": math.prod(taps), "PDL": gpu.sm >= 90}
     norm |= {"direct_taps": float(math.prod(u.shape[2:5])), "exponents": Written(exponents)}
-    form = _form(axes, F43.taps, matrices().filter, matrices().filter, FILTER_TOP + BIAS.value)
+    form = _form(axes, F43.taps, matrices().filter, matrices().filter, FILTER_TOP + BIAS.value, THREAD_MAPS[len(axes)])
     steps = (
         Launch(winograd_filter_norm, (k,), norm, pdl=gpu.sm >= 90),
         _to_points(winograd_filter, w, u, exponents, (0, 0, 0), form, gpu),
     )
-    main = Schedule(steps, len(steps) * LAUNCH_COST + transform_time(problem.bytes + w.nbytes, min(len(axes), 2), gpu))
+    rates = gpu.rates[WinogradRates]
+    main = Schedule(steps, rates.filter_latency + rates.filter * (problem.bytes + w.nbytes) / gpu.bandwidth)
     yield chain(*copies, main, main=main)
