@@ -109,7 +109,7 @@ def test_every_elementwise_step_has_a_bound():
 
 def test_a_large_layer_is_checked_on_a_small_one_with_its_kernels():
     problem = tasks.canonical(problem_of("activation", shape=(64, 64, 56, 56)))[0]
-    case = graphs.Case(problem, *tasks._schedule(problem, CUDA.described("sm_90"), Options(), False))
+    case = graphs.Case(problem, *tasks._schedule(problem, CUDA.described("sm_90"), Options()))
     found = list(graphs.stand_ins(case, case.kernels, case.kernels))
     assert frozenset().union(*(small.kernels for small in found)) == case.kernels
     assert all(small.problem.bytes < problem.bytes / 8 for small in found)
@@ -139,6 +139,19 @@ def block():
     return Net(forward, conv=nn.Conv2d(8, 8, 3, padding=1, bias=False), norm=nn.BatchNorm2d(8))
 
 
+@pytest.fixture
+def launched(monkeypatch):
+    """The steps of every graph that is loaded."""
+    launched, load = [], Executable.__init__
+
+    def noting(self, tasks, *rest):
+        launched.extend(step for task in tasks for step in task.steps)
+        load(self, tasks, *rest)
+
+    monkeypatch.setattr(Executable, "__init__", noting)
+    return launched
+
+
 def failing(monkeypatch, error, when):
     verify = fused.verify
 
@@ -151,11 +164,7 @@ def failing(monkeypatch, error, when):
 
 
 @pytest.mark.filterwarnings("error:convolt")
-def test_each_kernel_of_a_graph_is_checked_once(checked, monkeypatch):
-    launched, executable = [], tasks.Task.__new__
-    monkeypatch.setattr(
-        tasks.Task, "__new__", lambda cls, steps, *rest: launched.extend(steps) or executable(cls, steps, *rest)
-    )
+def test_each_kernel_of_a_graph_is_checked_once(checked, launched, monkeypatch):
     assert_fuses_alike(block(), (2, 8, 6, 6))
     gpu = region.target_for(torch.empty(0, device=DEVICE).device).device
     assert {verdicts.find(gpu, {kernel}) for kernel in verdicts.kernels_of(launched, gpu)} == {""}
@@ -168,14 +177,7 @@ def test_each_kernel_of_a_graph_is_checked_once(checked, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:convolt")
-def test_a_filter_transform_is_checked_with_its_convolution(checked, monkeypatch):
-    launched, load = [], Executable.__init__
-
-    def noting(self, tasks, *rest):
-        launched.extend(step for task in tasks for step in task.steps)
-        load(self, tasks, *rest)
-
-    monkeypatch.setattr(Executable, "__init__", noting)
+def test_a_filter_transform_is_checked_with_its_convolution(checked, launched):
     net = Net(lambda net, x: F.normalize(net.conv(x), dim=1).sum(2), conv=torch.nn.Conv1d(16, 16, 3))
     options = {"precision": "fastest", "algorithm": "winograd", "frozen": True}
     assert_fuses_alike(net, (2, 16, 14), backward=False, tolerance=1e-2, **options)
