@@ -127,11 +127,6 @@ def unit(operands: str) -> float:
     return float(np.finfo(accumulator(operands)).eps) / 2
 
 
-def steepest(activation: Activation | None) -> float:
-    """The most by which it can magnify an error."""
-    return max(1.2, abs(activation.slope)) if activation else 1
-
-
 @np.errstate(all="ignore")
 def activated_tolerance(activation: Activation | None, total: Array, tolerance: Array, operands: str) -> Array:
     """How far the activation of a sum may stray, if the sum may stray by `tolerance`. It shrinks with the result.

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from . import convolve, correlate
 from .arguments import window_of
-from .libraries.torch import flip
 from .records import box
 
 
-class _Convolve(torch.autograd.Function):
+class Convolve(torch.autograd.Function):
     @staticmethod
     def forward(in1: Tensor, in2: Tensor, mode: str, method: str) -> Tensor:
         return convolve(in1.detach(), in2.detach(), mode, method).detach()  # not a view, so that it may be changed
@@ -40,7 +39,3 @@ class _Convolve(torch.autograd.Function):
         in1, in2 = ctx.saved_tensors
         pairs = (tangents[0], in2), (in1, tangents[1])
         return sum(convolve(a, b, ctx.mode, ctx.method) for a, b in pairs if a is not None and b is not None)
-
-
-def differentiable(in1: Tensor, in2: Tensor, op: str, mode: str, method: str) -> Tensor:
-    return _Convolve.apply(in1, flip(in2).conj() if op == "correlate" else in2, mode.strip().lower(), method)

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from ...arrays import torch as arrays
 from ...problem.views import Shape
+from ..autograd import Convolve
 from ..costs import CUDA, Rates
 from ..records import Place, Run
 from . import whole_fft
@@ -51,9 +52,8 @@ def array(value: Any, other: Any) -> Tensor:
 def call(run: Run, in1: Tensor, in2: Tensor, arguments: tuple[str, str, str]) -> Tensor:
     if not _is_followed(in1, in2):
         return run(in1, in2)
-    from ..autograd import differentiable
-
-    return differentiable(in1, in2, *arguments)
+    op, mode, method = arguments
+    return Convolve.apply(in1, flip(in2).conj() if op == "correlate" else in2, mode.strip().lower(), method)
 
 
 def _is_followed(in1: Tensor, in2: Tensor) -> bool:

@@ -17,7 +17,7 @@ Int = Any
 """A Python int while planning, a 64-bit `Value` while tracing. Addresses are integers too."""
 
 WORD = 8  # bytes of an `Int`
-I1, I32, I64, POINTER = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.PointerType()
+I32, I64, POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
 _state = threading.local()
 
 

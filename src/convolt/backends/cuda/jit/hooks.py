@@ -12,12 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.code_generator import ASTFunction
-from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.core import _unwrap_if_constexpr as known
 from triton.language.core import builtin
 from triton.runtime.jit import JITCallable
 
-__all__ = ["GluonJITFunction", "JITCallable", "builtin", "known"]
+__all__ = ["JITCallable", "builtin", "known"]
 
 
 def inline_asm(
