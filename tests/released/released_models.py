@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import convolt
 import convolt.torch
+from convolt.bench.models import UNet3d
 
 FILES = Path(__file__).parent / "files"
 
@@ -39,6 +40,12 @@ class Calls(nn.Module):
             )
 
 
+def save_unet():
+    """A fused network of a class of convolt's own, with an input and its result."""
+    model, volume = convolt.torch.fuse(UNet3d(classes=2, features=(2, 3))), torch.randn(1, 1, 4, 4, 4)
+    torch.save((model, volume, model(volume).detach()), FILES / "unet.pt")
+
+
 def gradients(x, w, b):
     """Its graph holds the operators of two and of three results."""
     y = convolt.conv2d(convolt.conv2d(x, w, b, padding="same"), w)
@@ -64,3 +71,4 @@ if __name__ == "__main__":
     with torch.no_grad():
         values = {"operands": operands, "calls": Calls()(*operands), "image": image, "features": model(image)}
     torch.save(values | {"gradients": gradients(*leaves), "blocks": convolt.torch.fused(model)}, FILES / "values.pt")
+    save_unet()

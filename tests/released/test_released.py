@@ -46,6 +46,12 @@ def test_a_pickled_fused_model_is_whole_and_still_fused():
     assert model[1].num_batches_tracked == 2 and model[0].weight.grad.any()
 
 
+def test_a_pickled_network_of_our_own_opens():
+    model, volume, result = torch.load(FILES / "unet.pt", weights_only=False)
+    assert_near([model(volume)], [result.double()], 1e-5)
+    assert convolt.torch.fused(model)
+
+
 def test_a_layer_file_and_the_rows_measured_from_it():
     layers, rows = lists.read(str(FILES / "layers.jsonl")), results.TABLE.read(FILES / "rows.csv")
     assert [(layer.family, layer.output) for layer in layers] == [("custom", (2, 8, 6, 6)), ("decoder", (2, 4, 33))]

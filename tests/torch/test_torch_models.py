@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from support import models
 from support.tensors import assert_near, needs_gpu, normal, on_each_device, widened
 from torch import nn
 from torch.profiler import profile
 
 import convolt
+from convolt.bench import models
 
 MODELS = {
     "resnet50": (lambda: models.resnet50(classes=10, width=8), (4, 3, 64, 64)),

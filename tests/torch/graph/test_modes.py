@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import models
 from support.fusing import DEVICE, assert_fuses_alike, assert_same, assert_step, block, observed, pair, residual
 from support.tensors import needs_gpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import convolt
+from convolt.bench import models
 
 SHAPE = 2, 4, 5, 6
 
