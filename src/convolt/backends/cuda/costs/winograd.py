@@ -17,6 +17,6 @@ class WinogradRates(NamedTuple):
     caution: float = 1.03  # on the whole: a near tie goes to the direct kernel, which is more exact
 
 
-def transform_time(nbytes: int, axes: int, gpu: Gpu) -> float:
+def transform_time(nbytes: float, axes: int, gpu: Gpu) -> float:
     rates = gpu.rates[WinogradRates]
     return (rates.one_axis, rates.two_axes, rates.three_axes)[axes - 1] * nbytes / gpu.bandwidth

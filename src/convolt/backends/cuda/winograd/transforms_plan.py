@@ -100,7 +100,9 @@ def input_transform(x: View, v: View, exponents: View, before: Shape, axes: Axes
     arguments = {**first.arguments, "exponents": exponents, "programs": few}
     again = replace(first, kernel=winograd_input_again, grid=(samples * few,), arguments=arguments, registers=255)
     steps = Launch(winograd_guess, (samples,), probing, pdl=pdl), first, again
-    return Schedule(steps, len(steps) * LAUNCH_COST + transform_time(x.nbytes + v.nbytes, len(axes), gpu))
+    # The frames that two tiles share have left L2 before the second comes.
+    read = x.nbytes * max(v.shape[2] * F43.points / x.shape[2], 1) if 0 in axes else x.nbytes
+    return Schedule(steps, len(steps) * LAUNCH_COST + transform_time(read + v.nbytes, len(axes), gpu))
 
 
 def output_transform(
