@@ -62,7 +62,7 @@ class Apart:
     def __init__(self, problem: Any) -> None:
         self.sizes: dict[tuple[int, int], int] = {}
         self._others: list[Any] = []
-        self.outline = type(problem), _changed(problem, self)
+        self.outline: Any = type(problem), _changed(problem, self)
         self.numbers = [*(n for _, n in self.sizes), *self._others]
 
     def shape(self, shape: Shape, first: int = 2) -> Shape:

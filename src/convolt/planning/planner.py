@@ -176,9 +176,12 @@ class Planner(Generic[D]):
 
     def shortlist(self, tiles: Iterable[Tile], cost: Callable[[Tile], float]) -> list[Tile]:
         """The cheapest tile, or all of them, cheapest first, when every tile is wanted."""
-        if self.exhaustive or not (tiles := list(tiles))[1:]:
-            return sorted(tiles, key=cost) if self.exhaustive else tiles
-        return [tiles[apply(_place_of_least, *map(cost, tiles))]]  # a recording then rests on the winner alone
+        found = list(tiles)
+        if self.exhaustive:
+            return sorted(found, key=cost)
+        if len(found) < 2:
+            return found
+        return [found[apply(_place_of_least, *map(cost, found))]]  # a recording then rests on the winner alone
 
     def allows(self, choice: Hashable) -> bool:
         """Whether a choice is worth trying. An algorithm that asks must put what it `chose` in its schedule."""

@@ -100,7 +100,7 @@ def _main_part(problem: Any) -> Conv | Gather:
 def _representative(problem: Any, apart: Apart) -> Shape | None:
     """The `sizes` of the member that is searched for a problem's class."""
     main = _main_part(problem)
-    if type(main) is Conv:
+    if isinstance(main, Conv):
         views, axes = (main.x, main.y), main.axes
     else:
         views = main.result, main.source or main.result
