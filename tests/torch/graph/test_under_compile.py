@@ -95,6 +95,17 @@ def test_a_result_may_be_changed_in_place_and_the_graph_retained(compiled):
     assert len(compiled) == 1
 
 
+def test_operands_and_results_may_be_changed_in_place_inside_the_graph(compiled):
+    def network(net, x):
+        y = net.first(x).cumsum(3)
+        z = net.last(y * 2)
+        y[..., :1], z[:, :1] = 1, 0
+        return y + z
+
+    assert_fuses_alike(block(network), (2, 4, 5, 6), through=torch.compile)
+    assert len(compiled) == 2
+
+
 def test_what_only_a_detached_result_reaches_has_no_gradient(compiled):
     def network(net, x):
         y = net.first(x)

@@ -72,7 +72,7 @@ def size_symbols(graph: fx.Graph) -> dict[Any, fx.Node]:
 
 def is_written_later(node: fx.Node, start: fx.Node) -> bool:
     """Whether a node from `start` on may change this one's tensor in place."""
-    if not any(tensor.requires_grad and tensor._version for tensor in tensors_of(node)):
+    if not any(not tensor.is_inference() and tensor._version for tensor in tensors_of(node)):
         return False
     own = memories(node)
     later = (other for other in node.graph.nodes if not other < start and other.op != "output")

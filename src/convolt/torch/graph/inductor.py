@@ -16,7 +16,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from . import region as regions
-from .examples import example, memories, size_symbols, tensors_of
+from .examples import example, is_written_later, memories, size_symbols, tensors_of
 from .partition import Cut, partition
 from .region import LIBRARY, Region, gradient_order, laid_out, run_backward
 from .report import Report
@@ -28,7 +28,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class _Result(NamedTuple):
-    """One that `escapes` reaches the user, who may change it in place. Its gradient reaches the `sources`."""
+    """One that `escapes` may be changed in place, by the graph or the user. Its gradient reaches the `sources`."""
 
     shape: list[Any]
     dtype: torch.dtype
@@ -187,7 +187,8 @@ def call_region(key: str, sizes: Sequence[Any], *arrays: Tensor) -> Any:
     if regions.target_for(arrays[0].device) is None:  # Inductor then compiles all but the convolutions
         return entry.region.unfused([*arrays, *entry.own(sizes)])
     if torch.is_grad_enabled() and any(array.requires_grad for array in arrays):
-        return _Function.apply(key, sizes, *arrays)
+        copies = (x.clone() if i in entry.region.overwritten else x for i, x in enumerate(arrays))
+        return _Function.apply(key, sizes, *copies)
     return _called(key, sizes, arrays, [False] * len(arrays))[:-1]
 
 
@@ -202,7 +203,7 @@ def _results(cut: Cut, operands: Sequence[fx.Node]) -> list[_Result]:
             [n if isinstance(n, int) else n.node.expr for n in example(node).shape],
             example(node).dtype,
             example(node).requires_grad,
-            bool(memories(node) & returned),
+            bool(memories(node) & returned) or is_written_later(node, cut.nodes[-1].next),
             sorted(behind.get(node, ())),
         )
         for node in cut.outputs
@@ -217,7 +218,9 @@ def _replace(changes: Mapping[str, Any], report: Report, cut: Cut) -> fx.Node:
     # The key names all that the region does, since it stands for the region in PyTorch's caches on disk.
     dtypes = [example(node).dtype for node in operands], [node.meta.get("dtype") for node in region.graph.nodes]
     served = regions.target_for(example(operands[0]).device) is not None or region.options()
-    text = repr((str(region.graph), dtypes, region.orders, region.autocast, entry[1:], changes, served))
+    text = repr(
+        (str(region.graph), dtypes, region.orders, region.autocast, region.overwritten, entry[1:], changes, served)
+    )
     key = hashlib.sha256(text.encode() + Path(__file__).read_bytes()).hexdigest()[:24]
     _entries.setdefault(key, entry)
     for recorded in False, True:  # a graph from those caches is not traced, and calls the operator straight away

@@ -148,7 +148,7 @@ def _close(graph: fx.Graph, nodes: Sequence[fx.Node], before: fx.Node, replace: 
         return
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
     tracked = [source for node in nodes for source in _tracked(node)]
-    exposed = [node for node in inputs if is_written_later(node, before)]
+    exposed = [node for node in inputs if node not in tracked and is_written_later(node, before)]
     exposed += [node for node in outputs if not hasattr(type(example(node).grad_fn), "_saved_result")]
     with graph.inserting_before(before):
         call = replace(Cut(list(nodes), inputs, outputs, tracked, exposed))

@@ -100,7 +100,7 @@ class Region:
         self.graph, self.count = _copied(cut, nodes), sum(bool(tensors_of(node)) for node in nodes)
         self.orders = [order_of(example(node)) for node in cut.outputs]
         self.tracked = [nodes.index(node) for node in cut.tracked]
-        self._overwritten = [i for i, node in enumerate(nodes) if node in cut.exposed]
+        self.overwritten = [i for i, node in enumerate(nodes) if node in cut.exposed]
         self.exposed = {i for i, node in enumerate(cut.outputs, self.count) if node in cut.exposed}
         self._changes, self._frozen = {**changes, "strict": False}, frozen
         examples = [example(node) for node in nodes[: self.count]]
@@ -126,7 +126,7 @@ class Region:
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         arrays, sizes = list(arguments[: self.count]), arguments[self.count :]
         recorded = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
-        for i in self._overwritten:
+        for i in self.overwritten if recorded else ():
             arrays[i] = arrays[i].clone()
         compiled, addresses = self.prepared(arrays, sizes, recorded)
         if compiled is None:
