@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..problem.views import Shape
 
 # What one more thread adds. One that runs Python contends for the GIL all the way; a kernel's only has to be woken.
-PYTHON_THREAD, KERNEL_THREAD = 300, 30
+PYTHON_THREAD, KERNEL_THREAD = 300, 40
 
 
 class Rates(NamedTuple):
