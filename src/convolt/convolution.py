@@ -8,6 +8,8 @@ from typing import Any
 from .autodiff import apply, compiling
 from .autodiff.fx import leaf
 from .problem import ConvCall
+from .problem.arguments import real
+from .problem.views import dtype_name
 
 Array = Any
 Ints = int | Sequence[int]
@@ -34,6 +36,14 @@ def parse(*arguments: Any) -> ConvCall:
     return ConvCall.parse(*arguments)
 
 
+def _scaled(call: ConvCall, scale: Any, out_dtype: Any) -> tuple[ConvCall, Array | None]:
+    """The call with float8's arguments, and the scale if it is an array."""
+    call = call._replace(out_dtype=None if out_dtype is None else dtype_name(out_dtype))
+    if scale is None or isinstance(scale, numbers.Number | str):
+        return call._replace(scale=1.0 if scale is None else real(call.name, "scale", scale)), None
+    return call._replace(scale=None), scale
+
+
 @leaf
 def conv1d(
     input: Array,
@@ -47,10 +57,14 @@ def conv1d(
     padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
+    scale: float | Array | None = None,
+    out_dtype: Any = None,
 ) -> Array:
     """Convolve input (N, C, L) with weight (K, C / groups, S). See `conv2d`."""
     call = parse("conv1d", 1, False, stride, padding, dilation, groups, 0, padding_mode, activation)
-    return apply(call, (input, weight, None, bias, residual))
+    if scale is not None or out_dtype is not None:
+        call, scale = _scaled(call, scale, out_dtype)
+    return apply(call, (input, weight, scale, bias, residual))
 
 
 @leaf
@@ -66,6 +80,8 @@ def conv2d(
     padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
+    scale: float | Array | None = None,
+    out_dtype: Any = None,
 ) -> Array:
     """activation(input * weight + bias + residual), for input (N, C, H, W) and weight (K, C / groups, R, S).
 
@@ -75,9 +91,14 @@ def conv2d(
         A negative number crops the input.
     padding_mode: "zeros", "reflect", "replicate" or "circular", or one of them for each axis.
     activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "leaky_relu" or ("leaky_relu", slope).
+    scale: for float8 (e4m3) input and weight, what multiplies their sums before the bias is added: a number, or an
+        array of one element or of shape (K,).
+    out_dtype: for those too, the type of the result, bias and residual; bfloat16 by default.
     """
     call = parse("conv2d", 2, False, stride, padding, dilation, groups, 0, padding_mode, activation)
-    return apply(call, (input, weight, None, bias, residual))
+    if scale is not None or out_dtype is not None:
+        call, scale = _scaled(call, scale, out_dtype)
+    return apply(call, (input, weight, scale, bias, residual))
 
 
 @leaf
@@ -93,10 +114,14 @@ def conv3d(
     padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
+    scale: float | Array | None = None,
+    out_dtype: Any = None,
 ) -> Array:
     """Convolve input (N, C, D, H, W) with weight (K, C / groups, T, R, S). See `conv2d`."""
     call = parse("conv3d", 3, False, stride, padding, dilation, groups, 0, padding_mode, activation)
-    return apply(call, (input, weight, None, bias, residual))
+    if scale is not None or out_dtype is not None:
+        call, scale = _scaled(call, scale, out_dtype)
+    return apply(call, (input, weight, scale, bias, residual))
 
 
 @leaf
@@ -111,10 +136,15 @@ def depthwise_conv2d(
     padding_mode: str | Sequence[str] = "zeros",
     activation: Activation = None,
     residual: Array | None = None,
+    scale: float | Array | None = None,
+    out_dtype: Any = None,
 ) -> Array:
     """`conv2d` with one group for each input channel: weight is (C * multiplier, 1, R, S)."""
     call = parse("depthwise_conv2d", 2, False, stride, padding, dilation, 1, 0, padding_mode, activation)
-    return apply(call._replace(groups=None), (input, weight, None, bias, residual))
+    call = call._replace(groups=None)
+    if scale is not None or out_dtype is not None:
+        call, scale = _scaled(call, scale, out_dtype)
+    return apply(call, (input, weight, scale, bias, residual))
 
 
 @leaf

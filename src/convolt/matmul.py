@@ -6,7 +6,8 @@ from typing import Any
 from .autodiff import apply
 from .autodiff.fx import leaf
 from .convolution import Activation, Array
-from .problem import GemmCall, Spec, arguments
+from .problem import GemmCall, arguments
+from .problem.views import dtype_name
 
 
 @leaf
@@ -35,6 +36,6 @@ def gemm(
         arguments.flag("gemm", "trans_a", trans_a),
         arguments.flag("gemm", "trans_b", trans_b),
         arguments.activation("gemm", activation),
-        None if out_dtype is None else Spec((), out_dtype).dtype,
+        None if out_dtype is None else dtype_name(out_dtype),
     )
     return apply(call, (a, b, c, scale, bias))

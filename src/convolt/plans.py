@@ -67,7 +67,8 @@ class Plan:
         """Nothing may change the arrays in `bound`."""
         self.program, self._bound, self._target = program, dict(bound or {}), target
         self._operands = {name: spec for name, spec in zip(program.call.operands, program.specs) if spec}
-        self._free = [name for name in self._operands if name not in self._bound]
+        free = (name for name in self._operands if name not in self._bound)
+        self._free = sorted(free, key=lambda name: name == "scale")  # which is the last in the functions' signatures
         self._loaded: dict[Any, tuple[Program, Any, Any, int]] = {}
         self.captured: dict[int, Any] = {}  # packed weights that a CUDA graph reads, by address; they are never dropped
 

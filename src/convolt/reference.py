@@ -109,7 +109,9 @@ def _linear(call: Call, arrays: Sequence[Any]) -> list[tuple[Array, int]]:
     assert isinstance(call, ConvCall)
     *tensors, bias, residual = arrays
     added = (0 if bias is None else bias.reshape(-1, *[1] * call.rank)) + (0 if residual is None else residual)
-    return [(total + added, terms) for total, terms in (_convolve(call, want, *tensors) for want in call.wanted)]
+    scale = tensors[2].reshape(-1, *[1] * call.rank) if call.scale is None else call.scale
+    sums = (_convolve(call, want, *tensors) for want in call.wanted)
+    return [(scale * total + added, terms) for total, terms in sums]
 
 
 def _widened(arrays: Sequence[Any]) -> list[Any]:
@@ -157,7 +159,7 @@ def winograd_spread(operands: str, taps: Sequence[int], precision: str) -> float
     result. It is over ten standard deviations at a tile's worst place.
     """
     axes = sum(n >= 3 for n in taps)
-    return 2.0**-8 * 3**axes if precision == "fastest" and operands != "float64" and axes else 0
+    return 2.0**-8 * 3**axes if precision == "fastest" and ITEMSIZE[operands] in (2, 4) and axes else 0
 
 
 def tiniest(dtype: Any) -> float:
@@ -168,6 +170,8 @@ def tiniest(dtype: Any) -> float:
 def tolerances(call: Call, arrays: Sequence[Any], dtype: str, precision: str = "full") -> list[Array]:
     """For each element of each result, how far its sum may stray: this grows with Σ|x·w| over its own window."""
     unsigned = call._replace(alpha=abs(call.alpha), beta=abs(call.beta)) if isinstance(call, GemmCall) else call
+    if isinstance(call, ConvCall) and call.scale:
+        unsigned = call._replace(scale=abs(call.scale))
     operands = next(a for a in arrays if a is not None).dtype.name
     activation = getattr(call, "activation", None)
     sums = _linear(unsigned, [None if a is None else np.abs(a) for a in _widened(arrays)])

@@ -37,6 +37,8 @@ def stream(
     if len(shape) != call.rank + 2 or 0 in shape:
         got = f"shape {tuple(shape)}" if shape else type(weight).__name__
         raise ArgumentError(f"stream: weight must be an array of {call.rank + 2} axes, none of size 0, got {got}")
+    if call.scaled or "float8" in str(getattr(weight, "dtype", "")):
+        raise ArgumentTypeError("stream: float8, with its scale and out_dtype, is not served")
     if frozen := flag("stream", "frozen", frozen):
         weight, bias = _copied("weight", weight), _copied("bias", bias)
     return Stream(call, weight, bias, frozen)

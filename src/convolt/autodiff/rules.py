@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..errors import ArgumentTypeError
 from ..problem import Activation, ConvCall, GemmCall, UnfoldCall
 from ..problem.views import Shape
 
@@ -79,6 +80,11 @@ def _add(total: Array | None, term: Array | None) -> Array | None:
     return term if total is None else total if term is None else total + term
 
 
+def _refuse_float8(call: ConvCall, operands: Sequence[Array | None]) -> None:
+    if call.scaled or any(operand is not None and operand.dtype.itemsize == 1 for operand in operands):
+        raise ArgumentTypeError(f"{call.name}: a float8 convolution has no gradients; detach its arrays")
+
+
 def _pass(framework: Framework, saved: Saved, wanted: tuple[str, ...], tensors: Sequence[Array | None]) -> Any:
     """The same convolution, without its epilogue, solved for other tensors; only those that it reads are passed."""
     call: Any = saved.call
@@ -103,6 +109,7 @@ def _convolution(
 
     So a pass's gradient for an operand is the pass for that operand, with the cotangent in the result's place.
     """
+    _refuse_float8(call, saved.operands)
     grads: list[Array | None] = [None] * 5
     for want, cotangent in zip(call.wanted, cotangents):
         if cotangent is None:
@@ -184,6 +191,7 @@ def tangents(framework: Framework, saved: Saved, changes: Sequence[Array]) -> li
         total = framework.apply(linear, [da, b, dc, alpha, dbias]) + framework.apply(linear, [a, db, None, alpha, None])
         totals = [total if alpha is None else total + framework.apply(linear, [a, b, None, dalpha, None])]
     else:
+        _refuse_float8(call, operands)
         totals = []
         for want in call.wanted:
             factors = [2] if want == "bias" else [i for i, name in enumerate(TENSORS) if name != want]

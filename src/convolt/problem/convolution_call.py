@@ -3,12 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ArgumentTypeError
 from . import arguments
 from .calls import Operands, Resolved, broadcast, check_size, common_dtype, given, lift, result_spec
 from .geometry import convolution_axes, lifted, transposed_axes
 from .records import Activation, Axis, Conv, Epilogue, Gather, Modes, Role, Together
-from .views import Shape, Spec, View, stand_in
+from .views import FLOAT8S, FLOATS, Shape, Spec, View, stand_in
+
+FLOAT8 = FLOAT8S[0]  # e4m3; the other type is for gradients
+
+
+def _over_channels(scale: View, shape: Shape) -> View:
+    """One element, or one for each channel, over (batch, channels, D, H, W)."""
+    return scale.restrided(shape, (0, scale.strides[0] if scale.size > 1 else 0, 0, 0, 0))
 
 
 class ConvCall(NamedTuple):
@@ -17,6 +24,9 @@ class ConvCall(NamedTuple):
     ("output",) is the function itself. Any of "input", "weight" and "bias", in that order, are gradients, given
     `grad_output`; `input_shape` and `weight_shape` stand in for arrays that are not passed. `groups` of None
     means one for each input channel. `channels_last` overrides the layout of the results.
+
+    `scale` and `out_dtype` are for float8, which has no gradients. So where `scale` is None, an array of that name
+    takes the place of `grad_output`, and the operands still fit the slots of the operators in exported graphs.
     """
 
     name: str
@@ -33,10 +43,17 @@ class ConvCall(NamedTuple):
     input_shape: Shape | None = None
     weight_shape: Shape | None = None
     channels_last: bool | None = None
+    scale: float | None = 1.0
+    out_dtype: str | None = None
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return ("input", "weight", "grad_output", "bias", "residual")
+        return ("input", "weight", "scale" if self.scale is None else "grad_output", "bias", "residual")
+
+    @property
+    def scaled(self) -> bool:
+        """Whether it has arguments that only float8 takes."""
+        return self.scale != 1 or self.out_dtype is not None
 
     @classmethod
     def parse(
@@ -94,10 +111,34 @@ class ConvCall(NamedTuple):
         axes = convolution_axes(op, sizes, taps, self.stride, self.dilation, self.padding, self.padding_mode)
         return axes, groups, (*batch, weight[0], *(a.out for a in axes))
 
+    def result_dtype(self, named: Mapping[str, Spec]) -> str:
+        op, factors = self.name, {name: named[name] for name in ("input", "weight") if name in named}
+        if not any(spec.dtype in FLOAT8S for spec in factors.values()):
+            if self.scaled:
+                raise ArgumentTypeError(
+                    f"{op}: scale and out_dtype are for {FLOAT8} arrays, but input has type {named['input'].dtype}"
+                )
+            return common_dtype(op, named)
+        if self.transposed or self.wanted != ("output",):
+            raise ArgumentTypeError(f"{op}: float8 is not served in transposed convolutions or gradients")
+        for name, spec in factors.items():
+            if spec.dtype != FLOAT8:
+                raise ArgumentTypeError(
+                    f"{op}: {name} has type {spec.dtype}; in float8, input and weight must both be {FLOAT8}"
+                )
+        result = self.out_dtype or "bfloat16"
+        if result not in FLOATS:
+            raise ArgumentTypeError(f"{op}: out_dtype must be one of {', '.join(FLOATS)}, got {result}")
+        for name, allowed in ("scale", FLOATS), ("bias", (result,)), ("residual", (result,)):
+            if name in named and named[name].dtype not in allowed:
+                expected = f"one of {', '.join(FLOATS)}" if name == "scale" else f"{result}, the out_dtype"
+                raise ArgumentTypeError(f"{op}: {name} has type {named[name].dtype}, expected {expected}")
+        return result
+
     def resolve(self, specs: Operands, precision: str = "full", out: Spec | None = None) -> Resolved:
         needs = {"output": ("input", "weight"), "input": ("weight", "grad_output"), "weight": ("input", "grad_output")}
         named = given(self, specs, *(name for want in self.wanted for name in needs.get(want, ("grad_output",))))
-        dtype = common_dtype(self.name, named)
+        dtype = self.result_dtype(named)
         input = named["input"].shape if "input" in named else self.input_shape or ()
         weight = named["weight"].shape if "weight" in named else self.weight_shape or ()
         check_size(self.name, "input", input)
@@ -106,6 +147,8 @@ class ConvCall(NamedTuple):
         for name, expected in ("grad_output", output), ("bias", shapes["bias"]):
             if name in named and named[name].shape != expected:
                 raise ArgumentError(f"{self.name}: {name} has shape {named[name].shape}, expected {expected}")
+        if "scale" in named and (scales := named["scale"].shape) != shapes["bias"] and any(n != 1 for n in scales):
+            raise ArgumentError(f"{self.name}: scale has shape {scales}, expected one element or {shapes['bias']}")
 
         last = self.results_last(specs) if self.channels_last is None else self.channels_last
         results = [result_spec(self.name, self.dense(shapes[want], dtype, last), out) for want in self.wanted]
@@ -118,7 +161,7 @@ class ConvCall(NamedTuple):
         return Resolved(parts[0] if len(parts) == 1 else Together(tuple(parts)), buffers, tuple(results))
 
     def results_last(self, specs: Operands) -> bool:
-        tensors = filter(None, specs[:3])
+        tensors = filter(None, specs[: 2 if self.scale is None else 3])
         batched = (
             t if len(t.shape) == self.rank + 2 else Spec((1, *t.shape), t.dtype, (t.nbytes, *t.strides))
             for t in tensors
@@ -143,7 +186,8 @@ class ConvCall(NamedTuple):
             return Gather.copy(lift(views["grad_output"], self.rank).swap(0, 1), result)
         tensors = {"output": views.get("grad_output", result), **views, want: result}
         x, w, y = (lift(tensors[name], self.rank) for name in ("input", "weight", "output"))
-        epilogue = Epilogue(activation=self.activation)
+        alpha = _over_channels(views["scale"], y.shape) if self.scale is None else self.scale
+        epilogue = Epilogue(activation=self.activation, alpha=alpha)
         if "bias" in views:
             epilogue = epilogue._replace(bias=views["bias"].insert(1, 1, 1, 1).broadcast(y.shape))
         if "residual" in views:

@@ -29,6 +29,11 @@ def accumulator(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def dtype_name(dtype: object) -> str:
+    """Of any array library's type, or of its name."""
+    return getattr(dtype, "__name__", str(dtype)).lower().removeprefix("torch.")
+
+
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
     """Strides with no gaps; `order` lists the axes from outermost to innermost."""
     strides, step = [0] * len(shape), 1
@@ -68,7 +73,7 @@ class Spec:
             raise ArgumentTypeError(f"Spec: channels_last must be True or False, got {channels_last!r}")
         if strides is None:
             strides = dense_strides(shape, channels_last_order(len(shape)) if channels_last else None)
-        name = getattr(dtype, "__name__", str(dtype)).lower().removeprefix("torch.")
+        name = dtype_name(dtype)
         self.__dict__.update(shape=tuple(shape), dtype=name, strides=tuple(strides), device=device, align=align)
 
     @property

@@ -52,7 +52,7 @@ def _channels_last(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry
 def _call(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> ConvCall | None:
     stride, padding, dilation, transposed, output_padding, groups = geometry
     rank = weight.ndim - 2
-    if not 1 <= rank <= 3:
+    if not 1 <= rank <= 3 or input.itemsize == 1:  # PyTorch has no float8 convolution to stand in for
         return None
     name = f"conv{'_transpose' if transposed else ''}{rank}d"
     try:

@@ -78,7 +78,7 @@ def autocast(call: Call, arrays: Sequence[Any], device: str) -> Sequence[Any]:
     """The operands as autocast would hand them to PyTorch's convolution or matrix product."""
     if isinstance(call, UnfoldCall) or device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return arrays
-    if isinstance(call, GemmCall) and arrays[0] is not None and arrays[0].itemsize == 1:
+    if arrays[0] is not None and arrays[0].itemsize == 1:  # float8
         return arrays
     dtype = torch.get_autocast_dtype(device)
     return [

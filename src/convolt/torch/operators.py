@@ -133,7 +133,9 @@ def _flops(text: str, sizes: Sequence[Any], *arrays: Any, out_val: Any) -> int:
     if not isinstance(call, ConvCall):
         return 0
     input, weight, output = (None if array is None else array.shape for array in arrays[:3])
-    windows = (input or call.input_shape) if call.transposed else (output or out_val.shape)
+    windows = (
+        (input or call.input_shape) if call.transposed else out_val.shape if call.wanted == ("output",) else output
+    )
     passes = sum(want != "bias" for want in call.wanted)
     return 2 * passes * math.prod(windows or ()) * math.prod((weight or call.weight_shape or ())[1:])
 

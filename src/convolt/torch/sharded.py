@@ -107,6 +107,8 @@ def apply(differentiable: Callable[[Call, Sequence[Any]], Tensor], call: Call, a
         )
     input, weight, _, bias, residual = arrays
     (result,) = call.resolve([None if a is None else Spec(tuple(a.shape), a.dtype) for a in arrays]).results
+    if input.itemsize == 1:
+        raise ArgumentTypeError(f"{call.name}: float8 takes no DTensor; pass .to_local() or .full_tensor()")
     if not isinstance(input, DTensor):
         raise ArgumentTypeError(f"{call.name}: input must be a DTensor if another array is, got a plain tensor")
     mesh, shard, first = input.device_mesh, input.to_local(), input.ndim - call.rank

@@ -91,6 +91,16 @@ def _convolution(call: ConvCall, x: Any, w: Any, y: Any, bias: Any, residual: An
     return result if residual is None else result + residual
 
 
+def _float8_convolution(call: ConvCall, x: Any, w: Any, scale: Any, bias: Any, residual: Any) -> Tensor:
+    """In float32, so that the result is still rounded once."""
+    total = _convolution(call, x.float(), w.float(), None, None, None)
+    per_channel = (-1, *[1] * call.rank)
+    total = total * (scale.reshape(per_channel) if call.scale is None else call.scale)
+    total = total if bias is None else total + bias.reshape(per_channel)
+    total = activate(call.activation, total if residual is None else total + residual)
+    return total.to(getattr(torch, call.out_dtype or "bfloat16"))
+
+
 def _gemm(call: GemmCall, a: Any, b: Any, c: Any, alpha: Any, bias: Any) -> Tensor:
     """Operands of another type than the result are widened, so that it is still rounded once."""
     dtype = getattr(torch, call.out_dtype) if call.out_dtype else torch.bfloat16 if a.dtype.itemsize == 1 else a.dtype
@@ -125,4 +135,6 @@ def apply(call: Any, arrays: Sequence[Any]) -> Tensor:
         return _gemm(call, *arrays)
     if isinstance(call, UnfoldCall):
         return _columns(call, *arrays)
+    if arrays[0] is not None and arrays[0].dtype.itemsize == 1:
+        return _float8_convolution(call, *arrays)
     return activate(call.activation, _convolution(call, *arrays))

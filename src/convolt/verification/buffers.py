@@ -63,7 +63,7 @@ class GuardedBuffer:
 
     @staticmethod
     def workspace(site: Site, nbytes: int) -> "GuardedBuffer":
-        return GuardedBuffer(site, View.of("workspace", Spec((nbytes // 2,), "float16")))
+        return GuardedBuffer(site, View.of("workspace", Spec((nbytes,), "float8_e5m2")))  # any 1-byte type
 
     def _inside(self, start: int) -> slice:
         return slice(*np.clip(self.span - start, 0, PIECE))

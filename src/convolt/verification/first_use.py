@@ -15,7 +15,7 @@ from itertools import islice
 from ..backends.cuda.jit import compiler
 from ..errors import Error, UncheckedError, in_a_line
 from ..planning import Schedule
-from ..problem import Call, GemmCall
+from ..problem import Call, ConvCall, GemmCall
 from ..runtime import Program, compile_programs
 from . import coverage, spot_check, verdicts
 from .buffers import GuardedBuffer, WrongResult
@@ -30,6 +30,8 @@ _vetting = threading.Lock()
 
 def _tame(call: Call) -> Call:
     """A verdict must not rest on a caller's scale of zero or NaN, which is no part of a kernel."""
+    if isinstance(call, ConvCall) and call.scale not in (None, 1):
+        return call._replace(scale=0.75)
     if not isinstance(call, GemmCall):
         return call
     return call._replace(alpha=1.0 if call.alpha == 1 else 0.75, beta=call.beta if call.beta in (0, 1) else -0.5)

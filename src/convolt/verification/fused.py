@@ -142,7 +142,7 @@ def _spans(problem: Any, results: Mapping[Buffer, View]) -> dict[Buffer, View]:
 
 def _run(site: Site, steps: Sequence[Step], arrays: Mapping[Buffer, Patterned]) -> None:
     offsets, nbytes = lay_out(steps)
-    workspace = Patterned.workspace(site, nbytes + nbytes % 2)
+    workspace = Patterned.workspace(site, nbytes)
     slots = {buffer: (i, 0) for i, buffer in enumerate(arrays)} | {b: (len(arrays), at) for b, at in offsets.items()}
     addresses = [array.address for array in (*arrays.values(), workspace)]
     site.backend.load(steps, slots, site.device)(addresses, workspace.block.stream)

@@ -42,7 +42,8 @@ def _smaller_convolution(call: ConvCall, specs: Sequence[Any]) -> Cuts:
         except ArgumentError:
             continue
         if shape != input:
-            arrays = _resized(x, shape), w, _resized(dy, out), bias, _resized(residual, out, output)
+            third = dy if call.scale is None else _resized(dy, out)  # the scale, or the gradient
+            arrays = _resized(x, shape), w, third, bias, _resized(residual, out, output)
             yield call._replace(input_shape=shape), arrays
 
 

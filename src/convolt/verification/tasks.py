@@ -10,12 +10,14 @@ from ..matmul import gemm
 from ..plans import request
 from ..problem import Call, ConvCall, Spec
 from ..problem.arguments import ACTIVATIONS, PADDING_MODES
+from ..problem.convolution_call import FLOAT8
 from ..problem.views import FLOAT8S
 
 WIDTHS = (16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 SIDES = {1: (1000, 4096, 8191), 2: (7, 14, 28, 30, 56, 64, 128), 3: (8, 16, 20, 32, 64)}
 KINDS = "dense gemm narrow depthwise stem dense grouped gemm head narrow depthwise ragged pointwise patch unfold"
 FURTHER_KINDS = "padded long fir"
+FLOAT8_KINDS = "dense pointwise stem grouped ragged depthwise"
 FURTHER_SHARE = 12  # one of those for this many of the others
 VERY_LONG = 2**20  # terms
 
@@ -122,11 +124,22 @@ def _wide(rng: Random, dtype: str) -> tuple[Call, Sequence[Spec | None]]:
             return call, specs
 
 
+def _float8(kind: str, rng: Random) -> tuple[Call, Sequence[Spec | None]]:
+    """A forward pass, most often with a scale for each channel."""
+    call: Any
+    while True:
+        call, (x, w, _, bias, residual) = convolution(kind, rng, "bfloat16")
+        if x and w and not call.transposed:
+            x, w = (Spec(spec.shape, FLOAT8, spec.strides) for spec in (x, w))
+            scale = Spec(w.shape[:1] if rng.random() < 0.75 else (), "float32")
+            return call._replace(scale=None), (x, w, scale, bias, residual)
+
+
 def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     """Every kind of layer and of product in turn, with the rank, sizes, pass, layout and type drawn at random.
 
-    Some further ones follow those `count`: other padding modes, very long sums, filters over one channel, and wide
-    layers at "fastest".
+    Some further ones follow those `count`: other padding modes, very long sums, filters over one channel, wide
+    layers at "fastest", and layers in float8.
     """
     rng = Random(seed)
     makers: dict[str, Callable[..., Any]] = {"gemm": _product, "unfold": _unfolding, "padded": _padded, "long": _long}
@@ -142,3 +155,6 @@ def seeded(count: int, dtypes: Sequence[str], seed: int = 0) -> Iterator[Task]:
     for dtype in islice(cycle(served), count // FURTHER_SHARE):
         call, specs = _wide(rng, dtype)
         yield Task(call, tuple(specs), "fastest")
+    for kind in islice(cycle(FLOAT8_KINDS.split()), count // FURTHER_SHARE if FLOAT8 in dtypes else 0):
+        call, specs = _float8(kind, rng)
+        yield Task(call, tuple(specs))

@@ -13,7 +13,7 @@ from functools import partial
 
 from ...problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, cdiv, temporary
 from ...problem.phases import spacings
-from ...problem.views import Shape
+from ...problem.views import FLOAT8S, Shape
 from ..planner import Algorithm, Planner, Schedule, chain
 from .explicit import MANY_CHUNKS
 from .phases import MOST_PHASES, phase_count
@@ -153,11 +153,14 @@ def _solve(blocks: Shape, problem: Conv, planner: Planner) -> Schedule:
 
 
 def suits(problem: Conv) -> bool:
-    """Whether a forward pass or a data gradient has a long filter into few channels, or very many stride phases."""
+    """Whether a forward pass or a data gradient has a long filter into few channels, or very many stride phases.
+
+    Float8 has no data gradient to be turned into.
+    """
     dgrad = problem.role == "dgrad"
     written, summed = (problem.c, problem.k) if dgrad else (problem.k, problem.c)
     thin = written < FEW and summed >= DEEP and problem.w.shape[5] >= LONG
-    return thin or (dgrad and phase_count(problem) > MOST_PHASES)
+    return (thin and problem.dtype not in FLOAT8S) or (dgrad and phase_count(problem) > MOST_PHASES)
 
 
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:

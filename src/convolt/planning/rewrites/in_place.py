@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator
+from ...problem.views import FLOAT8S
 from ..planner import Algorithm, NoFit, Planner, Schedule, chain
 from .pieces import MOST_STEPS, cut, extents, shell, within
 from .strips import Strip, inner_outputs, strips
@@ -125,7 +126,7 @@ def _whole_sums(problem: Conv) -> list[Conv | Gather]:
 
 
 def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
-    if problem.padding_mode == "zeros":
+    if problem.padding_mode == "zeros" or problem.dtype in FLOAT8S:  # which gathers only copy
         return
     with contextlib.suppress(NoFit):
         planner.without(IN_PLACE.name).best(problem)

@@ -62,8 +62,17 @@ def _scalar(value: float, exact: bool) -> Any:
     return Wide(*struct.unpack("q", struct.pack("d", value))) if exact else float(value)
 
 
+def without_scales(epilogue: Epilogue) -> tuple[Epilogue, View | None]:
+    """The rest of an epilogue, and its alpha if that varies: a kernel loads those itself, and multiplies first."""
+    alpha = epilogue.alpha
+    if isinstance(alpha, View) and any(stride and n > 1 for n, stride in zip(alpha.shape, alpha.strides)):
+        return epilogue._replace(alpha=1.0), alpha
+    return epilogue, None
+
+
 def epilogue_params(epilogue: Epilogue, dtype: str, cut: Callable[[View], View] = lambda view: view) -> EpilogueParams:
     """For operands of `dtype`. `cut` turns a view of the result's shape into one over the kernel's coordinates."""
+    assert without_scales(epilogue)[1] is None, "`combine` takes one scale for all sums"
     bias, residual, activation, alpha, beta, *_ = epilogue.map(cut)
     exact = dtype == "float64"
     return EpilogueParams(

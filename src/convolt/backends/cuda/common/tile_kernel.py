@@ -154,6 +154,8 @@ def load(access: tl.tuple, at: tl.tuple, AXES: tl.constexpr, MASKED: tl.constexp
 @triton.jit
 def apply_epilogue(acc: tl.tensor, output: tl.tuple, at: tl.tuple) -> tl.tensor:
     """A tile of rows by columns, through the epilogue and rounded. An expression's skip is stored on the way."""
+    if output.scales is not None:
+        acc *= load(output.scales, at, MN_AXES).to(acc.dtype)
     bias = None if output.bias is None else load(output.bias, at, MN_AXES)
     residual = None if output.residual is None else load(output.residual, at, MN_AXES)
     values = combine(acc, output.epilogue, bias, residual).to(output.result.pointer.dtype.element_ty)

@@ -14,7 +14,7 @@ from ....problem import View, cdiv, gcd
 from ....problem.iteration_space import extremes
 from ....problem.views import ALIGNMENT, Shape
 from ..jit.launch import Const, Wide, Written
-from .epilogue import EpilogueParams, ExpressionParams, epilogue_params
+from .epilogue import EpilogueParams, ExpressionParams, epilogue_params, without_scales
 from .expression import function_of
 from .integers import NARROW, Divisor, divisor, integer
 from .iteration_space import Bound, Operand, StridedSpace
@@ -94,12 +94,13 @@ class Access(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The result and its epilogue, whose bias and residual are read by tiles.
+    """The result and its epilogue, whose scales, bias and residual are read by tiles.
 
     `partial` sums are numbered by the second grid axis, and lie `pitch` apart.
     """
 
     result: Access
+    scales: Access | None
     bias: Access | None
     residual: Access | None
     epilogue: EpilogueParams
@@ -252,7 +253,7 @@ class Tiling:
             operand = view and self.space.placed(view)
             return operand and self.access(operand, self.lanes(operand, (M, N)))
 
-        epilogue = self.space.epilogue
+        epilogue, scales = without_scales(self.space.epilogue)
         result = self.access(self.result, self.result_lanes)._replace(pointer=Written(partials or self.space.result))
         params = epilogue_params(epilogue._replace(bias=None, residual=None), self.space.dtype)
         pitch = integer(partials.strides[-1], partials.size) if partials else Const(0)
@@ -261,6 +262,5 @@ class Tiling:
             skip = (access := read(epilogue.skip)) and epilogue.skip and access._replace(pointer=Written(epilogue.skip))
             function = Const(function_of(epilogue.expression))
             expression = ExpressionParams(tuple(map(read, epilogue.operands)), skip, function)
-        return Output(
-            result, read(epilogue.bias), read(epilogue.residual), params, expression, pitch, Const(bool(partials))
-        )
+        by_tiles = read(scales), read(epilogue.bias), read(epilogue.residual)
+        return Output(result, *by_tiles, params, expression, pitch, Const(bool(partials)))

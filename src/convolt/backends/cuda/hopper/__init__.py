@@ -23,6 +23,7 @@ from ....planning.rewrites.relayout import RELAYOUT
 from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
 from ....problem import Conv, Gather, Gemm, WithStatistics, WithSums
 from ....problem.phases import phases
+from ....problem.views import FLOAT8S
 from ..device import Gpu
 from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, statistics_plan
 from .precision_plan import pieces_for, serves
@@ -45,7 +46,7 @@ def _pipeline(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
 
 
 def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
-    if _serves(problem, planner.device):
+    if _serves(problem, planner.device) and problem.dtype not in FLOAT8S:  # it cannot promote its sums
         if problem.role == "wgrad":
             yield from halo_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
@@ -55,7 +56,7 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
 def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
     """Strided layers of few channels, and patch layers. Only the halo kernel can take a filter with zero taps."""
     deep = space_to_depth(problem) if serves(problem, planner.device) and problem.c < FEW_CHANNELS else None
-    if deep is None or (deep.sparse and pieces_for(problem) > 1):
+    if deep is None or problem.dtype in FLOAT8S or (deep.sparse and pieces_for(problem) > 1):
         return
     if sets and (problem.role != "forward" or (deep.sparse and not statistics_plan.survives_zero_taps(problem))):
         return

@@ -38,6 +38,7 @@ class StoreConfig:
     num_buffers: int = 1
     plain: bool = True  # the epilogue does nothing
     column_bias: bool = False  # the bias is the same in every row
+    column_scales: bool = False  # and so are the scales
     stages_residual: bool = False  # through the same buffers
     statistics: bool = False  # of each column
     sums: bool = False  # of an expression's further results, which take the statistics' place
@@ -69,6 +70,7 @@ class Output(NamedTuple):
     """A kernel argument: the result, its epilogue, and where to flag sums that came out NaN."""
 
     result: Strided
+    scales: Strided | None  # of the sums, where they differ by channel
     epilogue: EpilogueParams
     expression: ExpressionParams
     nan_flags: Any
@@ -89,6 +91,19 @@ class Subtile(NamedTuple):
     params: Any
     tile: Any
     row: Any
+
+
+@gluon.jit
+def _load_fragment(view: Strided, coords: tl.tuple, BY_COLUMN: tl.constexpr) -> tl.tuple:
+    """The elements at a thread's two columns in each of two rows. If the rows are alike, one of them is loaded."""
+    values = ()
+    for j in tl.static_range(4):
+        if BY_COLUMN and j >= 2:
+            values = values + (values[j - 2],)
+        else:
+            wanted = coords[j][1] | coords[j ^ 2][1] if BY_COLUMN else coords[j][1]
+            values = values + (tl.load(address(view, coords[j][0]), wanted, 0),)
+    return values
 
 
 @gluon.jit
@@ -113,25 +128,26 @@ def _apply_epilogue(
             coords = coords + (
                 OUTPUT_COORDS(sub.params, sub.tile, row + j // 2 * 8, FIRST_N + 2 * i, 2 * (ctx.lane & 3) + j % 2, C),
             )
-        biases = ()
-        for j in tl.static_range(4):
-            if C.store.column_bias and j >= 2:
-                biases = biases + (biases[j - 2],)
-            elif C.store.column_bias and out.expression.terms is not None:
-                # The tile's columns are the channels, so no address or mask is kept in a register for each.
+        if out.scales is not None:
+            scales = _load_fragment(out.scales, coords, C.store.column_scales)
+        if C.store.column_bias and out.expression.terms is not None:
+            # The tile's columns are the channels, so no address or mask is kept in a register for each.
+            biases = ()
+            for j in tl.static_range(2):
                 own = out.epilogue.bias.pointer + 2 * (ctx.lane & 3) * out.epilogue.bias.strides[5]
                 biases = biases + (tl.load(own + (FIRST_N + 2 * i + j) * out.epilogue.bias.strides[5]),)
-            elif out.epilogue.bias is not None:
-                wanted = coords[j][1] | coords[j ^ 2][1] if C.store.column_bias else coords[j][1]
-                biases = biases + (tl.load(address(out.epilogue.bias, coords[j][0]), wanted, 0),)
+            biases = biases + biases
+        elif out.epilogue.bias is not None:
+            biases = _load_fragment(out.epilogue.bias, coords, C.store.column_bias)
         for j in tl.static_range(4):
+            total = acc[i + j] if out.scales is None else acc[i + j] * scales[j].to(tl.float32)
             bias = None if out.epilogue.bias is None else biases[j]
             residual = None
             if C.store.stages_residual:
                 residual = residuals[i + j]
             elif out.epilogue.residual is not None:
                 residual = tl.load(address(out.epilogue.residual, coords[j][0]), coords[j][1], 0)
-            values = values + (combine(acc[i + j], out.epilogue, bias, residual),)
+            values = values + (combine(total, out.epilogue, bias, residual),)
     return values
 
 
@@ -171,11 +187,14 @@ def prefetch_rows(
 def prefetch_epilogue(
     out: Output, sub: Subtile, ctx: WarpContext, C: tl.constexpr, OUTPUT_COORDS: tl.constexpr
 ) -> None:
-    """The same for a tile of the pipeline, whose columns may be new, so the bias is drawn into L1 too."""
+    """The same for a tile of the pipeline, whose columns may be new, so their bias and scales are drawn into L1 too."""
     prefetch_rows(out, sub, ctx, C.block_n, C, OUTPUT_COORDS)
-    if C.store.column_bias:
+    if C.store.column_bias or C.store.column_scales:
         index, exists = OUTPUT_COORDS(sub.params, sub.tile, sub.row, 8 * ctx.lane, ctx.lane * 0, C)
-        ptx.effect("@{1} prefetch.global.L1 [{0}];", address(out.epilogue.bias, index), exists)
+        if C.store.column_bias:
+            ptx.effect("@{1} prefetch.global.L1 [{0}];", address(out.epilogue.bias, index), exists)
+        if C.store.column_scales:
+            ptx.effect("@{1} prefetch.global.L1 [{0}];", address(out.scales, index), exists)
 
 
 @gluon.jit

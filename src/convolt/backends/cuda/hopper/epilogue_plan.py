@@ -5,7 +5,7 @@ from functools import partial
 
 from ....problem import Epilogue, View, gcd, temporary
 from ....problem.expression import Expression
-from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided
+from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided, without_scales
 from ..common.expression import function_of, instructions
 from ..costs.hopper import StoreClocks
 from ..device import Gpu
@@ -34,7 +34,9 @@ def output(result: View, epilogue: Epilogue, flags: View | None, written: View |
             expression = ExpressionParams(operands, skip, *functions)
         else:
             expression = ExpressionParams(operands, skip, _fast(epilogue.expression))
-    return Output(stored, epilogue_params(epilogue, "float32"), expression, flags and Written(flags))
+    epilogue, scales = without_scales(epilogue)
+    params = epilogue_params(epilogue, "float32")
+    return Output(stored, scales and strided(scales), params, expression, flags and Written(flags))
 
 
 def nan_flags(blocks: int, num_consumers: int) -> View:
@@ -97,9 +99,11 @@ def choose_store(
 def _by_layout(
     r: StoreClocks, result: View, epilogue: Epilogue, block_n: int, run: int, boxes: bool, interleaved: bool
 ) -> StoreConfig:
-    (w, k), bias = result.shape[-2:], epilogue.bias
-    column_bias = bias is not None and not varies(bias, range(1, 5))
-    make = partial(StoreConfig, plain=epilogue == Epilogue(), column_bias=column_bias)
+    (w, k), scales = result.shape[-2:], without_scales(epilogue)[1]
+    column_bias, column_scales = (
+        view is not None and not varies(view, range(1, 5)) for view in (epilogue.bias, scales)
+    )
+    make = partial(StoreConfig, plain=epilogue == Epilogue(), column_bias=column_bias, column_scales=column_scales)
     chunk_n, cached = min(64, max(16, 1 << (block_n - 1).bit_length())), result.nbytes < CACHED
     n_vector, m_vector = gcd(result.vector(-1), k), gcd(result.vector(-2), w, run)
     sectors = all(s * result.itemsize % SECTOR == 0 for n, s in zip(result.shape[:-2], result.strides) if n > 1)

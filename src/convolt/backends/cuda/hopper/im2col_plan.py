@@ -94,7 +94,7 @@ class Im2colPolicy(MainloopPolicy):
         if sets > 1 and (self.m // sets % USUAL_CLUSTER_M or self.column_phases < form.phases):
             self.samples, self.m, self.boxes = sets, self.m // sets, False  # a TMA store would not stop at its end
         reads_next_group = self.groups > 1 and self.c * self.sources[0].itemsize % WGMMA_K_BYTES != 0
-        self.promotes = self.pieces == 3
+        self.promotes = self.pieces == 3 or problem.x.itemsize == 1
         self.flags_nans = self.pieces > 1 or reads_next_group or (phase_columns and form.sparse)
         if form.interleaved:
             self.partials_order = 0, 1, 5, 2, 3, 4
@@ -139,7 +139,8 @@ class Im2colPolicy(MainloopPolicy):
         form, source, nbytes = self.form, self.sources[0], self.c * self.sources[0].itemsize
         phases = 1 if self.phase_columns else form.phases
         present = 1 if self.phase_columns else math.prod(form.w.shape[3:]) / (form.taps * phases)
-        for k_bytes in {min(swizzle_for(nbytes), 64)} if self.pieces == 3 else swizzles_for(nbytes):
+        deepest = min(swizzle_for(nbytes), 64 if self.pieces == 3 else 128)  # so that three stages of pieces fit
+        for k_bytes in {deepest} if self.promotes else swizzles_for(nbytes):  # each stage costs a promotion
             channel_blocks = cdiv(nbytes, k_bytes)
             tail = cdiv(nbytes - (channel_blocks - 1) * k_bytes, WGMMA_K_BYTES)
             straddling = straddles(source, 3, k_bytes, self.conv) + (nbytes < k_bytes) / 2  # a line, or the edge
@@ -199,6 +200,7 @@ def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[S
     if apart is None or any(w.trivial and w.phases > 1 for w in apart.windows):
         return
     groups, k, c, *taps = apart.w.shape
+    group_multiple = WGMMA_K_BYTES if problem.x.itemsize == 1 else 8  # float8 must not read the next group: no repair
     forms = [(apart, False)] if all(n >= w.phases for n, w in zip(taps, apart.windows)) else []  # no phase is empty
     forms += (
         (form, True)
@@ -209,7 +211,7 @@ def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[S
         way = "abreast" if phase_columns else "apart", form.interleaved
         if sets and not _takes_statistics(problem, form, phase_columns):
             continue
-        if planner.allows(way) and fits_im2col(form.windows) and (groups == 1 or c % 8 == 0):
+        if planner.allows(way) and fits_im2col(form.windows) and (groups == 1 or c % group_multiple == 0):
             policy = Im2colPolicy(problem, form, phase_columns, sets, planner)
             for schedule in policy.schedules_with_statistics(planner, sets) if sets else policy.schedules(planner):
                 yield planner.marked(schedule, way)

@@ -315,6 +315,7 @@ def pipeline(
                     ptx.named(
                         Output,
                         ptx.named(Strided, pointer, out.result.strides),
+                        out.scales,
                         out.epilogue,
                         out.expression,
                         out.nan_flags,

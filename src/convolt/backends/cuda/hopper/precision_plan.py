@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, Gather, Gemm, View, temporary
+from ....problem.views import FLOAT8S
 from ..common.gather_plan import GatherPlan
 from ..common.iteration_space import strided_space
 from ..device import Gpu
@@ -17,9 +18,9 @@ MAX_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits, with ro
 
 def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
     """What all the Hopper kernels ask for."""
+    if problem.dtype in FLOAT8S and problem.result.itemsize > 2:  # float8 wgmma keeps too few bits for these
+        return False
     if isinstance(problem, Gemm):
-        if problem.a.itemsize == 1 and problem.result.itemsize > 2:  # float8 wgmma keeps too few bits for these
-            return False
         rows = problem.batch * max(problem.m, problem.n, problem.k)
     elif problem.padding_mode == "zeros":
         rows = max(problem.x.size // problem.x.shape[1], problem.pixels)
