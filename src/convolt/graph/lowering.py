@@ -48,9 +48,10 @@ class Lowering:
         self.problems: list[Problem] = []
         self._readers: dict[Value, list[Value]] = defaultdict(list)
         # A result is copied out as soon as it exists, so that its source can be freed.
-        pending = sorted(
-            storage.stored - known.keys(), key=lambda value: (origins.get(value, value).number, value.number)
-        )
+        times = {
+            value: (origins.get(value, value).number, value.number) for value in storage.stored if value not in known
+        }
+        pending = sorted(times, key=times.__getitem__)
         for value in filter(self._is_pass, pending):
             for leaf in storage.leaves[value]:
                 self._readers[leaf.source].append(value)

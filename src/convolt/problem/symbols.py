@@ -8,7 +8,9 @@ gets it and leaves a guard on that value. A trace therefore holds for exactly th
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+Number = TypeVar("Number", int, float)
 
 MOST_LINES = 20000
 
@@ -88,9 +90,9 @@ def total(numbers: Iterable[float]) -> float:
     return apply(_sum, *numbers)
 
 
-def distinct(numbers: Iterable[int]) -> list[int]:
+def distinct(numbers: Iterable[Number]) -> list[Number]:
     """In place of a set, which would fix them."""
-    found: list[int] = []
+    found: list[Number] = []
     for number in numbers:
         if number not in found:
             found.append(number)

@@ -60,10 +60,9 @@ def _with_expression(problem: ConvPass, results: tuple[int, ...], stored: View |
 def _in_epilogue(problem: ConvPass, planner: Planner[Gpu]) -> Schedule:
     """An epilogue can store one result, and take its statistics or any two sums. Raises `NoFit` for all else."""
     conv, (_, (ops, results), operands, outputs), _ = problem
-    stores, moments, sums = (
-        [(result, output) for result, output in zip(results, outputs) if isinstance(output, kind)]
-        for kind in (View, Moments, Sums)
-    )
+    stores = [(result, output) for result, output in zip(results, outputs) if isinstance(output, View)]
+    moments = [(result, output) for result, output in zip(results, outputs) if isinstance(output, Moments)]
+    sums = [(result, output) for result, output in zip(results, outputs) if isinstance(output, Sums)]
     terms = tuple(dict.fromkeys(result for result, _ in sums))
     plain = all(op.name in _SERVED for op in ops) and all(isinstance(operand, View) for operand in operands)
     # A sum over channels may be stored as it is, with one channel.
@@ -73,7 +72,7 @@ def _in_epilogue(problem: ConvPass, planner: Planner[Gpu]) -> Schedule:
     if (moments or sums) and problem.after.expression.sums_channels:
         raise NoFit(False)
     first, stored = ((stores[0][0],), stores[0][1]) if stores else ((), None)
-    pooled = all(output[0].shape[0] == 1 for _, output in (*moments, *sums))
+    pooled = all(table.shape[0] == 1 for table in [*(m.mean for _, m in moments), *(s.result for _, s in sums)])
     if moments:
         ((result, wanted),) = moments
         if (result,) != first if stores else len(ops) > 1:
