@@ -12,6 +12,13 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import convolt
 
 
+@pytest.fixture(autouse=True)
+def no_tf32():
+    """Some changes leave a layer to PyTorch."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def called_once(model=None, **options):
     model, exact = pair(model or block())
     assert_step(convolt.torch.fuse(model, **options), model, exact)
