@@ -6,6 +6,7 @@ from typing import Any
 
 from ..problem import Conv, Epilogue, Gather, Problem, View, temporary
 from ..problem.calls import lift
+from ..problem.expression import Op
 from ..problem.passes import ConvPass, Moments, Pass, Running, Sums
 from . import placement
 from .epilogues import takes_epilogue
@@ -19,6 +20,18 @@ def _five_axes(view: View) -> View:
     if len(view.shape) < 2:
         view = view.insert(0, *[1] * (2 - len(view.shape)))
     return lift(view, len(view.shape) - 2)
+
+
+def _with_constant_share(after: Pass) -> Pass:
+    """An epilogue takes no numbers. A mean's 1 / channels is the same at any size, so it can be a constant."""
+    ops, share = after.expression.ops, 1 / after.shape[1]
+    if not after.expression.sums_channels or any(op.name == "take" for op in ops):
+        return after
+    others = [i for i, operand in enumerate(after.operands) if not (isinstance(operand, float) and operand == share)]
+    steps = {i: Op("operand", (), others.index(i)) for i in others}
+    ops = tuple(steps.get(op.detail, Op("constant", (), repr(share))) if op.name == "operand" else op for op in ops)
+    operands = tuple(after.operands[i] for i in others)
+    return after._replace(expression=after.expression._replace(ops=ops), operands=operands)
 
 
 class Lowering:
@@ -139,7 +152,7 @@ class Lowering:
         place, after = len(self.problems), self._as_pass(group)
         views = sum(isinstance(view, View) and view.buffer is conv.result.buffer for view in after.operands)
         if views == 1 and place == len(self.problems):
-            self.problems.append(ConvPass(conv, after, elsewhere))
+            self.problems.append(ConvPass(conv, _with_constant_share(after) if conv.groups == 1 else after, elsewhere))
         else:  # the pass also reads a view or a copy of the result, and so must wait for all of it
             self.problems.insert(place, conv)
             self.problems.append(after)

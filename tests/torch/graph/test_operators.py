@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusing import Net, assert_fuses_alike
+from support.fusing import Net, assert_fuses_alike, assert_same, observed, pair, simulated
+from support.sites import GPU
 from torch import nn
 
 import convolt
 from convolt.backends.cuda.passes import epilogue_plan
 from convolt.problem import Conv, Gather
 from convolt.problem.passes import ConvPass, Pass
+from convolt.torch.graph import region
 
 CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
@@ -206,3 +208,25 @@ def test_costly_steps_of_a_channel_leave_the_epilogue(compiled, monkeypatch):
 def test_frames_may_lie_outside_the_channels(compiled):
     net = Net(lambda net, x: net.conv(F.normalize(x.transpose(1, 2), dim=1)), conv=nn.Conv3d(8, 8, 1))
     assert_fuses_alike(net, (2, 3, 8, 2, 8))
+
+
+@pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="sm_90's epilogues")
+def test_a_mean_of_squares_over_channels_needs_no_pass(compiled, monkeypatch):
+    def forward(net, x):
+        y = net.first(x).float()
+        y = (y * torch.rsqrt(y.square().mean(1, keepdim=True) + 1e-6)).to(x.dtype)
+        return net.last(F.silu(y))
+
+    kernels, target = [], region.target_for(torch.device("cuda", 0)) if GPU else simulated(90)
+
+    def load(steps, slots):
+        kernels.extend(step.kernel.__name__ for step in steps)
+        return target.load(steps, slots)
+
+    monkeypatch.setattr(region, "target_for", lambda device: target._replace(load=load))
+    model, exact = pair(Net(forward, first=nn.Conv2d(16, 24, 3), last=nn.Conv2d(24, 16, 1)).half())
+    x = torch.randn(1, 16, 12, 12).to(model.first.weight, memory_format=torch.channels_last)
+    with convolt.options(algorithm="pipeline"):
+        got = observed(convolt.torch.fuse(model), [x], backward=False)
+    assert_same(got, observed(exact, [x.double()], backward=False), 4e-3)
+    assert "pipeline" in kernels and not any(name.startswith("pass") for name in kernels)
