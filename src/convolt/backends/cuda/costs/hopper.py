@@ -32,6 +32,7 @@ class HopperRates(NamedTuple):
     partials: float = 0.306  # and more for each megabyte of partial sums
     spilling: float = 68.8  # megabytes at which, having left the cache, they cost twice that
     statistics: float = 1.0  # microseconds to write a megabyte of them and read it again
+    wide_operands: float = 0.4  # and that the pipeline waits for a megabyte of its sums' operands in long rows
     plane: float = 100  # the halo kernel's time for each plane, beside its products and stores
     moving: float = 0.314  # and for each column of its accumulators
     refetch: float = 825  # from releasing a stage to having it full again

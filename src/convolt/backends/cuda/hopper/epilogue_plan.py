@@ -112,7 +112,8 @@ def _by_layout(
         return make(False, False, 2, clocks=clocks)
     if result.itemsize == 2 and result.vector(-1) and n_vector == 8:
         tma, splits_sectors = boxes and chunk_n == 64 and tma_addressable(result), block_n != k and block_n % 16
-        clocks = r.tma if tma else r.staged + bool(splits_sectors) * r.split_sector / block_n
+        splits = bool(splits_sectors) * (1 + bool(epilogue.residual))  # a residual is read in the same parts
+        clocks = r.tma if tma else r.staged + splits * r.split_sector / block_n
         return _staging_residual(make(True, False, 8, chunk_n, tma, clocks=clocks), epilogue.residual)
     if result.strides[-2] == 1 and w > 1 and run > 1:
         if result.itemsize == 4:

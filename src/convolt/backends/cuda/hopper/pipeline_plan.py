@@ -207,9 +207,8 @@ class MainloopPolicy(ABC):
             store, channels, self.column_phases, sets, m_blocks, t.num_n_blocks, teams, warpgroups
         )
         counts = self._counts(t, store, 1, fitted[0], fitted[2], gpu)
-        return Candidate(
-            counts.time(gpu) + statistics_plan.cost(gpu, statistics), counts, t, store, 1, *fitted, statistics
-        )
+        extra = statistics_plan.cost(gpu, statistics) + statistics_plan.waiting(gpu, store, self.epilogue.operands)
+        return Candidate(counts.time(gpu) + extra, counts, t, store, 1, *fitted, statistics)
 
     def _partials(self, splits: int) -> View:
         """Room for the parts of a split sum, along a last axis."""

@@ -1,9 +1,10 @@
 """Which epilogue stores can take statistics, what that costs, and the workspace that their pieces go to."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ....planning.correlation import Correlation
-from ....problem import Conv, Epilogue, cdiv, temporary
+from ....problem import Conv, Epilogue, View, cdiv, temporary
 from ..common.integers import divisor
 from ..common.statistics import NAME
 from ..costs.hopper import HopperRates, StoreClocks
@@ -12,6 +13,8 @@ from ..jit.launch import Written
 from .epilogue_kernel import StoreConfig
 from .epilogue_plan import expression_registers, varies
 from .statistics_kernel import StatisticsSchedule
+
+LONG_ROW = 256  # columns, from which sums on the pipeline were measured to lose to a pass
 
 
 def with_statistics(gpu: Gpu, store: StoreConfig | None, epilogue: Epilogue, sets: int) -> StoreConfig | None:
@@ -57,6 +60,12 @@ def schedule(
     pieces = temporary(NAME, (channels, sets, parts * warpgroups * phases, 2 if store.sums else 4), "float32")
     sizes = divisor(channels), divisor(n_blocks), divisor(m_blocks), divisor(teams)
     return StatisticsSchedule(Written(pieces), sets * pieces.shape[2], phases, *sizes, parts)
+
+
+def waiting(gpu: Gpu, store: StoreConfig, operands: Sequence[View]) -> float:
+    """The pipeline's consumers all store at once, so no products hide their loads, as they do in the halo kernel."""
+    wide = tuple(view for view, by_row in zip(operands, store.row_operands) if by_row and view.shape[5] >= LONG_ROW)
+    return store.sums * gpu.rates[HopperRates].wide_operands * Epilogue(operands=wide).bytes / 1e6
 
 
 def cost(gpu: Gpu, statistics: StatisticsSchedule) -> float:
