@@ -100,7 +100,7 @@ assert all(pool.cache_file(program.schedule.steps[0], 80).exists() for program i
 def test_ranks_share_the_work_and_no_worker_runs_the_script(cold, tmp_path):
     (script := tmp_path / "train.py").write_text(RANK)
     ranks = [subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    assert "".join(rank.communicate(timeout=120)[0] for rank in ranks) == "built\n" * 3
+    assert "".join(rank.communicate(timeout=120)[0] for rank in ranks).count("built") == 3  # lines may interleave
     assert [rank.returncode for rank in ranks] == [0, 0]
 
 
