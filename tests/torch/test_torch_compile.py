@@ -51,7 +51,7 @@ def test_inductor_finds_the_strides_that_it_expects(device, monkeypatch):
 
     tensors = [t.detach().float().requires_grad_() for t in operands(device, last=True)]
     tensors[1] = tensors[1].detach().to(memory_format=torch.channels_last).requires_grad_()
-    compiled = torch.compile(both, fullgraph=True, options={"cpp.vec_isa_ok": False})  # no probing of the C++ compiler
+    compiled = torch.compile(both, fullgraph=True)
     with served() as programs:
         got = with_gradients(compiled, *tensors)
     assert len(programs) == 2
@@ -128,8 +128,7 @@ def test_a_batch_may_depend_on_data(device, backend, last):
         rows = network(x[mask], w, b).flatten(0, 2)
         return convolt.gemm(rows, rows.new_ones(rows.shape[1], 3))
 
-    options = {"cpp.vec_isa_ok": False} if backend == "inductor" else None
-    compiled, tensors = torch.compile(chosen, fullgraph=True, backend=backend, options=options), operands(device, 5)
+    compiled, tensors = torch.compile(chosen, fullgraph=True, backend=backend), operands(device, 5)
     for count in 3, 1, 0, 5:
         mask = torch.arange(5, device=device) < count
         got, expected = (with_gradients(partial(function, mask), *tensors) for function in (compiled, chosen))
