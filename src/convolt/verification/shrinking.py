@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..errors import ArgumentError
-from ..problem import Call, ConvCall, GemmCall, Spec
+from ..problem import Call, ConvCall, GemmCall, Spec, cdiv
 from ..problem.views import Shape, dense_strides
 from .fused_tasks import FusedCall
 from .tasks import Task
@@ -34,7 +34,7 @@ def _smaller_convolution(call: ConvCall, specs: Sequence[Any]) -> Cuts:
     output, spatial = call.geometry(input, weight)[2], range(len(input) - call.rank, len(input))
     cuts = [(0, 2)] if len(input) > call.rank + 1 and input[0] > 2 else []
     # The innermost axis decides the most about a kernel, so it is cut last.
-    cuts += [(a, -(-input[a] // 2)) for a in sorted(spatial[:-1], key=lambda a: -input[a]) if input[a] > 8]
+    cuts += [(a, cdiv(input[a], 2)) for a in sorted(spatial[:-1], key=lambda a: -input[a]) if input[a] > 8]
     for axis, size in [*cuts, (spatial[-1], halved(input[-1]))]:
         shape = (*input[:axis], size, *input[axis + 1 :])
         try:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...problem import Buffer, View, round_up
+from ...problem import Buffer, View, cdiv, round_up
 from .. import Runner, Slots
 from . import threads
 from .host import Host
@@ -52,7 +52,7 @@ def useful_threads(cycles: float, most: int) -> int:
 
 
 def cost(cycles: float, tasks: int, host: Host) -> float:
-    rounds = -(-tasks // useful_threads(cycles, host.threads))
+    rounds = cdiv(tasks, useful_threads(cycles, host.threads))
     return 1 + cycles / CYCLES_PER_US * rounds / tasks
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...problem import round_up
 from ...settings import IMPORTING_PROCESS
 from .host import cores
 
@@ -25,7 +26,7 @@ def scratch(nbytes: int) -> int:
     """The address of page-aligned memory that belongs to the calling thread and is reused by its next launch."""
     if getattr(_kept, "nbytes", -1) < nbytes:
         _kept.memory = np.zeros(nbytes + 4096, np.uint8)
-        _kept.nbytes, _kept.address = nbytes, -(-_kept.memory.ctypes.data // 4096) * 4096
+        _kept.nbytes, _kept.address = nbytes, round_up(_kept.memory.ctypes.data, 4096)
     return _kept.address
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...problem.views import Shape
+from ...problem.views import Shape, cdiv, round_up
 from ..parallel import spread
 
 LONG = 2**13  # elements of a 1-D block, from which on it is folded
@@ -41,7 +41,7 @@ def _in_slabs(function: Callable[..., Any], arrays: tuple[np.ndarray, ...], axis
     free = [i for i in range(-out.ndim, 0) if i != axis]
     across = next((i for i in free if out.shape[i] >= 4 * slabs), max(free, key=out.shape.__getitem__))
     size = out.shape[across]
-    step = max(-(-size // slabs // 4) * 4, 1) if size >= 4 * slabs else -(-size // slabs)  # whole vectors of lines
+    step = round_up(cdiv(size, slabs), 4 if size >= 4 * slabs else 1)  # whole vectors of lines
     cuts = (_along(across, slice(i, i + step)) for i in range(0, size, step))
     spread(function, [tuple(a[cut] if a.shape[across] == size else a for a in arrays) for cut in cuts], slabs)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ...graph.autodiff import Variable
 from ...graph.operators import elementwise, shapes
+from ...problem import cdiv
 from .preparation import DROPOUTS
 from .translation import Result, by_formula, each, require, translates
 
@@ -140,7 +141,7 @@ def _split(result: Result, input: Variable, sizes: int | Sequence[int], dim: int
 
 @translates("chunk")
 def _chunk(result: Result, input: Variable, chunks: int, dim: int = 0) -> list[Variable]:
-    return _split(result, input, -(-input.shape[dim] // chunks), dim)
+    return _split(result, input, cdiv(input.shape[dim], chunks), dim)
 
 
 @translates(F.glu)
