@@ -49,3 +49,10 @@ def test_links_lead_somewhere():
 def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in convolt.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_tests_and_source_have_the_same_folders():
+    tested = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}
+    source = {path.parent.relative_to(ROOT / "src/convolt") for path in (ROOT / "src/convolt").rglob("__init__.py")}
+    assert {folder.parts[0] for folder in tested - source} == {"released", "support"}
+    assert {folder.parts[:1] for folder in source} <= {folder.parts[:1] for folder in tested}

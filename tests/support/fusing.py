@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 import convolt
 from convolt.backends import backend
 from convolt.graph.compiled import Target
+from convolt.torch import capture
 from convolt.torch.graph import inductor, region
 
 from .tensors import GPU
@@ -131,3 +132,21 @@ def assert_step(run, model, exact, shape=(2, 4, 5, 6), backward=True, tolerance=
         with torch.random.fork_rng([0] * GPU):
             seen.append(observed(module, [given], backward, call))
     assert_same(*seen, tolerance)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_failure(monkeypatch):
+    """Dynamo would log an exception in the pass and run the model unfused, which gives the right values."""
+    failures, original = [], capture.partition
+
+    def partition(*args):
+        try:
+            original(*args)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    monkeypatch.setattr(capture, "partition", partition)
+    yield
+    if failures:
+        raise failures[0]

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 import torch
 import torch.nn.functional as F
+from support.padded_layers import layer
 from support.tensors import assert_near, normal
-from test_padding import layer
 from torch.utils.flop_counter import FlopCounterMode
 
 import convolt

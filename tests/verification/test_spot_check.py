@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support import SITES
 from support.checking import operands
+from support.padded_layers import layer, one_pass
 from support.problems import PASSES, convolution
-from test_padding import layer, one_pass
 
 import convolt
 from convolt import Spec

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from support import random
-from support.simulator import ptx as emulator
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -19,6 +17,8 @@ from convolt.backends.cuda.device import described
 from convolt.backends.cuda.jit import compiler
 from convolt.backends.cuda.jit.launch import Launch, TensorMap, Windows, Written
 from convolt.problem import View
+from support import random
+from support.simulator import ptx as emulator
 
 
 class Arrays:

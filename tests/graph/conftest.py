@@ -1,0 +1,1 @@
+from support.fusing import no_hidden_failure  # noqa: F401 (a fixture)
