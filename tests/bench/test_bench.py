@@ -156,3 +156,17 @@ def test_latency_is_measured_directly_and_under_enable(monkeypatch):
     assert list(latency.small_call(SETUP, "last")) == ["PyTorch", "convolt.conv2d", "enable()"]
     found = latency.new_lengths(SETUP, ours=True)
     assert 0 < found.median_ms <= found.worst_ms and len(found.growth) == 3 and bool(found.kernels) == GPU
+
+
+def test_drawn_layers_are_valid_and_depend_on_the_seed_alone():
+    layers = lists.read("drawn:3")
+    assert len(layers) == 200 and len({layer.family for layer in layers}) == 8
+    assert all(min(layer.output) > 0 and min(layer.for_cpu().output) > 0 for layer in layers)
+    assert lists.read(" Drawn: 3 :20") == layers[:20]
+    assert not {layer.shape for layer in lists.read("drawn:4:20")} & {layer.shape for layer in layers[:20]}
+
+
+@pytest.mark.parametrize("source", ["drawn:x", "drawn:1:0", "drawn:1:99999", "drawn:-1"])
+def test_a_bad_draw_is_named(source):
+    with pytest.raises(ArgumentError, match="drawn:SEED"):
+        lists.read(source)

@@ -80,16 +80,20 @@ class Layer(NamedTuple):
         )
 
     def for_cpu(self) -> "Layer":
+        return self.within(CPU_FLOPS, CPU_ELEMENTS)
+
+    def within(self, flops: float, elements: float) -> "Layer":
         """Halve the batch, then the longest spatial axis, until it is small. No axis falls below the filter's span."""
         x, y = math.prod(self.input), math.prod(self.output)
-        if 2 * (x if self.transposed else y) * math.prod(self.weight[1:]) <= CPU_FLOPS and x + y <= CPU_ELEMENTS:
+        if 2 * (x if self.transposed else y) * math.prod(self.weight[1:]) <= flops and x + y <= elements:
             return self
         spans = [d * (t - 1) + 1 for d, t in zip(self.dilation, self.weight[2:])]
         long = [axis for axis, span in enumerate(spans, 2) if self.input[axis] >= 2 * max(span, 4)]
         axis = 0 if self.input[0] > 1 else max(long, key=self.input.__getitem__, default=None)
         if axis is None:
             return self
-        return self._replace(input=(*self.input[:axis], self.input[axis] // 2, *self.input[axis + 1 :])).for_cpu()
+        halved = *self.input[:axis], self.input[axis] // 2, *self.input[axis + 1 :]
+        return self._replace(input=halved).within(flops, elements)
 
 
 class Product(NamedTuple):

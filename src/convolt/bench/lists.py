@@ -11,6 +11,7 @@ from ..problem import ConvCall, arguments
 from ..problem.calls import check_size
 from ..problem.views import FLOAT8S, FLOATS
 from .cases import Layer, Product
+from .drawn import COUNT, drawn
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "data").glob("*.jsonl"))}
 TYPE_NAMES = {name: name for name in FLOATS + FLOAT8S} | {
@@ -24,6 +25,8 @@ TYPE_NAMES = {name: name for name in FLOATS + FLOAT8S} | {
     "fp8": "float8_e4m3fn",
     "float8": "float8_e4m3fn",
 }
+MOST_DRAWN = 10_000
+_DRAWN = re.compile(r"\s*drawn\s*(?::(.*))?", re.IGNORECASE | re.DOTALL)
 _BETWEEN = re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*")  # what may stand between objects, comments included
 
 
@@ -87,7 +90,7 @@ def _objects(path: Path) -> Iterator[tuple[int, Any]]:
         text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise ArgumentError(
-            f"cannot read {path}: {error.strerror}; expected a file or one of {', '.join(BUILT_IN)}"
+            f"cannot read {path}: {error.strerror}; expected a file or one of {', '.join(BUILT_IN)}, drawn"
         ) from None
     except UnicodeDecodeError:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -117,8 +120,23 @@ def _subject(value: Any, line: int, gemm: bool) -> Layer | Product:
     return (_product if gemm else _layer)(family or "custom", name or f"line.{line}", fields)
 
 
+def _drawn(source: str, words: str) -> list[Layer]:
+    numbers = re.fullmatch(r"\s*(\d{1,18})\s*(?::\s*(\d{1,18})\s*)?", words)
+    if not numbers or not 0 < (count := int(numbers[2] or COUNT)) <= MOST_DRAWN:
+        raise ArgumentError(f"expected drawn:SEED or drawn:SEED:COUNT with 1 to {MOST_DRAWN} layers, got {source!r}")
+    return drawn(int(numbers[1]), count)
+
+
+def is_built_in(source: str) -> bool:
+    return source.strip().lower() in BUILT_IN or bool(_DRAWN.fullmatch(source))
+
+
 def read(source: str, gemm: bool = False) -> list[Layer | Product]:
     """The entries of a built-in list, by name, or of a file."""
+    if draw := _DRAWN.fullmatch(source):
+        if gemm:
+            raise ArgumentError(f"{source!r} holds layers, not matrix products")
+        return list(_drawn(source, draw[1] or "0"))
     path = BUILT_IN.get(source.strip().lower()) or Path(source).expanduser()
     found: dict[tuple[str, str], Layer | Product] = {}
     for line, value in _objects(path):

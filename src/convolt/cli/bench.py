@@ -25,7 +25,7 @@ Many = list[str] | None
 
 def bench(
     source: Annotated[
-        str | None, typer.Argument(metavar="[LIST]", help="A JSON-lines file, or a built-in list: layers, unseen.")
+        str | None, typer.Argument(metavar="[LIST]", help="A JSON-lines file, or layers, unseen or drawn:SEED.")
     ] = None,
     gemm: Annotated[bool, Option("--gemm", help="Matrix products.", rich_help_panel=WHAT)] = False,
     scipy: Annotated[bool, Option("--scipy", help="Single-channel filters on a CPU.", rich_help_panel=WHAT)] = False,
@@ -163,7 +163,7 @@ def _cases(source: str | None, setup: Setup) -> list[Case]:
         if source:
             raise ArgumentError(f"--scipy has its own list, got {source!r}")
     subjects = lists.read(source := source or LISTS[setup.suite], setup.suite == "gemm")
-    if setup.place == "cpu" and setup.suite != "filters" and source.strip().lower() in lists.BUILT_IN:
+    if setup.place == "cpu" and setup.suite != "filters" and lists.is_built_in(source):
         subjects = [s.for_cpu() for s in subjects if isinstance(s, Layer) or s.family != "float8"]
     cases = [case for subject in subjects for case in cases_of(subject, setup)]
     if setup.place == "cpu" and setup.suite != "layers":
