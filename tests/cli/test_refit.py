@@ -9,7 +9,7 @@ from convolt import DeviceError
 from convolt.backends import cuda
 from convolt.backends.cuda.costs.fitting import TracedRates, evaluated
 from convolt.backends.cuda.costs.hopper import HopperRates
-from convolt.backends.cuda.costs.rates import DEFAULT_RATES, Rates, rates_file, read_rates
+from convolt.backends.cuda.rates import DEFAULT_RATES, Rates, rates_file, read_rates
 from convolt.bench import lists, measuring, refitting
 from convolt.bench.cases import Case
 from convolt.runtime import pool

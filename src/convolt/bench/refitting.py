@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ..arrays import torch as library
 from ..backends.cuda.costs.fitting import TracedRates, evaluated, fit
-from ..backends.cuda.costs.rates import Rates
 from ..backends.cuda.device import Gpu
+from ..backends.cuda.rates import Rates
 from ..errors import DeviceError
 from ..planning import Schedule
 from ..runtime import Program, pool

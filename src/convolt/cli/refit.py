@@ -33,7 +33,7 @@ def refit(
     layers = filtered(lists.read(source), "--family", words(family), lambda layer: layer.family)
     layers = filtered(layers, "--name", words(name), lambda layer: layer.name)
     gpu = backend("cuda").device("cuda:0", None, None)
-    from ..backends.cuda.costs.rates import rates_file, write_rates
+    from ..backends.cuda.rates import rates_file, write_rates
 
     path = rates_file(gpu.name, gpu.multiprocessors)
     if reset:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...errors import ArgumentError
 from ...problem import Problem
-from .costs.rates import DEFAULT_RATES, Rates
+from .rates import DEFAULT_RATES, Rates
 
 KIB = 1024
 REACHED = 0.89  # the share of the memory's peak bandwidth that a large copy gets

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .rates import Rates
+from ..rates import Rates
 
 ITERATIONS = 6
 STEP = 1e-4  # in a rate's logarithm, for its derivative

@@ -9,8 +9,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ....errors import DeviceError
-from ..costs.rates import rates_file, read_rates
 from ..device import TYPICAL, Gpu, reached_bandwidth
+from ..rates import rates_file, read_rates
 from .assembler import require_loadable
 from .compiler import Binary
 from .launch import TensorMap

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ....errors import DeviceError
-from ....settings import cache_folder
+from ...errors import DeviceError
+from ...settings import cache_folder
 
 Record = TypeVar("Record")
 
