@@ -24,11 +24,24 @@ class Phase(NamedTuple):
     dilation: int
     before: int
 
+    def terms(self, stride: int) -> list[tuple[int, int, int]]:
+        """Each of its products, as (position in x, tap of w, position in y)."""
+        return [
+            (self.first + p * stride, self.last_tap - t * self.tap_step, p + t * self.dilation - self.before)
+            for p in range(self.positions)
+            for t in range(self.taps)
+        ]
+
 
 def spacings(axis: Axis) -> tuple[int, int]:
     """How far apart the neighbouring taps of one phase lie in w, and in y."""
     shared = math.gcd(axis.stride, axis.dilation)
     return axis.stride // shared, axis.dilation // shared
+
+
+def phases_reached(axis: Axis) -> int:
+    """How many of the stride's phases some tap reaches, in an x that is long enough."""
+    return min(spacings(axis)[0], axis.taps)
 
 
 def phases(axis: Axis) -> list[Phase]:

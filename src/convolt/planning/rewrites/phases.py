@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...problem import Conv, Epilogue, Gather, View
-from ...problem.phases import Phase, phases, spacings
+from ...problem.phases import Phase, phases, phases_reached
 from ..planner import Algorithm, Planner, Schedule, chain
 
 MOST_PHASES = 16  # past these, `depth_to_space` takes all of them in one step
@@ -14,7 +14,7 @@ MOST_PHASES = 16  # past these, `depth_to_space` takes all of them in one step
 
 def phase_count(problem: Conv) -> int:
     """Of a data gradient: the most phases that its taps can reach."""
-    return math.prod(min(spacings(axis)[0], axis.taps) for axis in problem.axes)
+    return math.prod(map(phases_reached, problem.axes))
 
 
 def as_forward(problem: Conv, picks: tuple[Phase, ...]) -> Conv:

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ....problem import Axis, Conv, View, cdiv, round_up
+from ....problem.phases import phases
 
 
 class AxisRule(NamedTuple):
@@ -58,11 +59,11 @@ class Footprint(NamedTuple):
 def footprint(rule: AxisRule, outs: int) -> Footprint:
     """`outs` is a multiple of the rule's period."""
     taps, stride, dilation, before, transposed = rule
-    pairs = [(o, t, t * dilation - before) for o in range(outs) for t in range(taps)]
     if transposed:
-        terms = [(o, t, (o - shift) // stride) for o, t, shift in pairs if (o - shift) % stride == 0]
+        axis = Axis(outs, outs // stride, taps, stride, dilation, before)
+        terms = sorted(term for phase in phases(axis) for term in phase.terms(stride))
     else:
-        terms = [(o, t, o * stride + shift) for o, t, shift in pairs]
+        terms = [(o, t, o * stride + t * dilation - before) for o in range(outs) for t in range(taps)]
     lead, last = min(i for *_, i in terms), max(i for *_, i in terms)
     ins = outs // stride if transposed else outs * stride
     return Footprint(outs, ins, lead, last + 1 - lead, tuple((o, t, i - lead) for o, t, i in terms))

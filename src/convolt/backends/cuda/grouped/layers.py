@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....problem import Conv, View, gcd, round_up
+from ....problem.phases import phases_reached
 from ..common.integers import NARROW
 from ..common.stencil import AxisRule, Footprint, Stencil, footprint
 from .tables import Unit
@@ -143,7 +144,7 @@ def _is_served(problem: Conv) -> bool:
     varying = bias is not None and any(bias.select(1, 0).reach)
     if problem.role != "wgrad" and (problem.result.dtype != problem.dtype or varying or not _is_packed(problem.w)):
         return False
-    if problem.role == "dgrad" and any(a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in axes):
+    if problem.role == "dgrad" and any(phases_reached(axis) < axis.stride for axis in axes):
         return False  # some outputs meet no tap
     return (
         problem.padding_mode == "zeros"
