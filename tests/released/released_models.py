@@ -1,5 +1,6 @@
 """What the stored files hold. Run under release 0.1.0 and PyTorch 2.11, this wrote the PyTorch files in `files`."""
 
+import copy
 import warnings
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import convolt
 import convolt.torch
-from convolt.bench.models import UNet3d
+from convolt.bench import models
 
 FILES = Path(__file__).parent / "files"
 
@@ -42,8 +43,21 @@ class Calls(nn.Module):
 
 def save_unet():
     """A fused network of a class of convolt's own, with an input and its result."""
-    model, volume = convolt.torch.fuse(UNet3d(classes=2, features=(2, 3))), torch.randn(1, 1, 4, 4, 4)
+    model, volume = convolt.torch.fuse(models.UNet3d(classes=2, features=(2, 3))), torch.randn(1, 1, 4, 4, 4)
     torch.save((model, volume, model(volume).detach()), FILES / "unet.pt")
+
+
+def save_networks():
+    """The other networks that `convolt.bench.models` built in that release, each with an input and its result."""
+    networks = [
+        (models.resnet18(classes=2, width=1), (2, 3, 32, 32)),
+        (models.convnext_tiny(classes=2, width=2, depths=(1, 1)), (1, 3, 8, 8)),
+        (models.vocoder(mels=2, width=4, rates=(2,)), (1, 2, 9)),
+        *((models.VideoDecoder(2, 2, 1, streaming), (1, 2, 2, 1, 1)) for streaming in (False, True)),
+    ]
+    stored = [(network.eval(), torch.randn(shape)) for network, shape in networks]
+    with torch.no_grad():
+        torch.save([(network, x, copy.deepcopy(network)(x)) for network, x in stored], FILES / "networks.pt")
 
 
 def gradients(x, w, b):
@@ -72,3 +86,4 @@ if __name__ == "__main__":
         values = {"operands": operands, "calls": Calls()(*operands), "image": image, "features": model(image)}
     torch.save(values | {"gradients": gradients(*leaves), "blocks": convolt.torch.fused(model)}, FILES / "values.pt")
     save_unet()
+    save_networks()

@@ -52,6 +52,12 @@ def test_a_pickled_network_of_our_own_opens():
     assert convolt.torch.fused(model)
 
 
+def test_the_networks_that_are_no_longer_built_here_open_and_run():
+    for model, x, result in torch.load(FILES / "networks.pt", weights_only=False):
+        with torch.no_grad():
+            assert_near([model(x)], [result.double()], 1e-5)
+
+
 def test_a_layer_file_and_the_rows_measured_from_it():
     layers, rows = lists.read(str(FILES / "layers.jsonl")), results.TABLE.read(FILES / "rows.csv")
     assert [(layer.family, layer.output) for layer in layers] == [("custom", (2, 8, 6, 6)), ("decoder", (2, 4, 33))]

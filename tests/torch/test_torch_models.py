@@ -15,8 +15,37 @@ from torch.profiler import profile
 import convolt
 from convolt.bench import models
 
+
+def conv_norm(channels, features, size, stride=1, relu=True):
+    conv = nn.Conv2d(channels, features, size, stride, size // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(features), *[nn.ReLU(inplace=True)] * relu)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels, width, stride):
+        super().__init__()
+        out = 4 * width
+        self.body = nn.Sequential(
+            conv_norm(channels, width, 1), conv_norm(width, width, 3, stride), conv_norm(width, out, 1, relu=False)
+        )
+        same = stride == 1 and channels == out
+        self.shortcut = nn.Identity() if same else conv_norm(channels, out, 1, stride, relu=False)
+
+    def forward(self, x):
+        return self.body(x).add_(self.shortcut(x)).relu_()
+
+
+def resnet50(classes=10, width=8):
+    layers, channels = [conv_norm(3, width, 7, 2), nn.MaxPool2d(3, 2, 1)], width
+    for stage, depth in enumerate((3, 4, 6, 3)):
+        for i in range(depth):
+            layers.append(Bottleneck(channels, width << stage, 2 if stage and not i else 1))
+            channels = 4 * width << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes))
+
+
 MODELS = {
-    "resnet50": (lambda: models.resnet50(classes=10, width=8), (4, 3, 64, 64)),
+    "resnet50": (resnet50, (4, 3, 64, 64)),
     "unet3d": (lambda: models.UNet3d(features=(4, 8, 16)), (2, 1, 8, 16, 8)),
 }
 
