@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 
+from ..arrays.torch import PLAIN
+
 # Dynamo's defaults trade exactness for speed in ways that a user who never asked for a compiler would not expect.
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would not run
@@ -50,6 +52,18 @@ def _knowing_isinstance(call: Callable[..., Any]) -> Callable[..., Any]:
     return call_function
 
 
+def _knowing_markers(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A cache may hold a tensor or a marker, such as a string. Dynamo 2.11 would break the graph to compare the two."""
+
+    def call_method(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        compares = name in ("__eq__", "__ne__") and len(args) == 1 and self.python_type() in PLAIN
+        if compares and args[0].is_python_constant() and type(args[0].as_python_constant()) in (str, type(None)):
+            return torch._dynamo.variables.ConstantVariable.create(name == "__ne__")
+        return call(self, tracer, name, args, kwargs)
+
+    return call_method
+
+
 class _Converter:
     """Dynamo's converter of frames, under `_SETTINGS`. A call that finds its graph never comes here."""
 
@@ -64,12 +78,13 @@ class _Converter:
         if frame.f_code in entrances:
             return dynamo.types.ConvertFrameReturn(apply_to_code=False)
         functions = dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable
-        skipped = dynamo.variables.SkipFunctionVariable
+        skipped, tensors = dynamo.variables.SkipFunctionVariable, dynamo.variables.TensorVariable
         with (
             dynamo.convert_frame.compile_lock,
             dynamo.config.patch(_SETTINGS | _for_ddp()),
             mock.patch.object(functions, "call_function", _leave_to_autograd),
             mock.patch.object(skipped, "call_function", _knowing_isinstance(skipped.call_function)),
+            mock.patch.object(tensors, "call_method", _knowing_markers(tensors.call_method)),
         ):
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
 

@@ -23,6 +23,8 @@ SPELLINGS = {
     "the input read outside": lambda y, x: y * F.interpolate(x[:, :1, :3], (4, 6)),
     "logged": logged,
     "scriptable": lambda y, x: y if torch.jit.isinstance(y, torch.Tensor) else x,
+    "compared with a marker": lambda y, x: x if y == "empty" or "empty" == y else y,  # noqa: SIM300
+    "unlike every marker": lambda y, x: y if y != "empty" and y not in (None, "first") else x,
 }
 
 

@@ -146,6 +146,8 @@ def prepare(graph: fx.Graph) -> None:
                 _make_without(node)
             elif node.target is torch._C._log_api_usage_once:
                 node.meta["harmless"] = True
+        if node.target in (operator.eq, operator.ne) and type(example(node)) is bool and not node.users:
+            graph.erase_node(node)  # a tensor was compared with a marker, and Dynamo has used the answer
     captured = set(graph.nodes)
     _detach_sizes(graph)
     for node in set(graph.nodes) - captured:
