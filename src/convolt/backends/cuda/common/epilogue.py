@@ -36,7 +36,7 @@ class ExpressionParams(NamedTuple):
 
     `function` is a constant, or None if there is no expression. It takes a tuple of the rounded value and the
     `operands`' elements, and gives a tuple. An expression that sums over channels has its `terms` and its
-    `per_pixel` steps taken out of that function: see `hopper.channel_sums_plan`.
+    `per_pixel` steps taken out of that function: see `store.channel_sums_plan`.
     """
 
     operands: tuple[Any, ...] = ()

@@ -92,6 +92,12 @@ def shared_base() -> Value:
     return instruction("mov.u32 {0}, global_smem;", tl.int32)
 
 
+@gluon.jit
+def swizzled(offset: tl.tensor, ROW_BYTES: tl.constexpr) -> tl.tensor:
+    """TMA's swizzle: the index of a 16-byte unit in its row is XORed with that of its 128-byte line."""
+    return offset ^ (((offset >> 7) & (ROW_BYTES // 16 - 1)) << 4)
+
+
 @builtin
 def any_lane(flag: Value, _semantic: Any = None) -> Value:
     return _asm(_semantic, "vote.sync.any.pred {0}, {1}, -1;", [flag], [tl.int1])[0]

@@ -5,9 +5,9 @@ Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles a
     pipeline    the persistent main loop, with four mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad
     halo        a sliding window for thin layers, with the filter resident in shared memory
     stages      the ring of stages and its barriers, for both
-    epilogue    the store, for both; with staging (shared memory), coords (addresses), expression, statistics
-                and channel_sums (a norm of each pixel)
     operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
+
+The epilogue and the tile scheduler are in `common`.
 """
 
 from collections.abc import Iterator
@@ -24,8 +24,9 @@ from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
 from ....problem import Conv, Gather, Gemm, WithStatistics, WithSums
 from ....problem.phases import phases
 from ....problem.views import FLOAT8S
+from ..common.store import statistics_plan
 from ..device import Gpu
-from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, statistics_plan
+from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan
 from .precision_plan import pieces_for, serves
 
 __all__ = ["ALGORITHMS"]

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ..common.integers import divide
-from .coords_kernel import OutputMap, map_output
+from ..common.store.coords_kernel import OutputMap, map_output
 from .pipeline_kernel import Producer, TileCoord, acquire_stage, load_matrix
 from .stages_kernel import PipelineState
 

@@ -8,14 +8,14 @@ from ....planning import Planner, Schedule
 from ....problem import Epilogue, Gemm, View, cdiv
 from ..categories import category
 from ..common.integers import divisor
+from ..common.store.coords_plan import output_map
+from ..common.store.epilogue_kernel import StoreConfig
+from ..common.store.epilogue_plan import choose_store
 from ..device import Gpu
-from ..jit.launch import Const, TensorMap
-from .coords_plan import output_map
-from .epilogue_kernel import StoreConfig
-from .epilogue_plan import choose_store
+from ..jit.launch import Const, TensorMap, tma_addressable
 from .gemm_kernel import GemmParams, get_tile, load_tile, output_coords
 from .operands_kernel import WGMMA_K_BYTES
-from .operands_plan import matrix_layout, matrix_map, swizzle_for, tma_addressable
+from .operands_plan import matrix_layout, matrix_map, swizzle_for
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MainloopPolicy, Tiling
 from .precision_plan import pieces_for, prepared, serves

@@ -17,8 +17,17 @@ from triton.experimental import gluon
 from ....problem import cdiv, round_up
 from ..common import ptx
 from ..common.integers import divide
-from .coords_kernel import OutputMap, map_output
-from .epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, prefetch_rows, store_nan_flag, store_subtile
+from ..common.store.coords_kernel import OutputMap, map_output
+from ..common.store.epilogue_kernel import (
+    Output,
+    StoreConfig,
+    Subtile,
+    WarpContext,
+    prefetch_rows,
+    store_nan_flag,
+    store_subtile,
+)
+from ..common.store.statistics_kernel import StatisticsSchedule, empty_statistics, part_of, store_statistics
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .stages_kernel import (
     BARRIER_PAIR,
@@ -35,7 +44,6 @@ from .stages_kernel import (
     prologue,
     start_state,
 )
-from .statistics_kernel import StatisticsSchedule, empty_statistics, part_of, store_statistics
 
 MAX_UNROLLED_TAPS = 7  # along w, in a filter of one row
 RING_BARRIERS = tl.constexpr(32)  # where they start: after Gluon's bytes and the filter's barrier

@@ -16,19 +16,19 @@ from ....problem import Conv, Gather, Index, View, cdiv, round_up, temporary
 from ....problem.symbols import apply, least
 from ..common.integers import divisor
 from ..common.repair_plan import repair
+from ..common.store import statistics_plan
+from ..common.store.coords_plan import output_map, phased_output_map
+from ..common.store.epilogue_plan import choose_store, expression_registers, nan_flags, output
+from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
 from ..jit.launch import Launch, TensorMap
-from . import statistics_plan
-from .coords_plan import output_map, phased_output_map
 from .costs import HaloCounts, TmaRows
-from .epilogue_plan import choose_store, expression_registers, nan_flags, output
 from .halo_kernel import HaloConfig, SlidingWindow, halo
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import MAX_BOX, swizzles_for
 from .pipeline_plan import MAX_BLOCK_N
 from .precision_plan import prepared
 from .stages_kernel import GLUON_BYTES, MAX_STAGES
-from .statistics_kernel import StatisticsSchedule
 
 SPARE_REGISTERS = 44  # that a consumer needs beside its accumulators
 MAX_UNROLLED_WGMMAS = 84  # bounds the code's size and the time to compile it

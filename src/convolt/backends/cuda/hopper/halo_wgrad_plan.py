@@ -7,11 +7,11 @@ from ....planning import Planner, Schedule
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
 from ..common.integers import divisor
 from ..common.repair_plan import repair
+from ..common.store.epilogue_kernel import StoreConfig
 from ..costs.hopper import StoreClocks
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap
 from .costs import TmaRows
-from .epilogue_kernel import StoreConfig
 from .halo_wgrad_kernel import HaloWgradParams, PatchShape, get_tile, load_tile, output_coords
 from .operands_kernel import SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD, straddles

@@ -16,7 +16,7 @@ from triton.experimental import gluon
 
 from ..common import ptx
 from ..common.integers import divide
-from .coords_kernel import OutputMap, map_output, unflatten
+from ..common.store.coords_kernel import OutputMap, map_output, unflatten
 from .pipeline_kernel import Producer, TileCoord, acquire_stage, load_matrix
 from .stages_kernel import PipelineState
 

@@ -9,16 +9,16 @@ from ....planning.correlation import Correlation, Window, correlation, side_by_s
 from ....problem import Conv, Epilogue, Gather, Index, View, cdiv, distinct, round_up, temporary, total
 from ....problem.symbols import most
 from ..common.integers import divisor
+from ..common.store import statistics_plan
+from ..common.store.coords_plan import divisors, output_map, phased_output_map
+from ..common.store.epilogue_kernel import StoreConfig
+from ..common.store.epilogue_plan import choose_store
 from ..device import Gpu
-from ..jit.launch import Const, TensorMap, Windows
-from . import statistics_plan
-from .coords_plan import divisors, output_map, phased_output_map
+from ..jit.launch import Const, TensorMap, Windows, tma_addressable
 from .costs import TmaRows
-from .epilogue_kernel import StoreConfig
-from .epilogue_plan import choose_store
 from .im2col_kernel import Im2colParams, Padding, Samples, Taps, WindowGrid, get_tile, load_tile, output_coords
 from .operands_kernel import WGMMA_K_BYTES
-from .operands_plan import k_major, matrix_layout, matrix_map, straddles, swizzle_for, swizzles_for, tma_addressable
+from .operands_plan import k_major, matrix_layout, matrix_map, straddles, swizzle_for, swizzles_for
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MAX_BLOCK_N, MainloopPolicy, Tiling
 from .precision_plan import pieces_for, prepared

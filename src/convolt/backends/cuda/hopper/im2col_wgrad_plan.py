@@ -6,12 +6,12 @@ from ....planning import Planner, Schedule
 from ....planning.correlation import Window
 from ....problem import Conv, Epilogue, View, cdiv
 from ..common.integers import divisor
+from ..common.store.coords_plan import divisors, output_map
+from ..common.store.epilogue_kernel import StoreConfig
+from ..common.store.epilogue_plan import choose_store
 from ..device import Gpu
 from ..jit.launch import TensorMap
-from .coords_plan import divisors, output_map
 from .costs import TmaRows
-from .epilogue_kernel import StoreConfig
-from .epilogue_plan import choose_store
 from .im2col_plan import fits_im2col, im2col_map, window_grid
 from .im2col_wgrad_kernel import WgradParams, get_tile, load_tile, output_coords
 from .operands_plan import SWIZZLES, matrix_layout, matrix_map, mn_major, straddles, swizzle_for

@@ -8,7 +8,6 @@ from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 SWIZZLES = (32, 64, 128)  # bytes in a swizzled row
 SWIZZLE_PERIOD = 1024  # bytes after which the widest swizzle repeats, and to which operands are aligned
 MAX_BOX = 256  # elements along any side of a TMA box
-MAX_TMA_STRIDE = 2**40  # bytes
 
 
 def k_major(dtype: str, extent: int, swizzle: int) -> SmemLayout:
@@ -32,12 +31,6 @@ def swizzle_for(nbytes: int) -> int:
 def swizzles_for(nbytes: int) -> set[int]:
     """Those worth trying for a sum this long: 64 too, where a short sum would leave its last 128 bytes half empty."""
     return {swizzle_for(nbytes)} | ({64} if 0 < nbytes % 128 <= 64 < nbytes < 512 else set())
-
-
-def tma_addressable(view: View) -> bool:
-    """TMA needs a contiguous last axis, and rows at multiples of 16 bytes."""
-    outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1]) if n > 1]
-    return view.vector(-1) * view.itemsize == 16 and all(0 < s * view.itemsize < MAX_TMA_STRIDE for s in outer)
 
 
 def straddles(view: View, axis: int, row_bytes: int, grouped: Conv | None = None) -> bool:

@@ -22,8 +22,17 @@ from triton.experimental import gluon
 
 from ..common import ptx
 from ..common.epilogue import Strided
-from ..common.integers import divide
-from .epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, prefetch_epilogue, store_nan_flag, store_subtile
+from ..common.scheduler_kernel import TileScheduler, k_range, tile_at
+from ..common.store.epilogue_kernel import (
+    Output,
+    StoreConfig,
+    Subtile,
+    WarpContext,
+    prefetch_epilogue,
+    store_nan_flag,
+    store_subtile,
+)
+from ..common.store.statistics_kernel import empty_statistics, part_of, store_statistics
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .stages_kernel import (
     BARRIER_REGION,
@@ -40,7 +49,6 @@ from .stages_kernel import (
     start_state,
     wait_empty,
 )
-from .statistics_kernel import empty_statistics, part_of, store_statistics
 
 NO_LANE = tl.constexpr(32)  # for `ptx.barrier_arrive`, so that nothing arrives
 
@@ -115,31 +123,6 @@ class TileConfig:
         return (start + (self.a, self.b)[operand].k_offsets[index % k_steps]) // 16
 
 
-class SplitK(NamedTuple):
-    """The tiles repeat for each part of the sum, `k_blocks` long, whose results lie `pitch` elements apart."""
-
-    num_tiles: Any
-    k_blocks: int
-    pitch: int
-
-
-class TileScheduler(NamedTuple):
-    """A kernel argument. Clusters take turns at `num_tiles` tiles of (batch, m, n), rasterised in bands `band` tiles
-    wide so that L2 serves both operands. A batch's tiles from `last_band_start` on are in the narrower `last_band`,
-    which begins at n-block `last_band_n`."""
-
-    num_tiles: int
-    tiles_per_batch: Any
-    num_m_blocks: Any
-    band: Any
-    last_band: Any
-    last_band_start: int
-    last_band_n: int
-    split_k: SplitK | None
-    statistics: Any = None  # the `StatisticsSchedule` of a kernel that takes them
-    run: int | None = None  # the k-blocks in each run of a long sum: see `common.accumulation`
-
-
 class TileCoord(NamedTuple):
     """A tile's batch index, its first row and column, and the first row of its cluster."""
 
@@ -167,23 +150,10 @@ def _get_tile(
     GET_TILE: tl.constexpr,
 ) -> tl.tuple:
     """The tile with this index, which part of a split sum it is, and that part's range of k-blocks."""
-    split = 0
-    if scheduler.split_k is not None:
-        split, index = divide(index, scheduler.split_k.num_tiles)
-    batch, index = divide(index, scheduler.tiles_per_batch)
-    if index < scheduler.last_band_start:
-        rest, n_block = divide(index, scheduler.band)
-        band, m_block = divide(rest, scheduler.num_m_blocks)
-        n_block += band * scheduler.band.size
-    else:
-        m_block, n_block = divide(index - scheduler.last_band_start, scheduler.last_band)
-        n_block += scheduler.last_band_n
+    split, batch, m_block, n_block = tile_at(scheduler, index)
     m = m_block * (C.cluster_size * C.block_m)
     tile = GET_TILE(params, TileCoord(batch, m + cluster_rank * C.block_m, n_block * C.block_n, m), C)
-    k_begin, k_end = split, tile.num_k_blocks
-    if scheduler.split_k is not None:
-        k_begin = split * scheduler.split_k.k_blocks
-        k_end = tl.minimum(k_begin + scheduler.split_k.k_blocks, k_end)
+    k_begin, k_end = k_range(scheduler, split, tile.num_k_blocks)
     return tile, split, k_begin, k_end
 
 

@@ -1,26 +1,27 @@
 """Plans the persistent main loop: what a mainloop policy describes, and the choice of stages, split-K and grid."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
-from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, symbols, temporary
+from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, symbols
 from ..common.accumulation import run_length
 from ..common.integers import divisor, integer
 from ..common.repair_plan import repair
+from ..common.scheduler_kernel import SplitK
+from ..common.scheduler_plan import BAND_COLUMNS, partials, tile_scheduler
+from ..common.store import statistics_plan
+from ..common.store.epilogue_kernel import StoreConfig
+from ..common.store.epilogue_plan import expression_registers, nan_flags, output, tma_store_maps
+from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
 from ..jit.launch import Launch, TensorMap
-from . import statistics_plan
 from .costs import PipelineCounts, TmaRows
-from .epilogue_kernel import StoreConfig
-from .epilogue_plan import expression_registers, nan_flags, output, tma_store_maps
 from .operands_kernel import SmemLayout
-from .pipeline_kernel import SplitK, TileConfig, TileScheduler, pipeline
+from .pipeline_kernel import TileConfig, pipeline
 from .stages_kernel import BARRIER_REGION, GLUON_BYTES, MAX_STAGES, WARP_ROLES
-from .statistics_kernel import StatisticsSchedule
 
 SPARE_REGISTERS = 32  # that a consumer needs beside its accumulators
 RESIDUAL_REGISTERS = 16  # and more to add a residual without spilling
@@ -28,9 +29,7 @@ MAX_BLOCK_N = 256  # the widest wgmma
 RESERVED_SHARED = 1024  # bytes that the driver takes for each resident block
 MIN_STAGES = 3  # one that is multiplied, one that is not yet released, and one that loads
 MIN_SPLIT_K_BLOCKS = 4  # in each part of a split sum
-PARTIALS_STAGGER = 448  # elements between the parts of a split sum, so that they fall in different cache sets
 RIVALS, CLOSE = 3, 1.2  # tiles that other sizes of a class try, and how much slower than the best they may be
-BAND_COLUMNS = 2048  # of the tile scheduler's bands, at most
 RAGGED_WAVE = 0.35  # the part of a wave that is lost at the end where tiles differ in length
 WARPGROUP_SHAPES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 4))  # consumers, and 64-row tiles for each
 BLOCK_N_LIMITS = (256, 192, 160, 128, 96, 64, 32)  # under each of which n is cut into equal blocks
@@ -146,7 +145,7 @@ class MainloopPolicy(ABC):
         room = planner.limit - sum(b.nbytes or 0 for part in self.before for b in part.steps[-1].writes)
         if room < 0:  # only chunks can fit, and whether they are tried rests on the unhindered cost
             room = planner.limit
-        partial = self._partials(1).select(6, 0)
+        partial = partials(self.result, 1, self.partials_order).select(6, 0)
         stores: dict[tuple[int, bool], StoreConfig | None] = {}
         self.allows = planner.allows
         for tiling in self.tilings():
@@ -209,13 +208,6 @@ class MainloopPolicy(ABC):
         counts = self._counts(t, store, 1, fitted[0], fitted[2], gpu)
         extra = statistics_plan.cost(gpu, statistics) + statistics_plan.waiting(gpu, store, self.epilogue.operands)
         return Candidate(counts.time(gpu) + extra, counts, t, store, 1, *fitted, statistics)
-
-    def _partials(self, splits: int) -> View:
-        """Room for the parts of a split sum, along a last axis."""
-        one = temporary("partials", self.result.shape, "float32", self.partials_order)
-        pitch = round_up(one.size, 64) + PARTIALS_STAGGER
-        room = temporary("partials", (splits * pitch,), "float32")
-        return room.restrided((*one.shape, splits), (*one.strides, pitch))
 
     def _split_counts(self, t: Tiling, gpu: Gpu, room: int) -> list[int]:
         """Counts of parts along k that fill one wave, or the fewest waves that leave little idle."""
@@ -280,7 +272,7 @@ class MainloopPolicy(ABC):
         written, split_k, store = result, None, replace(store, num_buffers=num_buffers)
         cluster_tiles = t.num_tiles // t.cluster_size
         if splits > 1:
-            written = self._partials(splits)
+            written = partials(self.result, splits, self.partials_order)
             after.append(replace(planner.best(Gather.copy(written, result, epilogue)), cost=0))  # `counts` has its cost
             result, epilogue = written.select(6, 0), Epilogue()
             pitch = integer(written.strides[6], written.reach[1])
@@ -310,7 +302,9 @@ class MainloopPolicy(ABC):
         maps, params = self.arguments(t, config)
         out = output(result, epilogue, flags, written)
         run = run_length(cdiv(t.num_k_blocks, splits), 1 if self.promotes else config.piece_products * config.k_steps)
-        scheduler = _tile_scheduler(t, cluster_tiles * splits, split_k)._replace(statistics=statistics, run=run)
+        m_blocks = cdiv(t.num_m_blocks, t.cluster_size)
+        scheduler = tile_scheduler(m_blocks, t.num_n_blocks, t.block_n, cluster_tiles * splits, split_k)
+        scheduler = scheduler._replace(statistics=statistics, run=run)
         values = (maps + tma_store_maps(result, store), params, scheduler, out, config, *self.functions)
         # Blocks that start early would pair up on the first multiprocessors to fall idle, if two fitted on one.
         over_half = gpu.shared_bytes // 2 + RESERVED_SHARED
@@ -330,14 +324,3 @@ class MainloopPolicy(ABC):
         why += f"; float32 as {self.pieces} bfloat16 pieces" if self.pieces > 1 else ""
         main = Schedule((launch,), cost, why, tiles, route=planner.chose(t[:4]))
         return chain(*self.before, main, *after, *self.after, main=main)
-
-
-def _tile_scheduler(t: Tiling, num_tiles: int, split_k: SplitK | None) -> TileScheduler:
-    m_blocks, n_blocks = cdiv(t.num_m_blocks, t.cluster_size), t.num_n_blocks
-    band = cdiv(n_blocks, math.ceil(n_blocks * t.block_n / BAND_COLUMNS))
-    last_band_n = n_blocks // band * band
-    sizes = m_blocks * n_blocks, m_blocks, band, max(n_blocks - last_band_n, 1)
-    tiles_per_batch, num_m_blocks, whole, last = map(divisor, sizes)
-    return TileScheduler(
-        num_tiles, tiles_per_batch, num_m_blocks, whole, last, last_band_n * m_blocks, last_band_n, split_k
-    )

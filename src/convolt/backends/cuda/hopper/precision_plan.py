@@ -9,8 +9,7 @@ from ....problem.views import FLOAT8S
 from ..common.gather_plan import GatherPlan
 from ..common.iteration_space import strided_space
 from ..device import Gpu
-from ..jit.launch import Launch
-from .operands_plan import tma_addressable
+from ..jit.launch import Launch, tma_addressable
 from .precision_kernel import split
 
 MAX_POSITIONS = 2**31 - 2**12  # rows and stages are counted in 32 bits, with room for a tile's overhang

@@ -116,9 +116,3 @@ def consumer_wait(state: PipelineState) -> tl.tensor:
 def descriptor_address(address: tl.tensor) -> tl.tensor:
     """A wgmma descriptor holds the low 18 bits of a shared address, in units of 16 bytes."""
     return (address & 0x3FFFF) >> 4
-
-
-@gluon.jit
-def swizzled(offset: tl.tensor, ROW_BYTES: tl.constexpr) -> tl.tensor:
-    """TMA's swizzle: the index of a 16-byte unit in its row is XORed with that of its 128-byte line."""
-    return offset ^ (((offset >> 7) & (ROW_BYTES // 16 - 1)) << 4)

@@ -11,6 +11,7 @@ from ....problem import Buffer, View
 from ....problem.symbols import Symbol, apply
 
 LAUNCH_COST = 2.0  # microseconds that one more kernel adds
+MAX_TMA_STRIDE = 2**40  # bytes
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class TensorMap:
     windows: Windows | None = None
     written: bool = False
     tf32: bool = False
+
+
+def tma_addressable(view: View) -> bool:
+    """TMA needs a contiguous last axis, and rows at multiples of 16 bytes."""
+    outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1]) if n > 1]
+    return view.vector(-1) * view.itemsize == 16 and all(0 < s * view.itemsize < MAX_TMA_STRIDE for s in outer)
 
 
 def view_of(argument: Any) -> View | None:

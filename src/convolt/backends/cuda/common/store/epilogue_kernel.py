@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common import ptx
-from ..common.epilogue import EpilogueParams, ExpressionParams, Strided, address, combine
+from .. import ptx
+from ..epilogue import EpilogueParams, ExpressionParams, Strided, address, combine
 from . import staging_kernel as staging
 from .expression_kernel import apply_expression, sum_channels
 from .statistics_kernel import Statistics, accumulate_chunk, count_rows

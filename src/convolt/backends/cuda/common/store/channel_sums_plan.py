@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ....problem.expression import INDEXING, PREDICATES, Expression, Op
-from ..common.expression import MAX_FUNCTIONS, instructions
+from .....problem.expression import INDEXING, PREDICATES, Expression, Op
+from ..expression import MAX_FUNCTIONS, instructions
 
 _LEANER = {("sigmoid", None): "flushed_sigmoid", ("round", "bfloat16"): "to_bfloat16"}
 _PER_ELEMENT = {"operand", *PREDICATES, *INDEXING}  # only floats go from lane to lane

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common import ptx
-from ..common.integers import divide
-from .stages_kernel import swizzled
+from .. import ptx
+from ..integers import divide
+from ..ptx import swizzled
 
 
 class Statistics(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....planning.correlation import Correlation
-from ....problem import Conv, Epilogue, View, cdiv, temporary
-from ..common.integers import divisor
-from ..common.statistics import NAME
-from ..costs.hopper import HopperRates, StoreClocks
-from ..device import Gpu
-from ..jit.launch import Written
+from .....planning.correlation import Correlation
+from .....problem import Conv, Epilogue, View, cdiv, temporary
+from ...costs.hopper import HopperRates, StoreClocks
+from ...device import Gpu
+from ...jit.launch import Written
+from ..integers import divisor
+from ..statistics import NAME
 from .epilogue_kernel import StoreConfig
 from .epilogue_plan import expression_registers, varies
 from .statistics_kernel import StatisticsSchedule

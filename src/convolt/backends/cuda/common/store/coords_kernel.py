@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common.integers import divide
+from ..integers import divide
 
 
 class OutputMap(NamedTuple):

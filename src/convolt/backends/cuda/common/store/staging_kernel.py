@@ -7,9 +7,9 @@ Results leave this way, and a residual that lies as the result does arrives this
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common import ptx
-from ..common.epilogue import Strided, address
-from .stages_kernel import swizzled
+from .. import ptx
+from ..epilogue import Strided, address
+from ..ptx import swizzled
 
 
 @gluon.jit

@@ -11,9 +11,9 @@ Sums over channels come first, while the values are in wgmma's layout, in which 
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common import ptx
-from ..common.epilogue import ExpressionParams, Strided, address
-from .stages_kernel import swizzled
+from .. import ptx
+from ..epilogue import ExpressionParams, Strided, address
+from ..ptx import swizzled
 
 
 @gluon.jit

@@ -3,16 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-from ....problem import Epilogue, View, gcd, temporary
-from ....problem.expression import Expression
-from ..common.epilogue import ExpressionParams, Strided, epilogue_params, strided, without_scales
-from ..common.expression import function_of, instructions
-from ..costs.hopper import StoreClocks
-from ..device import Gpu
-from ..jit.launch import Const, TensorMap, Written
+from .....problem import Epilogue, View, gcd, temporary
+from .....problem.expression import Expression
+from ...costs.hopper import StoreClocks
+from ...device import Gpu
+from ...jit.launch import Const, TensorMap, Written, tma_addressable
+from ..epilogue import ExpressionParams, Strided, epilogue_params, strided, without_scales
+from ..expression import function_of, instructions
 from .channel_sums_plan import stages
 from .epilogue_kernel import Output, StoreConfig
-from .operands_plan import tma_addressable
 
 SECTOR = 32  # bytes; a store that covers only part of one is very slow, unless the rest follows while it is in L2
 CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave L2

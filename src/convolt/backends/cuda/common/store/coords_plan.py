@@ -1,9 +1,9 @@
 """The arguments of `coords_kernel`."""
 
-from ....planning.correlation import Correlation
-from ....problem import View
-from ..common.integers import Divisor, divisor
-from ..jit.launch import Const
+from .....planning.correlation import Correlation
+from .....problem import View
+from ...jit.launch import Const
+from ..integers import Divisor, divisor
 from .coords_kernel import OutputMap
 
 
