@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..problem import Conv, Epilogue, Gather, Problem, View, temporary
+from ..problem import Conv, Epilogue, Gather, Gemm, Problem, View, temporary
 from ..problem.calls import lift
 from ..problem.expression import Op
 from ..problem.passes import ConvPass, Moments, Pass, Running, Sums
@@ -107,6 +107,9 @@ class Lowering:
                     self._copy(self.view(part), place)
             elif value.op == "gather":
                 self.problems.append(Gather(self.view(value.args[0]), self._room(value), *value.detail))
+            elif value.op == "gemm":
+                a, b = map(self.view, value.args)
+                self.problems.append(Gemm(a, b, self._room(value), precision=value.detail))
             else:
                 self._compute(value)
         return self.views[value]

@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
 from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
-from ..problem import Buffer, Conv, Epilogue, Gather, Index, Problem, View
+from ..problem import Buffer, Conv, Epilogue, Gather, Gemm, Index, Problem, View
 from ..problem.expression import Expression
 from ..problem.passes import ConvPass, Gathers
 from ..problem.views import stand_in
@@ -97,7 +97,7 @@ def _algorithms(frozen: bool) -> tuple[Algorithm, ...]:
 @lru_cache(MOST_PLANS)
 def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule, Planner]:
     convolves = isinstance(problem, Conv | ConvPass)
-    limit = workspace_limit(options, device) if convolves else Limit(2**62)
+    limit = workspace_limit(options, device) if convolves or isinstance(problem, Gemm) else Limit(2**62)
     planner = Planner(device, _algorithms(options.frozen), limit.of(problem.bytes))
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:

@@ -8,13 +8,13 @@ from itertools import zip_longest
 from typing import Any
 
 from ..problem import ITEMSIZE
-from ..problem.expression import ELEMENTWISE, PREDICATES, Expression, Op
+from ..problem.expression import ACROSS_CHANNELS, ELEMENTWISE, PREDICATES, Expression, Op
 from ..problem.views import Shape
 
 MOST_AXES = 5  # of a value that is computed with: batch, channels and three of space. Views may have more.
 VIEWS = frozenset({"reshape", "permute", "narrow"})
 REDUCTIONS = frozenset({"sums", "mean", "rstd"})
-INLINE = ELEMENTWISE | {"constant", "number", "coordinate", "take", "channel_sum"}
+INLINE = ELEMENTWISE | ACROSS_CHANNELS | {"constant", "number", "coordinate", "take"}
 
 
 class Unsupported(Exception):
@@ -27,7 +27,7 @@ class Value:
 
     An `INLINE` value is a step of an `Expression`. It lives in registers, as float32, unless something needs it in
     memory, and only then does `dtype` matter. `VIEWS` look at their argument's memory. The others have their own:
-      "input", "cat", "conv", "gather", "sums"
+      "input", "cat", "conv", "gemm", "gather", "sums"
       "mean" and "rstd", which always come as a pair.
     """
 
@@ -111,12 +111,20 @@ class Value:
             return self
         if self.op == "permute":
             return self.args[0].permute([self.detail[axis] for axis in order])
-        return self.graph.add("permute", (self,), tuple(order), [self.shape[axis] for axis in order], self.dtype)
+        shape, moved = [self.shape[axis] for axis in order], [axis for axis in order if self.shape[axis] > 1]
+        if self.op == "reshape" and moved == sorted(moved) and order[-1] != 1:  # so that a later reshape can undo both
+            return self.reshape(shape)
+        return self.graph.add("permute", (self,), tuple(order), shape, self.dtype)
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> "Value":
         if count == self.shape[axis]:
             return self
         return self.graph.add("narrow", (self,), (axis, start, step), resized(self.shape, axis, count), self.dtype)
+
+    @property
+    def in_memory(self) -> "Value":
+        """A view of all of it, which is therefore stored, and not computed again by each of its users."""
+        return self.graph.add("narrow", (self,), (0, 0, 1), self.shape, self.dtype)
 
     @property
     def turned(self) -> Shape | None:

@@ -7,6 +7,7 @@ FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan
 PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not")
 INDEXING = ("floordiv", "to_int", "to_float")
 ELEMENTWISE = frozenset((*ARITHMETIC, *FUNCTIONS, *PREDICATES, *INDEXING))
+ACROSS_CHANNELS = frozenset({"channel_sum", "channel_max"})
 
 
 class Op(NamedTuple):
@@ -20,6 +21,7 @@ class Op(NamedTuple):
       "take"         `detail` is (operand, axes, fill): that operand's element, but with `inputs` as its indices along
                      those spatial axes; `fill` where they lie outside it
       "channel_sum"  the sum over all channels of the pixel; a few epilogues have this too
+      "channel_max"  the largest of them, which may ignore a NaN
     """
 
     name: str
@@ -35,4 +37,4 @@ class Expression(NamedTuple):
 
     @property
     def sums_channels(self) -> bool:
-        return any(op.name == "channel_sum" for op in self.ops)
+        return any(op.name in ACROSS_CHANNELS for op in self.ops)

@@ -52,6 +52,8 @@ def _evaluated(problem: Pass, memory: Memory, results: Sequence[int], at: Place)
             return Interval.exactly(at[op.detail])
         if op.name == "channel_sum":
             return _summed(spread(inputs[0]), 1, shape[1]).map(lambda end: end[:, None])
+        if op.name == "channel_max":
+            return spread(inputs[0]).map(lambda end: end.max(1, keepdims=True))
         if op.name == "take":
             return taken(*op.detail, inputs)  # type: ignore[call-arg]
         operand = problem.operands[op.detail]

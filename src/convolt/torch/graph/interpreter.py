@@ -1,5 +1,6 @@
 """Translates captured nodes one after another, for tensors of known shapes."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,3 +64,5 @@ class Interpreter:
         if [(v.shape, v.dtype) for v in variables] != [(hinted(t.shape), name_of(t.dtype)) for t in results]:
             del self.values[node]
             raise Unsupported("it is not elementwise arithmetic")
+        if isinstance(made, Variable) and not results[0].requires_grad:  # as under `no_grad`, whatever its weights say
+            self.values[node] = replace(made, needs_gradient=False)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from ...graph.autodiff import Variable
-from ...graph.operators import convolution, elementwise, norms, reductions, resampling, shapes
+from ...graph.operators import attention, convolution, elementwise, norms, reductions, resampling, shapes
 from ...graph.values import MOST_AXES, Unsupported
 from ...problem import ConvCall
 from ...problem.views import Shape
@@ -25,6 +25,7 @@ class Result(NamedTuple):
     products: str = "full"
 
 
+WIDEST_FLASH_HEAD = 256
 Translator = Callable[..., Any]
 TRANSLATORS: dict[Any, Translator] = {}
 KINDS: dict[Any, str] = {}  # "convolution" or "norm", for the functions that a region is made for
@@ -59,7 +60,7 @@ def batched(x: Variable, rank: int) -> None:
     require(len(x.shape) == rank + 2, "the input has no batch axis")
 
 
-# Convolutions
+# Convolutions and products
 
 
 def _convolve(
@@ -118,6 +119,34 @@ def _linear(result: Result, input: Variable, weight: Variable, bias: Variable | 
     require(len(x.shape) > 2 and len(weight.shape) == 2, "it is a plain matrix product")
     filter = shapes.reshape(weight, (*weight.shape, *[1] * (len(x.shape) - 2)))
     return turn(_conv(len(x.shape) - 2, result._replace(convolutions=result.products), x, filter, bias))
+
+
+@translates(F.scaled_dot_product_attention)
+def _attention(
+    result: Result,
+    query: Variable,
+    key: Variable,
+    value: Variable,
+    attn_mask: Variable | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Variable:
+    *batch, queries, width = query.shape
+    heads, pairs, given = math.prod(batch), (queries, key.shape[-2]), (query, key, value)
+    require(width > WIDEST_FLASH_HEAD, "PyTorch's flash kernels serve it")
+    require(not any(x and x.needs_gradient for x in (*given, attn_mask)), "its gradient would keep all its scores")
+    require(not (dropout_p or is_causal) and key.shape[:-2] == value.shape[:-2] == tuple(batch), "it is not plain")
+    bias = None
+    if attn_mask:
+        whole = attn_mask.shape[-2:] == pairs and attn_mask.shape[:-2] in (tuple(batch), (1,) * len(attn_mask.shape[2:]))
+        require(whole and attn_mask.dtype != "bool", "its mask is boolean, or broadcasts in part")
+        bias = attn_mask.value.reshape((math.prod(attn_mask.shape[:-2]), *pairs))
+    q, k, v = (x.value.to(result.dtype).reshape((heads, *x.shape[-2:])) for x in given)
+    precision = "fast" if result.dtype == "float32" and result.products != "full" else "full"
+    attended = attention.attend(q, k, v, bias, width**-0.5 if scale is None else float(scale), precision)
+    return Variable(attended.reshape((*batch, queries, value.shape[-1])))
 
 
 # Norms

@@ -90,6 +90,8 @@ class _Writer:
             text, varies = SPACE[op.detail], True
         elif op.name == "channel_sum":
             text = f"tl.sum(tl.where(real, {inputs[0]}, 0.0), 1, keep_dims=True)"
+        elif op.name == "channel_max":
+            text = f'tl.max(tl.where(real, {inputs[0]}, float("-inf")), 1, keep_dims=True)'
         else:
             text = steps.source_of(op, inputs)
         if varies:
