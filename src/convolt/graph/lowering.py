@@ -133,7 +133,7 @@ class Lowering:
             self._copy(source, dense)
             self.views[value] = placement.viewed(value, dense) or dense
         if value in self.wanted:
-            self._copy(self.views[value], self.wanted[value])
+            self._copy(self.views[value], self._room(value))
 
     def _convolve(self, value: Value) -> None:
         fused = self.storage.fused[value]
@@ -182,6 +182,7 @@ class Lowering:
             others = {other for tensor in (member, *tensors) for other in self._readers[tensor]}
             for other in sorted(others, key=lambda other: other.number):
                 fits = other.op != "rstd" and len(group) < MOST_OUTPUTS and self._shape(other) == shape
+                fits = fits and not self._transposes(other)
                 if fits and other not in self.views and other not in group and self._is_ready(other, group):
                     group.append(other)
         return group
@@ -206,8 +207,13 @@ class Lowering:
     def _is_plain_copy(self, value: Value) -> bool:
         return value.op == "copy" and value.args[0] in self.storage.stored and value.args[0].shape == value.shape
 
+    def _transposes(self, value: Value) -> bool:
+        """A gather does that at memory speed. A pass would not, and could no longer be an epilogue."""
+        wanted = self.wanted.get(value)
+        return bool(wanted and self._is_plain_copy(value) and not placement.is_channels_last(wanted))
+
     def _compute(self, value: Value) -> None:
-        group = [value] if is_cast_filter(value) else self._companions(value)
+        group = [value] if is_cast_filter(value) or self._transposes(value) else self._companions(value)
         if len(group) == 1 and self._is_plain_copy(value):
             self._cast(value, self.view(value.args[0]))
         elif value.op == "copy" and (value.args[0].op, value.args[0].detail) == ("constant", "0.0"):

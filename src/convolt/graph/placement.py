@@ -54,6 +54,8 @@ def viewed(value: Value, source: View) -> View | None:
         return reshaped(source, value.shape)
     if value.op == "permute":
         return source.permute(*value.detail)
+    if value.op == "expand":
+        return source.broadcast(value.shape)
     axis, start, step = value.detail
     return source.narrow(axis, start, value.shape[axis], step)
 

@@ -12,7 +12,7 @@ from ..problem.expression import ACROSS_CHANNELS, ELEMENTWISE, PREDICATES, Expre
 from ..problem.views import Shape
 
 MOST_AXES = 5  # of a value that is computed with: batch, channels and three of space. Views may have more.
-VIEWS = frozenset({"reshape", "permute", "narrow"})
+VIEWS = frozenset({"reshape", "permute", "narrow", "expand"})
 REDUCTIONS = frozenset({"sums", "mean", "rstd"})
 INLINE = ELEMENTWISE | ACROSS_CHANNELS | {"constant", "number", "coordinate", "take"}
 

@@ -44,7 +44,7 @@ def _merged(parts: list[tuple[Value, ...]], dtype: str) -> Value:
 
 
 def attend(q: Value, k: Value, v: Value, bias: Value | None, scale: float, precision: str) -> Value:
-    """softmax(scale * q @ k.T + bias) @ v. Each is (heads, tokens, channels), and the bias (heads or 1, queries, keys)."""
+    """softmax(scale * q @ k.T + bias) @ v, of (heads, tokens, channels) and a (heads or 1, queries, keys) bias."""
     q, v, bias = q.permute(SWAP), v.permute(SWAP), bias and bias.permute(SWAP).in_memory
     (heads, keys, _), results = k.shape, []
     for rows in _slabs(q.shape[2], cdiv(SCORES, heads * min(keys, MOST_CHANNELS))):

@@ -51,8 +51,7 @@ def cat(parts: Sequence[Variable], axis: int, dtype: str) -> Variable:
 def repeat_interleave(x: Variable, axis: int, repeats: int) -> Variable:
     split = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
     source = x.value.reshape(resized(split, axis + 1, 1))
-    indices = tuple(Index(tuple(int(i == j != axis + 1) for j in range(len(split)))) for i in range(len(split)))
-    repeated = source.graph.add("gather", (source,), (indices, ()), split, x.dtype)
+    repeated = source.graph.add("expand", (source,), None, split, x.dtype)
     merged = repeated.reshape(resized(x.shape, axis, x.shape[axis] * repeats))
     return derived(merged, [x], lambda dy: [summed_to(dy.reshape(split), source.shape).reshape(x.shape)])
 

@@ -140,7 +140,10 @@ def _attention(
     require(not (dropout_p or is_causal) and key.shape[:-2] == value.shape[:-2] == tuple(batch), "it is not plain")
     bias = None
     if attn_mask:
-        whole = attn_mask.shape[-2:] == pairs and attn_mask.shape[:-2] in (tuple(batch), (1,) * len(attn_mask.shape[2:]))
+        whole = attn_mask.shape[-2:] == pairs and attn_mask.shape[:-2] in (
+            tuple(batch),
+            (1,) * len(attn_mask.shape[2:]),
+        )
         require(whole and attn_mask.dtype != "bool", "its mask is boolean, or broadcasts in part")
         bias = attn_mask.value.reshape((math.prod(attn_mask.shape[:-2]), *pairs))
     q, k, v = (x.value.to(result.dtype).reshape((heads, *x.shape[-2:])) for x in given)
