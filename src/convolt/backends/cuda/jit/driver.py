@@ -9,6 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ....errors import DeviceError
+from ....problem import View
 from ..device import TYPICAL, Gpu, reached_bandwidth
 from ..rates import rates_file, read_rates
 from .assembler import require_loadable
@@ -139,6 +140,13 @@ def load_function(binary: Binary, gpu: Gpu) -> int:
     return int(function)
 
 
+def _fetched(view: View) -> int:
+    """The bytes that a miss brings into the L2: a whole line, unless half of it would lie between the tensor's rows,
+    as in a thin slice of a concatenation."""
+    pitch = min((stride for n, stride in zip(view.shape[:-1], view.strides) if n > 1), default=0)
+    return 64 if view.shape[-1] * view.itemsize <= 64 <= (pitch - view.shape[-1]) * view.itemsize else 128
+
+
 def encode(tensor: TensorMap, address: int) -> Any:
     view, windows = tensor.view, tensor.windows
     kind = "TFLOAT32" if tensor.tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32"}[view.itemsize]
@@ -153,7 +161,7 @@ def encode(tensor: TensorMap, address: int) -> Any:
         [cu.cuuint32_t(s) for s in ((1, *windows.steps[::-1], 1) if windows else [1] * len(view.shape))],
         cu.CUtensorMapInterleave(0),
         cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor.swizzle)),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{_fetched(view)}B"),
         cu.CUtensorMapFloatOOBfill(0),
     )
     if windows is None:
