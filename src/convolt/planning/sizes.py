@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..problem import Axis, Conv, Gather, Together, View, round_up
+from ..problem import Axis, Conv, Gather, Together, View, parts_of, round_up
 from ..problem.passes import ConvPass, Pass
 from ..problem.views import Shape
 from .outlines import SPATIAL, Apart, Filled
@@ -94,7 +94,7 @@ def _typical(axes: tuple[Axis, ...], contiguous: bool) -> tuple[Axis, ...] | Non
 
 
 def _main_part(problem: Any) -> Conv | Gather:
-    return problem.conv if type(problem) is ConvPass else problem.parts[0] if type(problem) is Together else problem
+    return problem.conv if type(problem) is ConvPass else parts_of(problem)[0]
 
 
 def _representative(problem: Any, apart: Apart) -> Shape | None:

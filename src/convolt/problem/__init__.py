@@ -17,6 +17,7 @@ from .records import (
     Together,
     WithStatistics,
     WithSums,
+    parts_of,
 )
 from .symbols import distinct, gcd, total
 from .unfold_call import UnfoldCall
@@ -50,6 +51,7 @@ __all__ = [
     "cdiv",
     "distinct",
     "gcd",
+    "parts_of",
     "round_up",
     "temporary",
     "total",

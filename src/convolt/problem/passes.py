@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .expression import Expression
-from .records import Conv, Gather
+from .records import Conv, Parts
 from .views import Shape, View
 
 
@@ -82,15 +82,5 @@ class ConvPass(NamedTuple):
         return self.conv.bytes + self.after.bytes
 
 
-class Gathers(NamedTuple):
-    """Gathers that do not depend on each other, such as those that cast and pack a network's weights."""
-
-    parts: tuple[Gather, ...]
-
-    @property
-    def flops(self) -> int:
-        return sum(part.flops for part in self.parts)
-
-    @property
-    def bytes(self) -> int:
-        return sum(part.bytes for part in self.parts)
+class Gathers(Parts):
+    """`Gather`s that do not depend on each other, such as those that cast and pack a network's weights."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .expression import Expression
 from .views import Shape, View
@@ -312,10 +312,10 @@ class SummedCopy(NamedTuple):
         return self.source.nbytes + self.result.nbytes + self.sums.nbytes
 
 
-class Together(NamedTuple):
-    """The gradients of one backward call, planned as a whole so that they can share copies."""
+class Parts(NamedTuple):
+    """Several problems as one. Each subclass says how they bear on each other."""
 
-    parts: tuple[Conv | Gather, ...]
+    parts: tuple[Any, ...]
 
     @property
     def flops(self) -> int:
@@ -326,15 +326,13 @@ class Together(NamedTuple):
         return sum(part.bytes for part in self.parts)
 
 
-class InOrder(NamedTuple):
+class Together(Parts):
+    """The `Conv`s and the `Gather` of one backward call, planned as a whole so that they can share copies."""
+
+
+class InOrder(Parts):
     """Problems that run one after another, because each may read or overwrite what those before it used."""
 
-    parts: tuple[Problem, ...]
 
-    @property
-    def flops(self) -> int:
-        return sum(part.flops for part in self.parts)
-
-    @property
-    def bytes(self) -> int:
-        return sum(part.bytes for part in self.parts)
+def parts_of(problem: Problem) -> tuple[Any, ...]:
+    return problem.parts if isinstance(problem, Parts) else (problem,)

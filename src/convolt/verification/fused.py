@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..planning import Step, lay_out
-from ..problem import Buffer, Conv, View
-from ..problem.passes import ConvPass, Gathers, Moments, Pass
+from ..problem import Buffer, Conv, View, parts_of
+from ..problem.passes import ConvPass, Moments, Pass
 from . import elements, passes
 from .buffers import Patterned, Site, WrongResult
 from .intervals import Interval
@@ -30,9 +30,7 @@ def _parts(problem: Any) -> tuple[Sequence[Any], Pass | None]:
     """Its convolution or its gathers, and its pass."""
     if isinstance(problem, ConvPass):
         return [problem.conv], problem.after
-    return (
-        ([], problem) if isinstance(problem, Pass) else (problem.parts if type(problem) is Gathers else [problem], None)
-    )
+    return ([], problem) if isinstance(problem, Pass) else (parts_of(problem), None)
 
 
 def _results(problem: Any) -> dict[Buffer, View]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import reference
 from ..backends import Runner
-from ..problem import Spec, Together
+from ..problem import Spec, parts_of
 from ..runtime import Program
 from . import elements
 from .buffers import Filled, GuardedBuffer, WrongResult
@@ -59,8 +59,7 @@ def compare(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], toler
 def compare_norms(program: Program, results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
     """Long sums of random terms are also held to a normwise error and to a bias."""
     pairs = dict(zip(program.buffers[-len(results) :], zip(results, expected)))
-    problem: Any = program.problem
-    for part in problem.parts if isinstance(problem, Together) else [problem]:
+    for part in parts_of(program.problem):
         pair = pairs.get(part.result.buffer) if isinstance(part, elements.Part) else None
         if pair and (fault := elements.drift(part, *pair, program.options.precision or "full")):
             raise WrongResult(fault)

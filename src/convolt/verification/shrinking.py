@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..errors import ArgumentError
-from ..problem import Call, ConvCall, GemmCall, Spec, cdiv
+from ..problem import Call, ConvCall, GemmCall, Spec, cdiv, parts_of
 from ..problem.views import Shape, dense_strides
 from .fused_tasks import FusedCall
 from .tasks import Task
@@ -75,7 +75,7 @@ _CUTS: dict[type, Callable[[Any, Sequence[Any]], Cuts]] = {
 def effort(task: Task) -> float:
     """Roughly the reference's work, in operations: it reads each element once for every tap."""
     problem = task.call.resolve(task.specs).problem
-    taps = max(getattr(part, "taps", 1) for part in getattr(problem, "parts", [getattr(problem, "conv", problem)]))
+    taps = max(getattr(part, "taps", 1) for part in parts_of(getattr(problem, "conv", problem)))
     return problem.flops + 10 * problem.bytes * (taps + 4)
 
 

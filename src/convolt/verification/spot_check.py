@@ -1,12 +1,12 @@
 """Checks a program at its own size, however large for the reference: in guarded memory, by sampled elements."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..problem import Buffer, Conv, Gather, Spec, Together, View
+from ..problem import Buffer, Conv, Gather, Spec, View, parts_of
 from ..problem.sliding import resized
 from ..problem.stream_call import StreamCall
 from ..runtime import Program
@@ -81,7 +81,7 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
 def verify(program: Program) -> None:
     """Raises `WrongResult` unless the samples of each result of the program's schedule are right."""
     wholes = program.views
-    parts: list[Any] = list(program.problem.parts) if isinstance(program.problem, Together) else [program.problem]
+    parts: Sequence[Any] = parts_of(program.problem)
     if isinstance(program.call, StreamCall):
         parts = _streamed(program.call, {v.buffer.name: v for v in wholes}, program.options.precision or "full")
     for part in parts:
