@@ -1,6 +1,5 @@
 """`plan`: what a call will run and why, and a way to run it in the caller's own memory."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from . import runtime, settings
 from .arrays import Library, find, library_of
 from .autodiff import Request
+from .caches import keep
 from .errors import ArgumentError, ArgumentTypeError
 from .planning import lay_out
 from .planning.memory import hoist
@@ -165,11 +165,7 @@ class Plan:
             self._check_targets(library, named, addresses, out, workspace)
             key += (out is not None and library.spec(out),)
         if (loaded := self._loaded.get(key)) is None:
-            loaded = self._load(library, like, named, list(addresses), out)
-            if len(self._loaded) >= MOST_LAYOUTS:
-                with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
-                    del self._loaded[next(iter(self._loaded))]
-            self._loaded[key] = loaded
+            loaded = keep(self._loaded, MOST_LAYOUTS, key, self._load(library, like, named, list(addresses), out))
         program, runner, packed, packed_address = loaded
         if packed_address and library.capturing(like):
             self.captured[packed_address] = packed

@@ -8,6 +8,7 @@ import numpy as np
 
 from . import autodiff, convolution, runtime
 from .arrays import Library, library_of
+from .caches import keep
 from .convolution import Array
 from .errors import ArgumentError, ArgumentTypeError
 from .plans import Plan
@@ -156,9 +157,7 @@ class Stream:
             program = runtime.Program(StreamCall(whole, self._call.rank, self._track, slide), specs, options)
             plan = Plan(program, {name: a for name, a in constants.items() if a is not None and whole and self._frozen})
             plan.captured = self._captured
-            if len(self._plans) >= MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan, shape
+            keep(self._plans, MOST_PLANS, key, (plan, shape))
         plan, shape = self._plans[key]
         given = (chunk, history, residual) if self._frozen else (chunk, weight, history, bias, residual)
         result = plan(*given) if slide.outputs else plan(chunk, history).reshape(shape)

@@ -4,7 +4,6 @@ A key holds all that planning depends on: the call, the options in force, each a
 `run` builds it here. PyTorch's quick paths build theirs in the pass that makes their own checks.
 """
 
-import contextlib
 import operator
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
@@ -12,6 +11,7 @@ from typing import Any
 
 from .. import settings
 from ..arrays import Library, find, library_of
+from ..caches import keep
 from ..errors import ArgumentTypeError
 from ..problem import Call, GemmCall
 from ..settings import Options
@@ -23,12 +23,7 @@ programs: dict[Hashable, Program] = {}
 
 
 def remember(key: Hashable, program: Program) -> Program:
-    """Keep a program, dropping the oldest so that memory stays flat over any number of shapes."""
-    if len(programs) >= MOST_PROGRAMS:
-        with contextlib.suppress(KeyError, RuntimeError):  # another thread was quicker
-            del programs[next(iter(programs))]
-    programs[key] = program
-    return program
+    return keep(programs, MOST_PROGRAMS, key, program)
 
 
 def library_for(call: Call, arrays: Sequence[Any]) -> tuple[Library, Any]:

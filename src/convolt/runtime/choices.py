@@ -5,30 +5,23 @@ costs one timing, and processes that time at once, such as the ranks of a job, a
 """
 
 import contextlib
-import hashlib
 import os
-import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ..caches import digest, slug
 from ..settings import cache_folder
 
 MOST_UNSAVED = 4096
 _unsaved: dict[Path, str] = {}  # for this process, where the cache cannot be written
 
 
-def digest(subject: object) -> str:
-    """Of something whose `repr` is the same in every process."""
-    return hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
-
-
 def _file(device: Any, question: object) -> Path:
     """GPUs of one model share their choices."""
     kind = device._replace(ordinal=None) if hasattr(device, "ordinal") else device
-    folder = re.sub(r"[^a-z0-9]+", "-", (getattr(device, "name", "") or device.target).lower())
-    return cache_folder() / "choices" / folder / digest((kind, question))
+    return cache_folder() / "choices" / slug(getattr(device, "name", "") or device.target) / digest((kind, question))
 
 
 def find(device: Any, question: object, answers: Collection[str]) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..arrays import Library
+from ..caches import digest
 from ..errors import DeviceError
 from ..planning import Schedule
 from . import choices
@@ -43,7 +44,7 @@ def repeat(program: Program, library: Library, like: Any, addresses: list[int]) 
 
 
 def _name(schedule: Schedule) -> str:
-    return choices.digest((schedule.algorithm, schedule.why, dict(schedule.tiles), *map(str, schedule.steps)))
+    return digest((schedule.algorithm, schedule.why, dict(schedule.tiles), *map(str, schedule.steps)))
 
 
 def tune(program: Program, library: Library, like: Any, addresses: list[int]) -> None:

@@ -1,12 +1,12 @@
 """What the check before first use has shown of a set of kernels on one kind of GPU, kept beside them in the cache."""
 
 import contextlib
-import hashlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from ..backends.cuda.jit import compiler
+from ..caches import digest
 from ..settings import cache_folder
 
 _known: dict[Path, str] = {}
@@ -17,8 +17,7 @@ def kernels_of(launches: Iterable[Any], gpu: Any) -> frozenset[str]:
 
 
 def _record(gpu: Any, kernels: Collection[str]) -> Path:
-    text = repr((sorted(kernels), gpu.name, gpu.multiprocessors))
-    return cache_folder() / "cuda" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.verdict"
+    return cache_folder() / "cuda" / f"{digest((sorted(kernels), gpu.name, gpu.multiprocessors))}.verdict"
 
 
 def find(gpu: Any, kernels: Collection[str]) -> str | None:

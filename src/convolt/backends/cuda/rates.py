@@ -7,11 +7,11 @@ arithmetic and comparisons: it loses its derivative in `math` and `int`.
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ...caches import slug, write_whole
 from ...errors import DeviceError
 from ...settings import cache_folder
 
@@ -50,7 +50,7 @@ DEFAULT_RATES = Rates({})
 
 def rates_file(name: str, multiprocessors: int) -> Path:
     """One for each model of GPU, or slice of one."""
-    return cache_folder() / "rates" / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}-{multiprocessors}.json"
+    return cache_folder() / "rates" / f"{slug(name)}-{multiprocessors}.json"
 
 
 def read_rates(path: Path) -> Rates:
@@ -66,7 +66,4 @@ def read_rates(path: Path) -> Rates:
 
 
 def write_rates(path: Path, rates: Rates) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(rates.values, indent=1) + "\n")
-    partial.replace(path)
+    write_whole(path, (json.dumps(rates.values, indent=1) + "\n").encode())

@@ -1,10 +1,8 @@
 """Turns a routine into machine code in this process, by way of a cache on disk."""
 
-import contextlib
 import hashlib
 import os
 import threading
-import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from ....caches import load_kernel, store_kernel
 from ....settings import cache_folder
 from ..host import Isa
 from .language import I64, Value, tracing
@@ -91,14 +90,8 @@ def assembly(routine: Routine, isa: Isa) -> str:
 
 
 def _object_code(routine: Routine, isa: Isa, path: Path) -> bytes:
-    with contextlib.suppress(OSError, zlib.error):  # absent, truncated or damaged: zlib carries a checksum
-        return zlib.decompress(path.read_bytes())
-    code = _machine(isa).emit_object(_module(routine, isa))
-    with contextlib.suppress(OSError):  # a read-only or full folder only costs a compile in the next process
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(zlib.compress(code))
-        partial.replace(path)
+    if (code := load_kernel(path)) is None:
+        store_kernel(path, code := _machine(isa).emit_object(_module(routine, isa)))
     return code
 
 

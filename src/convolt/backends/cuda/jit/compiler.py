@@ -1,14 +1,11 @@
 """Compiles a launch's kernel for any target, with no GPU, and keeps the result on disk."""
 
-import contextlib
 import itertools
 import json
 import logging
 import multiprocessing
-import os
 import threading
 import time
-import zlib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -17,6 +14,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.experimental.gluon import language as gl
 
+from ....caches import load_kernel, store_kernel
 from ....problem import View
 from ....settings import cache_folder
 from . import hooks
@@ -114,23 +112,15 @@ def _build(launch: Launch, specialised: tuple[Any, ...], sm: int, ptxas: Assembl
 
 
 def _read(path: Path) -> Binary | None:
-    try:
-        header, _, cubin = zlib.decompress(path.read_bytes()).partition(b"\n")
-    except (OSError, zlib.error):  # absent, truncated or damaged: zlib carries a checksum
+    if (stored := load_kernel(path)) is None:
         return None
+    header, _, cubin = stored.partition(b"\n")
     return Binary(**json.loads(header), cubin=cubin)
 
 
 def _write(path: Path, binary: Binary) -> None:
     header = json.dumps({"name": binary.name, "shared": binary.shared, "ptx": binary.ptx})
-    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(zlib.compress(header.encode() + b"\n" + binary.cubin))
-        partial.replace(path)
-    except OSError:  # a read-only or full folder only costs a compile in the next process
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    store_kernel(path, header.encode() + b"\n" + binary.cubin)
 
 
 def _announce(launch: Launch) -> None:
