@@ -7,6 +7,7 @@ from typing import Any
 
 from ..backends import backend
 from ..errors import ArgumentError, in_a_line
+from ..planning import names_of
 from ..problem import Spec
 from ..runtime import Program
 from ..settings import Options
@@ -44,7 +45,7 @@ class Suite:
         self.reused = {row.key: row for row in reused if row.peer_us}
         self.programs: dict[Case, Program | str] = {}
         self.crashes: Counter[str] = Counter()
-        names = sorted({a.name for a in backend(setup.place).ALGORITHMS if not a.wraps})
+        names = names_of(backend(setup.place).ALGORITHMS)
         if setup.algorithm not in (None, *names):
             raise ArgumentError(f"--algorithm must be one of {', '.join(names)}, got {setup.algorithm!r}")
         self.compiler: Any = None

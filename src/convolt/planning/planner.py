@@ -85,6 +85,11 @@ class Algorithm(NamedTuple):
     takes_channel_sums: bool = False
 
 
+def names_of(algorithms: Iterable[Algorithm]) -> list[str]:
+    """Those that a user may ask for: a rewrite bears the name of what it leads to."""
+    return sorted({algorithm.name for algorithm in algorithms if not algorithm.wraps})
+
+
 def taking_expressions(*algorithms: Algorithm) -> list[Algorithm]:
     return [algorithm._replace(takes_expressions=True) for algorithm in algorithms]
 

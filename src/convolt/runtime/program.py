@@ -9,7 +9,7 @@ from ..arrays import Library
 from ..backends import Runner, backend
 from ..backends.staging import Remote, staged
 from ..errors import ArgumentError, ArgumentTypeError, DeviceError
-from ..planning import NoFit, Planner, Schedule, Step, lay_out
+from ..planning import NoFit, Planner, Schedule, Step, lay_out, names_of
 from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Call, ConvCall, Operands, Problem, Spec, View
@@ -78,8 +78,7 @@ class Program:
 
     def _found(self, search: Callable[[Planner, Problem], list[Schedule]], exhaustive: bool = False) -> list[Schedule]:
         forced, limit = self.options.algorithm, self.workspace_limit
-        names = sorted({a.name for a in self.backend.ALGORITHMS if not a.wraps}) if forced else []
-        if forced and forced not in names and self.options.strict:
+        if forced and self.options.strict and forced not in (names := names_of(self.backend.ALGORITHMS)):
             raise ArgumentError(
                 f"{self.call.name}: algorithm must be one of {', '.join(names)} on {self.device.target}, got {forced!r}"
             )

@@ -13,6 +13,7 @@ from ..arrays import torch as tensors
 from ..backends import backend
 from ..convolution import parse
 from ..errors import ArgumentError, Error
+from ..planning import names_of
 from ..problem import ConvCall
 from ..runtime import Program
 from ..settings import Options
@@ -34,7 +35,7 @@ def check_algorithm(options: Options) -> None:
     """An algorithm that cannot serve a layer gives way in silence, so a misspelt name must be caught here."""
     if options.algorithm:
         backends = {"cpu", options.backend or "cpu", "cuda" if torch.cuda.is_available() else "cpu"}
-        names = sorted({a.name for name in backends for a in backend(name).ALGORITHMS if not a.wraps})
+        names = names_of(algorithm for name in backends for algorithm in backend(name).ALGORITHMS)
         if options.algorithm not in names:
             raise ArgumentError(f"enable: algorithm must be one of {', '.join(names)}, got {options.algorithm!r}")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends import backend
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning import Schedule
+from ..planning import Schedule, names_of
 from ..problem import ITEMSIZE, Gemm
 from ..runtime import Program
 from ..settings import Options
@@ -91,10 +91,10 @@ class Coverage:
         self.backend, self.device, self.only, self.tiles = name, device, set(algorithms), tiles
         self.covered: set[Hashable] = set()
         self.missed: set[Hashable] = set()
-        offered = [a for a in backend(name).ALGORITHMS if not a.wraps]
-        if unknown := self.only - (names := {a.name for a in offered}):
-            raise ArgumentError(f"--algorithm must be one of {', '.join(sorted(names))}, got {min(unknown)!r}")
-        self.on_request = sorted({a.name for a in offered if a.when == "asked"} & (self.only or names))
+        names = names_of(offered := backend(name).ALGORITHMS)
+        if unknown := self.only.difference(names):
+            raise ArgumentError(f"--algorithm must be one of {', '.join(names)}, got {min(unknown)!r}")
+        self.on_request = names_of(a for a in offered if a.when == "asked" and a.name in (self.only or names))
 
     def _traits(self, setting: Setting, schedule: Schedule) -> set[Hashable]:
         task, algorithm = setting.task, schedule.algorithm
