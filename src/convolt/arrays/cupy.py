@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import ArgumentError, DeviceError
 from ..problem import ITEMSIZE, Spec
+from .defaults import plain, precision, touch, writable  # noqa: F401 (parts of a Library)
 
 
 def inspect(array: cupy.ndarray) -> tuple[Hashable, int]:
@@ -29,21 +30,9 @@ def spec(array: cupy.ndarray) -> Spec:
     return Spec(array.shape, array.dtype.name, strides, device=device, align=math.gcd(data.ptr, 16))
 
 
-def plain(array: cupy.ndarray) -> cupy.ndarray:
-    return array
-
-
 def copy(array: cupy.ndarray) -> cupy.ndarray:
     with array.device:
         return array.copy(order="K")
-
-
-def touch(array: cupy.ndarray) -> None:
-    pass
-
-
-def writable(array: cupy.ndarray) -> bool:
-    return True
 
 
 @lru_cache(maxsize=1024)
@@ -72,10 +61,6 @@ def stream(array: cupy.ndarray) -> int:
 
 def capturing(array: cupy.ndarray) -> bool:
     return cupy.cuda.get_current_stream(array.data.device_id).is_capturing()
-
-
-def precision(array: cupy.ndarray, gemm: bool) -> str:
-    return "full"
 
 
 def to_numpy(array: cupy.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import ArgumentTypeError
 from ..problem import Spec
+from .defaults import plain, precision  # noqa: F401 (parts of a Library)
 
 
 def place_of(device: Any) -> str:
@@ -18,10 +19,6 @@ def spec(array: jax.Array) -> Spec:
     held = () if isinstance(array, jax.core.Tracer) else array.sharding.addressable_devices
     device = min(held or jax.local_devices(), key=lambda device: device.id)
     return Spec(array.shape, array.dtype.name, device=place_of(device))
-
-
-def plain(array: jax.Array) -> jax.Array:
-    return array
 
 
 def copy(array: jax.Array) -> jax.Array:
@@ -39,10 +36,6 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 inspect = touch = empty = scratch = stream = capturing = _refuse
-
-
-def precision(array: jax.Array, gemm: bool) -> str:
-    return "full"
 
 
 def to_numpy(array: jax.Array) -> np.ndarray:

@@ -8,6 +8,7 @@ import ml_dtypes  # noqa: F401 (registers the type names)
 import numpy as np
 
 from ..problem import ITEMSIZE, Spec
+from .defaults import capturing, precision, stream, touch  # noqa: F401 (parts of a Library)
 
 _LINE = 64  # bytes; vector stores that straddle cache lines are slow
 
@@ -30,10 +31,6 @@ def copy(array: np.ndarray) -> np.ndarray:
     return np.array(plain(array), order="K")
 
 
-def touch(array: np.ndarray) -> None:
-    pass
-
-
 def writable(array: np.ndarray) -> bool:
     return array.flags.writeable and plain(array) is array
 
@@ -49,18 +46,6 @@ def scratch(nbytes: int, like: Any) -> tuple[np.ndarray, int]:
     address = memory.ctypes.data
     skip = -address % _LINE
     return memory[skip:], address + skip
-
-
-def stream(array: np.ndarray) -> int:
-    return 0
-
-
-def capturing(array: np.ndarray) -> bool:
-    return False
-
-
-def precision(array: np.ndarray, gemm: bool) -> str:
-    return "full"
 
 
 def to_numpy(array: np.ndarray) -> np.ndarray:

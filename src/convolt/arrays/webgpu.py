@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import ArgumentTypeError
 from ..problem import Spec
 from .adapter import Block
+from .defaults import capturing, plain, precision, stream, touch, writable  # noqa: F401 (parts of a Library)
 
 
 class Array:
@@ -58,20 +59,8 @@ def spec(array: Array) -> Spec:
     return array.spec
 
 
-def plain(array: Array) -> Array:
-    return array
-
-
 def copy(array: Array) -> Array:
     return from_numpy(array.numpy())
-
-
-def touch(array: Array) -> None:
-    pass
-
-
-def writable(array: Array) -> bool:
-    return True
 
 
 def empty(spec: Spec, like: Array) -> tuple[Array, int]:
@@ -82,18 +71,6 @@ def empty(spec: Spec, like: Array) -> tuple[Array, int]:
 def scratch(nbytes: int, like: Array) -> tuple[Block, int]:
     block = Block(nbytes)
     return block, block.address
-
-
-def stream(array: Array) -> int:
-    return 0
-
-
-def capturing(array: Array) -> bool:
-    return False
-
-
-def precision(array: Array, gemm: bool) -> str:
-    return "full"
 
 
 def to_numpy(array: Array) -> np.ndarray:
