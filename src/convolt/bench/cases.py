@@ -1,12 +1,13 @@
 """What a benchmark measures: layers and matrix products, and the rows that each gives."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ..problem import Call, ConvCall, GemmCall, Spec
 from ..problem.views import Shape
 
+T = TypeVar("T")
 PASSES = {"fwd": "output", "dgrad": "input", "wgrad": "weight"}
 LAYOUTS = ("first", "last")
 CPU_FLOPS, CPU_ELEMENTS = 2e9, 4e6  # the most that a layer scaled to a CPU computes, and reads and writes
@@ -154,6 +155,11 @@ class Case(NamedTuple):
         x, w = (Spec(shape, self.dtype, channels_last=last, device=place) for shape in (layer.input, layer.weight))
         dy = Spec(layer.output, self.dtype, channels_last=self.output_last, device=place)
         return [x, w, None if self.direction == "fwd" else dy, None, None]
+
+    def read(self, operands: Sequence[T | None]) -> list[T | None]:
+        """Without the tensor whose gradient is wanted."""
+        unread = {"dgrad": 0, "wgrad": 1}.get(self.direction)
+        return [None if i == unread else operand for i, operand in enumerate(operands)]
 
 
 def cases_of(subject: Layer | Product, setup: Setup) -> Iterator[Case]:

@@ -29,9 +29,7 @@ def worker_for(setup: Setup) -> Isolated:
 
 def _program(case: Case, setup: Setup) -> Program:
     place = "cuda:0" if setup.place == "cuda" else "cpu"
-    specs = case.specs(place)
-    if case.direction != "fwd":
-        specs[case.direction == "wgrad"] = None  # the tensor whose gradient is wanted is not read
+    specs = case.read(case.specs(place))
     if case.dtype.startswith("float8"):
         specs[case.call.operands.index("alpha")] = Spec((), "float32", device=place)
     return Program(case.call, specs, Options(strict=False).updated(**setup.options))

@@ -28,9 +28,7 @@ def _shared(tensor: torch.Tensor) -> cupy.ndarray:
 
 def measure(case: Case, time_peer: bool, setup: Setup) -> dict[str, Any]:
     """Both libraries work on the default stream, so PyTorch's events time either."""
-    tensors = measuring.random_operands(case.specs(), setup.place)
-    if case.direction != "fwd":
-        tensors[case.direction == "wgrad"] = None
+    tensors = case.read(measuring.random_operands(case.specs(), setup.place))
     ours, peer = (
         Side(partial(autodiff.apply, case.call, arrays), partial(convolt.options, **setup.options))
         for arrays in ([None if tensor is None else _shared(tensor) for tensor in tensors], tensors)

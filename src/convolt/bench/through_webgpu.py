@@ -30,10 +30,7 @@ def describe(setup: Setup) -> tuple[str, str]:
 
 
 def _program(case: Case) -> runtime.Program:
-    specs = case.specs("webgpu")
-    if case.direction != "fwd":
-        specs[case.direction == "wgrad"] = None
-    return runtime.Program(case.call, specs, Options())
+    return runtime.Program(case.call, case.read(case.specs("webgpu")), Options())
 
 
 def compile_all(cases: Sequence[Case], setup: Setup) -> None:

@@ -1,6 +1,6 @@
 """`convolt plan`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -74,7 +74,7 @@ def plan(
     if (direction := one_of("--pass", direction, list(PASSES))) != "fwd":
         if not isinstance(call, ConvCall) or activation:
             raise ArgumentError(f"--pass {direction} is for convolutions with no activation")
-        call, specs = _gradient(call, specs, PASSES[direction])
+        call, specs = call.backward([PASSES[direction]], specs[0], specs[1], call.resolve(specs).results[0])
     options = settings.Options().updated(precision=precision, algorithm=algorithm, workspace_limit=workspace_limit)
     if target is None:
         options = options._replace(backend=chosen_backend(None))
@@ -85,10 +85,3 @@ def plan(
         for s in planned.program.candidates(exhaustive=True):
             table.add_row(s.algorithm, s.category, report.tiles(s), f"{s.cost:.1f}", str(s.workspace))
         console.print(table)
-
-
-def _gradient(call: ConvCall, specs: Any, wanted: str) -> tuple[ConvCall, list[Spec | None]]:
-    x, w, *_ = specs
-    (output,) = call.resolve(specs).results
-    call = call._replace(wanted=(wanted,), input_shape=x.shape, weight_shape=w.shape)
-    return call, [x if wanted == "weight" else None, w if wanted == "input" else None, output, None, None]

@@ -1,6 +1,6 @@
 """The call behind every convolution function and every gradient of one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, ArgumentTypeError
@@ -82,6 +82,11 @@ class ConvCall(NamedTuple):
             arguments.padding_mode(name, padding_mode, rank, padding),
             arguments.activation(name, activation),
         )
+
+    def backward(self, wanted: Sequence[str], x: Any, w: Any, dy: Spec) -> tuple["ConvCall", Operands]:
+        """The call for these gradients, and of the `Spec`s only those that it reads."""
+        call = self._replace(wanted=tuple(wanted), input_shape=x.shape, weight_shape=w.shape)
+        return call, (x if "weight" in wanted else None, w if "input" in wanted else None, dy, None, None)
 
     def geometry(self, input: Shape, weight: Shape) -> tuple[tuple[Axis, ...], int, Shape]:
         """The spatial axes, the number of groups and the output's shape, from validated shapes."""

@@ -66,12 +66,8 @@ def compile_backward(forward: Program, wanted: Sequence[str]) -> None:
     from . import pool
 
     call: Any = forward.call
-    x, w = forward.specs[:2]
-    assert x and w
-    call = call._replace(wanted=tuple(wanted), input_shape=x.shape, weight_shape=w.shape)
-    (y,) = forward.results
-    dy = Spec(y.shape, y.dtype, y.strides, device=x.device)
-    specs = x if "weight" in wanted else None, w if "input" in wanted else None, dy, None, None
+    (x, w, *_), (y,) = forward.specs, forward.results
+    call, specs = call.backward(wanted, x, w, Spec(y.shape, y.dtype, y.strides, device=x and x.device))
     with contextlib.suppress(Error):  # the backward pass raises it, if there is one
         backward = Program(call, specs, forward.options, gpu.target if gpu.ordinal is None else None)
         pool.shared().submit(pool.missing(backward.schedule.steps, gpu.sm), gpu.sm)
