@@ -1,12 +1,13 @@
 """Arrays on a device, in poisoned memory between guard bands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..arrays import numpy as host
+from ..backends import Runner
 from ..errors import Error
 from ..problem import Spec, View, round_up
 
@@ -86,6 +87,12 @@ class GuardedBuffer:
     def inspect(self, written: bool) -> None:
         for _ in self.pieces(written):
             pass
+
+
+def run_guarded(runner: Runner, buffers: Iterable[GuardedBuffer], workspace: GuardedBuffer) -> None:
+    """The caller inspects the `buffers`, since it knows which of them may change."""
+    runner([buffer.address for buffer in (*buffers, workspace)], workspace.block.stream)
+    workspace.inspect(written=True)
 
 
 class Filled(GuardedBuffer):

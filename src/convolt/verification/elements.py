@@ -39,9 +39,10 @@ def picks(shape: Sequence[int], count: int) -> np.ndarray:
     return flat
 
 
-def affordable(shape: Sequence[int], terms: int, products: int, fewest: int) -> np.ndarray:
-    """As many `picks` of `terms` terms each as take about so many `products`."""
-    return picks(shape, min(max(products // max(terms, 1), fewest), MOST_SAMPLES))
+def affordable(part: Part, products: int, fewest: int, terms: Array | None = None) -> np.ndarray:
+    """As many `picks` of its result as take about so many `products`. `terms` lists the only ones that are not zero."""
+    length = math.prod(summed(part)) if terms is None else len(terms)
+    return picks(part.result.shape, min(max(products // max(length, 1), fewest), MOST_SAMPLES))
 
 
 def summed(part: Part) -> tuple[int, ...]:

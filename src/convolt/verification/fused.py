@@ -10,7 +10,7 @@ from ..planning import Step, lay_out
 from ..problem import Buffer, Conv, View, parts_of
 from ..problem.passes import ConvPass, Moments, Pass
 from . import elements, passes
-from .buffers import Patterned, Site, WrongResult
+from .buffers import Patterned, Site, WrongResult, run_guarded
 from .intervals import Interval
 from .spot_check import thinned
 
@@ -115,8 +115,7 @@ class _Trial:
         return passes.Memory(self.read, lambda view, place: self.left(view, place).astype(np.float64))
 
     def samples(self, part: Any) -> np.ndarray:
-        length = math.prod(elements.summed(part)) if self.terms is None else len(self.terms)
-        return elements.affordable(part.result.shape, length, PRODUCTS, FEWEST_SAMPLES)
+        return elements.affordable(part, PRODUCTS, FEWEST_SAMPLES, self.terms)
 
     def fault(self, part: Any) -> str:
         flat, shape, precision = self.samples(part), part.result.shape, getattr(part, "precision", "full")
@@ -140,11 +139,8 @@ def _spans(problem: Any, results: Mapping[Buffer, View]) -> dict[Buffer, View]:
 
 def _run(site: Site, steps: Sequence[Step], arrays: Mapping[Buffer, Patterned]) -> None:
     offsets, nbytes = lay_out(steps)
-    workspace = Patterned.workspace(site, nbytes)
     slots = {buffer: (i, 0) for i, buffer in enumerate(arrays)} | {b: (len(arrays), at) for b, at in offsets.items()}
-    addresses = [array.address for array in (*arrays.values(), workspace)]
-    site.backend.load(steps, slots, site.device)(addresses, workspace.block.stream)
-    workspace.inspect(written=True)
+    run_guarded(site.backend.load(steps, slots, site.device), arrays.values(), Patterned.workspace(site, nbytes))
 
 
 def _faults(site: Site, problem: Any, steps: Sequence[Step]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from ..backends import Runner
 from ..problem import Spec, parts_of
 from ..runtime import Program
 from . import elements
-from .buffers import Filled, GuardedBuffer, WrongResult
+from .buffers import Filled, GuardedBuffer, WrongResult, run_guarded
 from .tasks import Task
 
 
@@ -33,13 +33,11 @@ def run(
     given = [array for array in arrays if array is not None]
     buffers = [Filled(program, view, array) for view, array in zip_longest(program.views, given)]
     workspace = workspace or GuardedBuffer.workspace(program, program.workspace_bytes)
-    runner = runner or program.load(program.schedule.steps)
-    runner([buffer.address for buffer in (*buffers, workspace)], workspace.block.stream)
+    run_guarded(runner or program.load(program.schedule.steps), buffers, workspace)
     operands, results = buffers[: len(given)], buffers[len(given) :]
     results += [buffer for buffer in operands if buffer.view.buffer.name in updated]
     for buffer in operands:
         buffer.inspect(written=buffer in results)
-    workspace.inspect(written=True)
     return [buffer.read() for buffer in results]
 
 

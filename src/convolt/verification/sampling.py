@@ -41,7 +41,7 @@ def fault(
     def fetch(view: View, offsets: Tensor) -> Tensor:
         return held[view.buffer].as_strided((view.offset + view.reach[1] + 1,), (1,))[offsets].double()
 
-    picked = elements.affordable(got.shape, math.prod(elements.summed(part)), PRODUCTS[got.device.type], FEWEST_SAMPLES)
+    picked = elements.affordable(part, PRODUCTS[got.device.type], FEWEST_SAMPLES)
     flat = torch.from_numpy(picked).to(got.device)
     if other is not None:
         disputed = _disputed(got, other, len(flat) // 2)

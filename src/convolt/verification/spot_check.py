@@ -11,7 +11,7 @@ from ..problem.sliding import resized
 from ..problem.stream_call import StreamCall
 from ..runtime import Program
 from . import elements
-from .buffers import Patterned, WrongResult
+from .buffers import Patterned, WrongResult, run_guarded
 
 PRODUCTS, FEWEST_SAMPLES = 2**22, 2
 LIVE_POSITIONS = 2048
@@ -51,12 +51,9 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
         view.buffer: Patterned(program, view, seed if seed < operands else None, live.get(view.buffer))
         for seed, view in enumerate(wholes)
     }
-    workspace, named = (
-        Patterned.workspace(program, program.workspace_bytes),
-        {view.buffer.name: view for view in wholes},
-    )
-    addresses = [array.address for array in (*arrays.values(), workspace)]
-    program.load(program.schedule.steps)(addresses, workspace.block.stream)
+    named = {view.buffer.name: view for view in wholes}
+    workspace = Patterned.workspace(program, program.workspace_bytes)
+    run_guarded(program.load(program.schedule.steps), arrays.values(), workspace)
 
     def fetch(view: View, offsets: np.ndarray) -> np.ndarray:
         if view.buffer is not JOINED:
@@ -68,12 +65,10 @@ def _check(program: Program, wholes: list[View], part: Any, written: set[Buffer]
         history = named["history"].narrow(axis, 0, call.slide.held)
         return elements.read(np, fetch, history, at) + elements.read(np, fetch, named["input"], later)
 
-    length, result = math.prod(elements.summed(part)) if terms is None else len(terms), part.result
-    flat = elements.affordable(result.shape, length, PRODUCTS, FEWEST_SAMPLES)
+    result, flat = part.result, elements.affordable(part, PRODUCTS, FEWEST_SAMPLES, terms)
     got = arrays[result.buffer].samples(elements.offsets(result, elements.unravel(flat, result.shape)))
     for buffer in arrays.keys() - {result.buffer}:
         arrays[buffer].inspect(buffer in written)
-    workspace.inspect(written=True)
     if fault := elements.fault(np, fetch, part, flat, got, program.options.precision or "full", result.shape, terms):
         raise WrongResult(fault)
 
