@@ -38,18 +38,9 @@ class Interface(Suite):
             self.call("compile_all", settled, timeout=self.timeout + len(cases))
         return settled
 
-    def measure(self, case: Case) -> Row:
-        row, program = self.blank(case), self.programs.get(case)
-        if isinstance(program, str):
-            return row._replace(note=program)
-        if program and self.compiler and (fault := self.compiler.fault(program.schedule.steps, program.device)):
-            return row._replace(note=fault)
-        row = self._planned(row, program) if program else row
-        earlier = self.reused.get(row.key)
-        try:
-            found = self.call("measure", case, earlier is None, timeout=self.timeout * (1 if earlier else 2))
-        except Failed as error:
-            return row._replace(note=str(error))
-        if earlier:
-            found |= {"peer_us": earlier.peer_us, "peer": f"{earlier.peer} (reused from {earlier.device})"}
-        return row._replace(**found, status="wrong" if found["note"] else "ok")
+    def _peer(self, case: Case) -> None:
+        """The module times it along with ours."""
+
+    def _ours(self, case: Case, row: Row) -> Row:
+        both = row.peer_us is None
+        return row._replace(**self.call("measure", case, both, timeout=self.timeout * (2 if both else 1)))

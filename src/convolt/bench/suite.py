@@ -95,34 +95,42 @@ class Suite:
             kernels=" ".join(name + f"*{count}" * (count > 1) for name, count in kernels.items()),
         )
 
+    def _peer(self, case: Case) -> float | None:
+        """Its time, if that is not taken in turns with ours. It counts even where ours fails."""
+        if not self.compiler:
+            return None
+        return self.worker.call(measuring.time_peer, case, self.setup, timeout=PEER_SECONDS)
+
+    def _ours(self, case: Case, row: Row) -> Row:
+        """With our time, the peer's if it lacks that, and a note if the result is wrong."""
+        ours, peer_us, fault = self.worker.call(measuring.measure, case, self.setup, timeout=self.timeout)
+        return row._replace(convolt_us=ours, peer_us=row.peer_us or peer_us, note=fault)
+
     def measure(self, case: Case) -> Row:
-        row, program = self.blank(case), self.programs[case]
+        row, program = self.blank(case), self.programs.get(case)
         if earlier := self.reused.get(row.key):
             peer = earlier.peer if "(reused" in earlier.peer else f"{earlier.peer} (reused from {earlier.device})"
             row = row._replace(peer_us=earlier.peer_us, peer=peer)
-        elif self.compiler:
+        else:
             try:
-                row = row._replace(
-                    peer_us=self.worker.call(measuring.time_peer, case, self.setup, timeout=PEER_SECONDS)
-                )
+                row = row._replace(peer_us=self._peer(case))
             except Failed as error:
                 return row._replace(note=f"the peer failed: {error}")
         if isinstance(program, str):
             return row._replace(note=program)
-        row = self._planned(row, program)
-        if self.compiler and (fault := self.compiler.fault(program.schedule.steps, program.device)):
-            return row._replace(note=fault)
+        if program:
+            row = self._planned(row, program)
+            if self.compiler and (fault := self.compiler.fault(program.schedule.steps, program.device)):
+                return row._replace(note=fault)
         suspect = f"{row.algorithm} in {row.direction}"
-        if self.crashes[suspect] >= MOST_CRASHES:
+        if row.algorithm and self.crashes[suspect] >= MOST_CRASHES:
             return row._replace(note=f"not tried: {suspect} has crashed {MOST_CRASHES} times")
         try:
-            ours, peer_us, fault = self.worker.call(measuring.measure, case, self.setup, timeout=self.timeout)
+            row = self._ours(case, row)
         except Failed as error:
             self.crashes[suspect] += isinstance(error, Crashed)
             return row._replace(note=str(error))
-        return row._replace(
-            convolt_us=ours, peer_us=row.peer_us or peer_us, status="wrong" if fault else "ok", note=fault
-        )
+        return row._replace(status="wrong" if row.note else "ok")
 
     def close(self) -> None:
         self.worker.close()

@@ -16,7 +16,7 @@ from ..bench.networks import scores
 from ..bench.results import TABLE, Row
 from ..errors import ArgumentError
 from ..settings import Options
-from .common import chosen_backend, console, filtered, layout_name, one_of, progress, require, words
+from .common import chosen_backend, console, earlier_rows, filtered, layout_name, one_of, progress, require, words
 
 WHAT, WHICH, HOW, OUTPUT = "What to measure", "Filters", "How to run", "Output"
 LISTS = {"layers": "layers", "gemm": "gemms", "filters": "filters"}
@@ -185,15 +185,12 @@ def _measured(
     from ..bench.interfaces import Interface
     from ..bench.suite import Suite
 
-    earlier = TABLE.read(csv) if csv and csv.exists() else []
     chosen = Interface(through, setup, timeout, reused) if through else Suite(setup, timeout, reused)
     with contextlib.closing(chosen) as suite:
         suite.start()
-        planned = suite.plan(cases)
+        earlier, planned = earlier_rows(TABLE, csv, suite.device), suite.plan(cases)
         if not planned:
             raise ArgumentError(f"{setup.algorithm} serves none of the {len(cases)} rows")
-        if other := next((row.device for row in earlier if row.device != suite.device), None):
-            raise ArgumentError(f"{csv} was measured on {other}, and this is {suite.device}; choose another file")
         done = {row.key: row for row in earlier if row.speedup and setup.algorithm in (None, row.algorithm)}
         if csv:
             TABLE.append(csv)

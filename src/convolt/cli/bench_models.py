@@ -9,7 +9,7 @@ from ..bench.networks import scores, zoo
 from ..bench.networks.rows import MODES, OURS, REUSED, TABLE, THEIRS, NetworkRow
 from ..bench.networks.survey import Survey, Trial
 from ..errors import ArgumentError
-from .common import console, filtered, one_of, progress, require
+from .common import console, earlier_rows, filtered, one_of, progress, require
 
 LISTS = {"main": zoo.MAIN, "unseen": zoo.UNSEEN, "all": zoo.MAIN + zoo.UNSEEN}
 
@@ -41,9 +41,7 @@ def measured(
     survey: Survey, trials: Sequence[Trial], reused: Sequence[NetworkRow], csv: Path | None, quiet: bool
 ) -> list[NetworkRow]:
     """The rows of these networks: kept in the file, reused, or measured now."""
-    earlier = TABLE.read(csv) if csv and csv.exists() else []
-    if other := next((row.device for row in earlier if row.device != survey.device), None):
-        raise ArgumentError(f"{csv} was measured on {other}, and this is {survey.device}; choose another file")
+    earlier = earlier_rows(TABLE, csv, survey.device)
     blanks = [survey.blank(trial) for trial in trials]
     works, keys = {row.work for row in blanks}, {row.key for row in blanks}
     rows = {row.key: row for row in scores.judged(earlier) if row.work in works and row.status == "ok"}

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypeVar
 
 import typer
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..backends import backend
+from ..bench.tables import Format
 from ..errors import ArgumentError, Error, MissingExtraError
 
 T = TypeVar("T")
@@ -74,6 +76,14 @@ def filtered(
             raise ArgumentError(f"{option} {pattern!r} matches none of {', '.join(present)}")
         kept |= {pattern} if exact_first and pattern in found else found
     return [item for item in items if not patterns or field(item).lower() in kept]
+
+
+def earlier_rows(table: Format, csv: Path | None, device: str) -> list[Any]:
+    """What the file that a run goes on with holds already."""
+    rows = table.read(csv) if csv and csv.exists() else []
+    if other := next((row.device for row in rows if row.device != device), None):
+        raise ArgumentError(f"{csv} was measured on {other}, and this is {device}; choose another file")
+    return rows
 
 
 def layout_name(text: str) -> str:
