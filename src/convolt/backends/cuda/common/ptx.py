@@ -274,6 +274,13 @@ def transposed(matrices: Value, _semantic: Any = None) -> Value:
 
 
 @builtin
+def load_matrices(address: Value, transposed: bool = False, _semantic: Any = None) -> Value:
+    """Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * known(transposed)}.shared.b16 {_list(0, 4)}, [{{4}}];"
+    return _asm(_semantic, text, [address], [tl.int32] * 4)
+
+
+@builtin
 def store_matrices(address: Value, values: Value, transposed: bool, _semantic: Any = None) -> None:
     """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
     form = f"x{len(values)}{'.trans' * known(transposed)}"
@@ -362,26 +369,29 @@ def set_registers(count: int, _semantic: Any = None) -> None:
 def wgmma(sums: Value, a: Value, b: Value, keep: Value, K: Any, _semantic: Any = None) -> Value:
     """Start sums (64 x N) = a @ b + (sums if `keep`), 32 bytes deep.
 
-    `a` and `b` are shared addresses over 16, of what the `Operand`s K.a and K.b describe. The assembler fits each
-    instruction into the registers that the kernel starts with, so one that is too wide for those goes in two.
+    `a` and `b` are shared addresses over 16, of what the `Operand`s K.a and K.b describe; or `a` is a fragment in
+    four registers, which must stay unchanged until the product is waited for. The assembler fits each instruction into
+    the registers that the kernel starts with, so one that is too wide for those goes in two.
     """
     config, values = known(K), list(sums)
     left, right = config.a, config.b
     kinds = f"f32.{PTX_TYPES[left.dtype]}.{PTX_TYPES[right.dtype]}"
-    majors = f", {int(left.transposed)}, {int(right.transposed)}" * (left.itemsize == 2)
+    held = isinstance(a, tl.tuple)
+    majors = "".join(f", {int(layout.transposed)}" for layout in (left, right)[held:]) * (left.itemsize == 2)
     size = len(values) if len(values) + 28 <= config.roles.entry else 64
     for start in range(0, len(values), size):
         count = len(values[start : start + size])
-        x, y, p = (f"${2 * count + i}" for i in range(3))
-        text = f"{{ .reg .b64 a, b; mov.b64 a, {{{x}, {left.descriptor >> 32}}}; "
+        *x, y, p = (f"${2 * count + i}" for i in range(6 if held else 3))
+        text = "{ .reg .b64 a, b; " + f"mov.b64 a, {{{x[0]}, {left.descriptor >> 32}}}; " * (not held)
         text += f"mov.b64 b, {{{y}, {right.descriptor >> 32}}}; "
         text += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // left.itemsize}.{kinds} "
-        text += f"{{{', '.join(f'${i}' for i in range(count))}}}, a, b, {p}, 1, 1{majors}; }}"
-        shifts = left.descriptor, right.descriptor + right.across(2 * start) // 16
-        lows = [_semantic.add(at, _semantic.to_tensor(shift % 2**32), False) for at, shift in zip((a, b), shifts)]
-        values[start : start + size] = _tied(
-            _semantic, text, values[start : start + size], [*lows, _semantic.to_tensor(keep)]
-        )
+        text += f"{{{', '.join(f'${i}' for i in range(count))}}}, "
+        text += f"{{{', '.join(x)}}}" if held else "a"
+        text += f", b, {p}, 1, 1{majors}; }}"
+        shifts = (a, left.descriptor), (b, right.descriptor + right.across(2 * start) // 16)
+        lows = [_semantic.add(at, _semantic.to_tensor(shift % 2**32), False) for at, shift in shifts[held:]]
+        operands = [*(a if held else ()), *lows, _semantic.to_tensor(keep)]
+        values[start : start + size] = _tied(_semantic, text, values[start : start + size], operands)
     return tl.tuple(values)
 
 
@@ -399,6 +409,7 @@ def wgmma_wait(sums: Value, pending: int, _semantic: Any = None) -> Value:
 
 def _tied(semantic: Any, text: str, sums: Value, args: Sequence[Value] = ()) -> Value:
     """An instruction that updates `sums` in place."""
-    count = len(sums)
-    constraints = ["=f"] * count + [str(i) for i in range(count)] + [_constraint(value.dtype) for value in args]
-    return inline_asm(semantic, text, constraints, [*sums, *args], [tl.float32] * count, pure=False)
+    kinds = [value.dtype for value in sums]
+    constraints = ["=" + _constraint(kind) for kind in kinds] + [str(i) for i in range(len(kinds))]
+    constraints += [_constraint(value.dtype) for value in args]
+    return inline_asm(semantic, text, constraints, [*sums, *args], kinds, pure=False)

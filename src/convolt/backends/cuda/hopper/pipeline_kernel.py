@@ -12,6 +12,8 @@ A mainloop policy supplies its `params` and three functions:
   `full_k_blocks` are full and the rest `C.tail_k_steps` deep.
 - LOAD_TILE(params, tile, k_begin, k_end, maps, state, producer, C): fills the stages of a range of those k-blocks.
 - OUTPUT_COORDS: as in `epilogue_kernel`.
+
+One whose stages are not a plain product of a and b also supplies a SUM_RUN, in place of `sum_run`.
 """
 
 from dataclasses import dataclass
@@ -207,7 +209,7 @@ def _mainloop(
 
 
 @gluon.jit
-def _sum_run(
+def sum_run(
     acc: tl.tuple,
     stage_acc: tl.tuple,
     state: PipelineState,
@@ -239,6 +241,7 @@ def pipeline(
     GET_TILE: tl.constexpr,
     LOAD_TILE: tl.constexpr,
     OUTPUT_COORDS: tl.constexpr,
+    SUM_RUN: tl.constexpr,
 ) -> None:
     """`maps` holds those of a and b for each piece, then the result's if it leaves by TMA."""
     maps = ptx.tensor_maps(maps)
@@ -266,11 +269,11 @@ def pipeline(
                 # Accumulators that start afresh leave their registers to the epilogue as they are stored.
                 acc = ptx.filled(NUM_ACC, 0.0)
             if scheduler.run is None:
-                acc, stage_acc, state = _sum_run(acc, stage_acc, state, tile, k_begin, k_end, ctx, C)
+                acc, stage_acc, state = SUM_RUN(acc, stage_acc, state, tile, k_begin, k_end, ctx, C)
             else:
                 for run_begin in range(k_begin, k_end, scheduler.run):
                     run_end = tl.minimum(run_begin + scheduler.run, k_end)
-                    acc, stage_acc, state = _sum_run(acc, stage_acc, state, tile, run_begin, run_end, ctx, C)
+                    acc, stage_acc, state = SUM_RUN(acc, stage_acc, state, tile, run_begin, run_end, ctx, C)
                     acc = ptx.add_local(acc, earlier_runs, run_begin > k_begin)
                     ptx.store_local(earlier_runs, acc, run_end < k_end)
             if out.nan_flags is not None:

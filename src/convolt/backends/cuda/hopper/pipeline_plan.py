@@ -20,7 +20,7 @@ from ..device import Gpu
 from ..jit.launch import Launch, TensorMap
 from .costs import PipelineCounts, TmaRows
 from .operands_kernel import SmemLayout
-from .pipeline_kernel import TileConfig, pipeline
+from .pipeline_kernel import TileConfig, pipeline, sum_run
 from .stages_kernel import BARRIER_REGION, GLUON_BYTES, MAX_STAGES, WARP_ROLES
 
 SPARE_REGISTERS = 32  # that a consumer needs beside its accumulators
@@ -107,6 +107,7 @@ class MainloopPolicy(ABC):
     """
 
     functions: tuple[Any, Any, Any]
+    sum_run: Any = sum_run
     why: str
     problem: Conv | Gemm
     result: View
@@ -305,7 +306,7 @@ class MainloopPolicy(ABC):
         m_blocks = cdiv(t.num_m_blocks, t.cluster_size)
         scheduler = tile_scheduler(m_blocks, t.num_n_blocks, t.block_n, cluster_tiles * splits, split_k)
         scheduler = scheduler._replace(statistics=statistics, run=run)
-        values = (maps + tma_store_maps(result, store), params, scheduler, out, config, *self.functions)
+        values = (maps + tma_store_maps(result, store), params, scheduler, out, config, *self.functions, self.sum_run)
         # Blocks that start early would pair up on the first multiprocessors to fall idle, if two fitted on one.
         over_half = gpu.shared_bytes // 2 + RESERVED_SHARED
         launch = Launch(
