@@ -53,11 +53,13 @@ class FilterTransform(NamedTuple):
 
     `result` is (k, c, taps..., points), with one tap left on each of those axes. Each output channel is scaled by a
     power of two of its own, which the int32 `exponents` (k) record. They lie in the result's buffer.
+
+    Without `exponents` it is F(2, 3) along w, in the source's type, packed as sm_90's fused main loop takes it.
     """
 
     source: View
     result: View
-    exponents: View
+    exponents: View | None
     axes: tuple[int, ...]
 
     @property

@@ -2,7 +2,7 @@
 
 Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles and makes its arguments.
 
-    pipeline    the persistent main loop, with four mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad
+    pipeline    the persistent main loop, with its mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad, winograd
     halo        a sliding window for thin layers, with the filter resident in shared memory
     stages      the ring of stages and its barriers, for both
     operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
@@ -24,9 +24,10 @@ from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
 from ....problem import Conv, Gather, Gemm, WithStatistics, WithSums
 from ....problem.phases import phases
 from ....problem.views import FLOAT8S
+from ....problem.winograd import FilterTransform
 from ..common.store import statistics_plan
 from ..device import Gpu
-from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan
+from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, winograd_plan
 from .precision_plan import pieces_for, serves
 
 __all__ = ["ALGORITHMS"]
@@ -79,6 +80,11 @@ def _paired(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
             yield chain(main, *after, main=main, why="neighbours along w are read as one pixel")
 
 
+def _prepares(algorithm: Algorithm) -> bool:
+    """Whether it serves the steps that prepare a convolution's operands."""
+    return algorithm.serves in (Gather, FilterTransform, (Gather, FilterTransform))
+
+
 def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """The convolution is planned among the kernels that take statistics, and the rewrites that leave it whole."""
     conv, result, sets = problem.conv, problem.conv.result, problem.sets
@@ -91,12 +97,13 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
     if crops(conv):
         return
     algorithms = [
-        *(algorithm for algorithm in planner.algorithms if algorithm.serves is Gather),
+        *(algorithm for algorithm in planner.algorithms if _prepares(algorithm)),
         RELAYOUT,
         Algorithm("pipeline", Gemm, partial(gemm_plan.schedules_with_statistics, sets=sets)),
         Algorithm("pipeline", Conv, partial(im2col_plan.schedules, sets=sets)),
         Algorithm("halo", Conv, partial(halo_plan.schedules, sets=sets)),
         Algorithm("folded", Conv, partial(_space_to_depth, sets=sets)),
+        Algorithm("winograd", Conv, partial(winograd_plan.schedules, sets=sets)),
     ]
     samples_in_turn = sets == 1 or all(
         n == 1 or abs(s) <= result.strides[0] for n, s in zip(result.shape, result.strides)
@@ -112,5 +119,7 @@ ALGORITHMS = (
     Algorithm("halo", Conv, _halo, takes_channel_sums=True),
     Algorithm("folded", Conv, _space_to_depth),
     Algorithm("folded", Conv, _paired),
+    Algorithm("winograd", Conv, winograd_plan.schedules, takes_channel_sums=True),
+    Algorithm("winograd", FilterTransform, winograd_plan.propose_filter),
     Algorithm("statistics", WithStatistics, _with_statistics, wraps=True),
 )

@@ -145,6 +145,8 @@ def filter_transform(w: View, axes: Axes) -> FilterTransform:
 
 def propose_filter(problem: FilterTransform, planner: Planner[Gpu]) -> Iterator[Schedule]:
     (w, u, exponents, axes), gpu, copies = problem, planner.device, []
+    if exponents is None:
+        return
     if w.vector(1) * w.itemsize != 16 or not w.merge(2, 5):
         w = temporary("filter last", w.shape, w.dtype, LAST)
         copies.append(planner.beside(w).best(Gather.copy(problem.source, w)))
