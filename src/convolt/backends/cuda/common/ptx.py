@@ -126,6 +126,12 @@ def part(values: Value, start: int, count: int, _semantic: Any = None) -> Value:
 
 
 @builtin
+def spliced(values: Value, start: int, new: Value, _semantic: Any = None) -> Value:
+    """`values` with those from `start` on replaced by the `new` ones."""
+    return tl.tuple([*list(values)[: known(start)], *new, *list(values)[known(start) + len(new) :]])
+
+
+@builtin
 def added(a: Value, b: Value, _semantic: Any = None) -> Value:
     """Element by element; `b` may be one value for all."""
     others = b if isinstance(b, tl.tuple) else [b] * len(a)
@@ -274,10 +280,11 @@ def transposed(matrices: Value, _semantic: Any = None) -> Value:
 
 
 @builtin
-def load_matrices(address: Value, transposed: bool = False, _semantic: Any = None) -> Value:
-    """Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * known(transposed)}.shared.b16 {_list(0, 4)}, [{{4}}];"
-    return _asm(_semantic, text, [address], [tl.int32] * 4)
+def load_matrices(address: Value, transposed: bool = False, count: int = 4, _semantic: Any = None) -> Value:
+    """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
+    count, form = known(count), f"x{known(count)}{'.trans' * known(transposed)}"
+    text = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {_list(0, count)}, [{{{count}}}];"
+    return _asm(_semantic, text, [address], [tl.int32] * count)
 
 
 @builtin
