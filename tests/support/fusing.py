@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import convolt
 from convolt.backends import backend
-from convolt.graph.compiled import Target
+from convolt.graph.executable import Target
 from convolt.torch import capture
 from convolt.torch.graph import inductor, region
 

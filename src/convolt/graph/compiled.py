@@ -1,36 +1,17 @@
 """A graph compiled for operands of certain shapes and strides: its forward pass, and its backward passes."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
-from functools import partial
+from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays import Library
-from ..backends import backend
 from ..problem import Buffer, Spec, View
-from ..runtime import compile_launches
 from ..settings import Options
 from .autodiff import Variable, gradients
-from .executable import Executable, Load
+from .executable import Executable, Target
 from .lowering import Lowering
 from .tasks import Item, Task, Tasks, batched, canonical, from_constants, without_casts
 from .values import VIEWS, Value, ancestors
-
-
-class Target(NamedTuple):
-    """Where a graph runs: the device to plan for, how to compile launches ahead, and how to load them. With a
-    `backend`, kernels are checked before their first use if that says so."""
-
-    device: Any
-    compile: Callable[[list[Any]], None]
-    load: Load
-    backend: Any = None
-
-    @classmethod
-    def of(cls, place: str) -> "Target":
-        cuda = backend("cuda")
-        gpu: Any = cuda.device(place, None, None)
-        return cls(gpu, partial(compile_launches, sm=gpu.sm), lambda steps, slots: cuda.load(steps, slots, gpu), cuda)
 
 
 class Operand(NamedTuple):
@@ -94,9 +75,9 @@ class Compiled:
         target.compile(
             [step for task in (*forward, *packing, *(backward[0] if backward else ())) for step in task.steps]
         )
-        self.forward = Executable(forward, [*given, *(pack.writes[0] for pack in self._packs)], made, target.load)
+        self.forward = Executable(forward, [*given, *(pack.writes[0] for pack in self._packs)], made, target)
         if backward:
-            self._backwards[usual] = Backward(Executable(*backward[:3], target.load), backward[3])
+            self._backwards[usual] = Backward(Executable(*backward[:3], target), backward[3])
 
     def _items(self, lowering: Lowering, results: Collection[Buffer]) -> list[Item]:
         return without_casts([item for problem in lowering.problems for item in self._tasks.items(problem)], results)
@@ -132,7 +113,7 @@ class Compiled:
                 while not self._tasks.vetting.passed(self._target):
                     tasks, inputs, results, reached = self._planned_backward(given)
                 self._target.compile([step for task in tasks for step in task.steps])
-                self._backwards[given] = Backward(Executable(tasks, inputs, results, self._target.load), reached)
+                self._backwards[given] = Backward(Executable(tasks, inputs, results, self._target), reached)
             return self._backwards[given]
 
     def constants(self, library: Library, arrays: Sequence[Any], shared: MutableMapping) -> list[Any]:
@@ -145,7 +126,7 @@ class Compiled:
             offsets = (view and view.offset for view in pack.gather[:2])
             name = names[result] = names[source], canonical(pack.gather)[0], *offsets
             if (copy := shared.get(name)) is None:
-                packing = Executable(self._tasks.launched([pack]), [source], {result: None}, self._target.load)
+                packing = Executable(self._tasks.launched([pack]), [source], {result: None}, self._target)
                 array = sources[source]
                 copy = shared[name] = packing(library, array, [array], [library.inspect(array)[1]])[0]
             sources[result] = copy

@@ -1,16 +1,43 @@
 """Runs tasks with little host work between launches. Large buffers exist only from their first use to their last."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from ..arrays import Library
-from ..backends import Runner, Slots
+from ..backends import Runner, Slots, backend
 from ..planning import Step, lay_out
 from ..problem import Buffer, Spec
+from ..runtime import compile_launches
 from .tasks import Task
 
 SMALL = 4 << 20  # temporaries of fewer bytes share one allocation: allocating each would outlast their kernels
-Load = Callable[[Sequence[Step], Slots], Runner]
+
+
+def _in_turn(runners: Sequence[Runner]) -> Runner:
+    def run(addresses: Sequence[int], stream: int) -> None:
+        for runner in runners:
+            runner(addresses, stream)
+
+    return run
+
+
+class Target(NamedTuple):
+    """Where a graph runs: the device to plan for, and how to compile launches ahead, load them and make one runner of
+    several. With a `backend`, kernels are checked before their first use if that says so."""
+
+    device: Any
+    compile: Callable[[list[Any]], None]
+    load: Callable[[Sequence[Step], Slots], Runner]
+    backend: Any = None
+    join: Callable[[Sequence[Runner]], Runner] = _in_turn
+
+    @classmethod
+    def of(cls, place: str) -> "Target":
+        cuda: Any = backend("cuda")
+        gpu = cuda.device(place, None, None)
+        return cls(gpu, partial(compile_launches, sm=gpu.sm), partial(cuda.load, gpu=gpu), cuda, cuda.join)
 
 
 class _Stage(NamedTuple):
@@ -19,12 +46,20 @@ class _Stage(NamedTuple):
     frees: list[int]
 
 
+def _joined(stages: Sequence[_Stage], target: Target) -> Iterator[_Stage]:
+    """Between two allocations, nothing is gained by returning from the runner."""
+    starts = [i for i, stage in enumerate(stages) if stage.allocations or not i]
+    for start, stop in pairwise((*starts, len(stages))):
+        allocations, runners, frees = zip(*stages[start:stop])
+        yield _Stage(allocations[0], target.join(runners), list(chain(*frees)))
+
+
 class Executable:
     """Takes an array for each of the `inputs`, and gives one for each of the `results`: as its `Spec` says, or as
     plain bytes if it has none."""
 
     def __init__(
-        self, tasks: Sequence[Task], inputs: Sequence[Buffer], results: Mapping[Buffer, Spec | None], load: Load
+        self, tasks: Sequence[Task], inputs: Sequence[Buffer], results: Mapping[Buffer, Spec | None], target: Target
     ) -> None:
         used = [dict.fromkeys((*task.reads, *task.writes)) for task in tasks]
         own = dict.fromkeys((*inputs, *results, *(b for buffers in used for b in buffers if (b.nbytes or 0) >= SMALL)))
@@ -43,7 +78,8 @@ class Executable:
             slots = {name: (slot, offset + at) for name, (slot, offset), at in bound}
             allocations = [(numbers[buffer], results.get(buffer) or buffer.nbytes or 0) for buffer in new]
             frees = [numbers[buffer] for buffer in buffers if buffer in own and last.get(buffer) == i]
-            self._stages.append(_Stage(allocations, load(task.steps, slots), frees))
+            self._stages.append(_Stage(allocations, target.load(task.steps, slots), frees))
+        self._joined = list(_joined(self._stages, target))
 
     def __call__(self, library: Library, like: Any, arrays: list[Any], addresses: list[Any]) -> list[Any]:
         """`arrays` and `addresses` are used up, so an input that nothing else holds is freed after its last use."""
@@ -51,7 +87,7 @@ class Executable:
         arrays += self._blanks
         _held, address = library.scratch(self._arena, like)
         addresses += *self._blanks, address
-        for allocations, run, frees in self._stages:
+        for allocations, run, frees in self._joined:
             for i, what in allocations:
                 plain = isinstance(what, int)
                 arrays[i], addresses[i] = (library.scratch if plain else library.empty)(what, like)  # type: ignore

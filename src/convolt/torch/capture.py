@@ -81,6 +81,7 @@ class Fusion:
         def convolt(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             report = Report(module.graph)
             compile_hook.guard_on_methods(module)
+            compile_hook.drop_idle_guards(module)
             if fusion := alive():
                 fusion.captures += 1
 
@@ -96,6 +97,8 @@ class Fusion:
             for part in with_checkpoints(module):
                 partition(part.graph, replace, report.leave_out)
                 part.recompile()
+            for node in module.graph.find_nodes(op="placeholder"):
+                node.target = node.name  # or each call would copy each argument to a second name
             forward = fx.GraphModule(module, module.graph).forward
 
             def run(*inputs: Any) -> Any:

@@ -48,3 +48,22 @@ def guard_on_methods(module: fx.GraphModule) -> None:
         for name in ("forward", "_conv_forward") if getattr(torch.nn, kind.__name__, None) is kind else ():
             if hasattr(kind, name):
                 _guard("torch.nn", [kind.__name__, name], "CLOSURE_MATCH")
+
+
+def drop_idle_guards(module: fx.GraphModule) -> None:
+    """Each call checks six tables of hooks in each module, before its first launch. Two only say how to call the hooks
+    in two others, and backward hooks do nothing without gradients."""
+    from torch._dynamo import guards, symbolic_convert
+
+    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
+        found = tracer.output.guards.inner
+        empty = {
+            guard.name: guard for guard in found if guard.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+        }
+        recorded = torch.is_grad_enabled() or module.graph.find_nodes(
+            op="call_function", target=torch._C._set_grad_enabled
+        )
+        for name, guard in empty.items():
+            qualifies = name.endswith("_with_kwargs") and name.removesuffix("_with_kwargs") in empty
+            if qualifies or (not recorded and name.endswith(("._backward_hooks", "._backward_pre_hooks"))):
+                found.discard(guard)

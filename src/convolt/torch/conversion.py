@@ -19,6 +19,7 @@ _SETTINGS = {
     "skip_fsdp_guards": False,
     "use_numpy_random_stream": True,
     "suppress_errors": True,  # what cannot be captured runs as it did
+    "record_runtime_overhead": False,  # a profiler's marker, which costs each call as much as five launches
     "specialize_float": True,
     "allow_unspec_int_on_nn_module": True,  # a module may count its calls
     "recompile_limit": 64,  # blocks of one class share it

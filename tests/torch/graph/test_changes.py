@@ -44,6 +44,7 @@ def restrided(weight):
 CHANGES = {
     "forward hook": lambda m: m.norm.register_forward_hook(lambda _, x, y: y * 2),
     "pre-hook": lambda m: m.last.register_forward_pre_hook(lambda _, x: x[0] + 1),
+    "hook with keywords": lambda m: m.last.register_forward_hook(lambda _, x, named, y: y * 2, with_kwargs=True),
     "backward hook": lambda m: m.last.register_full_backward_hook(lambda _, dx, dy: (dx[0] * 3,)),
     "tensor hook": lambda m: m.last.weight.register_hook(lambda dw: dw * 2),
     "forward on the instance": lambda m: patched(m.last, "forward"),

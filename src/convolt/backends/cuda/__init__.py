@@ -12,7 +12,7 @@ from .jit.assembler import assembler
 from .jit.compiler import compiled, is_cold, variant
 from .jit.device_buffer import DeviceBuffer as allocate
 from .jit.launch import Launch
-from .jit.runner import load
+from .jit.runner import join, load
 from .jit.timing import seconds
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "allocate",
     "device",
     "is_cold",
+    "join",
     "load",
     "seconds",
     "source",

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 
 from ... import convolution, settings
 from ...arrays import torch as tensors
-from ...graph.compiled import Compiled, Operand, Target
+from ...graph.compiled import Compiled, Operand
+from ...graph.executable import Target
 from ...graph.values import Unsupported, inverse
 from ...graph.vetting import Unchecked
 from ...problem import Spec
@@ -112,6 +113,7 @@ class Region:
         written = set().union(*(memories(node) for node in cut.nodes if writes_in_place(node)))
         self._written = [i for i, node in enumerate(nodes) if memories(node) & written]
         self._compiled: dict[Hashable, Compiled | None] = {}
+        self._latest: tuple[list[int], Hashable] = [], True  # addresses, and how they are aligned
         self._module: fx.GraphModule | None = None
         self._our_convolutions = True
         self._lock = threading.Lock()
@@ -145,7 +147,10 @@ class Region:
         if target is None or options.tune or not _PLAIN.issuperset(map(type, arrays)) or intercepted():
             return None, []
         addresses = list(map(Tensor.data_ptr, arrays))
-        aligned = not reduce(operator.or_, addresses) & 15 or tuple(address & 15 for address in addresses)
+        latest, aligned = self._latest
+        if addresses != latest:
+            aligned = not reduce(operator.or_, addresses) & 15 or tuple(address & 15 for address in addresses)
+            self._latest = addresses.copy(), aligned
         float32 = arrays[self._float32 or 0]
         precisions = tuple(options.precision or tensors.precision(float32, gemm) for gemm in (False, True))
         layouts = [(arrays[i].shape, arrays[i].stride(), arrays[i].is_neg()) for i in self._varying]

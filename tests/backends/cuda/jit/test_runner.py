@@ -86,7 +86,19 @@ def fake(program, monkeypatch):
     return fake
 
 
-def test_each_launch_carries_its_own_addresses_and_stream(program, fake):
+def whole(program):
+    return program.load(program.schedule.steps)
+
+
+def joined(program):
+    assert len(program.schedule.steps) > 1
+    slots = {buffer: (i, 0) for i, buffer in enumerate(program.buffers)}
+    slots |= {buffer: (len(program.buffers), at) for buffer, at in program.schedule.layout.offsets.items()}
+    return runner.join([runner.load([step], slots, program.device) for step in program.schedule.steps])
+
+
+@pytest.mark.parametrize("load", [whole, joined])
+def test_each_launch_carries_its_own_addresses_and_stream(program, fake, load):
     steps, offsets = program.schedule.steps, program.schedule.layout.offsets
     assert any(isinstance(value, TensorMap) for step in steps for value in step.parameters())
 
@@ -96,8 +108,8 @@ def test_each_launch_carries_its_own_addresses_and_stream(program, fake):
             return starts[view.buffer] + view.offset * view.itemsize
         return struct.unpack("i", struct.pack("f", value))[0] if isinstance(value, float) else value
 
-    run = program.load(steps)
-    for base, stream in (1, 0), (5, 7), (5, 7), (1, 0):
+    run = load(program)
+    for base, stream in (1, 0), (5, 7), (5, 7), (5, 0), (1, 0):
         addresses = [(base + i) << 32 for i in range(4)]
         fake.launched.clear()
         run(addresses, stream)
@@ -106,8 +118,9 @@ def test_each_launch_carries_its_own_addresses_and_stream(program, fake):
         ]
 
 
-def test_launches_go_to_the_context_of_their_stream(program, fake):
-    run = program.load(program.schedule.steps)
+@pytest.mark.parametrize("load", [whole, joined])
+def test_launches_go_to_the_context_of_their_stream(program, fake, load):
+    run = load(program)
     for current, stream, context in (
         (GREEN, 0, GREEN),
         (GREEN, GREEN_STREAM, GREEN),

@@ -128,15 +128,11 @@ class _Launches:
             ]
         return self.calls[context]
 
-    def run(self, addresses: Sequence[int], stream: int) -> None:
-        with self.lock:
-            if not self.read_current() and self.current.value == self.primary:
-                return self._run(self.primary_calls, addresses, stream)
-            with driver.owner(self.ordinal, stream) as context:
-                self._run(self._calls(context), addresses, stream)
+    def in_primary(self) -> bool:
+        return not self.read_current() and self.current.value == self.primary
 
-    def _run(self, calls: list[tuple[Any, ...]], addresses: Sequence[int], stream: int) -> None:
-        cells, launch = self.cells, self.launch
+    def aim(self, addresses: Sequence[int], stream: int) -> None:
+        cells = self.cells
         for cell, slot, offset in self.pointers:
             cells[cell] = addresses[slot] + offset
         for tensor in self.maps:
@@ -146,12 +142,51 @@ class _Launches:
             for config in self.configs:
                 config.hStream = stream
             self.stream = stream
+
+    def launch_all(self, calls: list[tuple[Any, ...]]) -> None:
+        launch = self.launch
         for call in calls:
             if status := launch(*call):
                 driver.fail(status)
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        with self.lock:
+            if self.in_primary():
+                self.aim(addresses, stream)
+                return self.launch_all(self.primary_calls)
+            with driver.owner(self.ordinal, stream) as context:
+                calls = self._calls(context)
+                self.aim(addresses, stream)
+                self.launch_all(calls)
+
+
+class _Joined:
+    """Runs loaded launches back to back. Weights stay where they are, and an allocator tends to give out the same
+    memory at each call, so most calls find all parameters as they left them."""
+
+    def __init__(self, parts: Sequence[_Launches]) -> None:
+        self.parts, self.calls = parts, [call for part in parts for call in part.primary_calls]
+        self.aimed: tuple[list[int], int] | None = None
+        self.lock = threading.Lock()
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        first, wanted = self.parts[0], (list(addresses), stream)
+        with self.lock:
+            aimed, self.aimed = self.aimed, None
+            if wanted == aimed and first.in_primary():
+                first.launch_all(self.calls)
+            else:
+                for part in self.parts:
+                    part(addresses, stream)
+            self.aimed = wanted
 
 
 def load(steps: Sequence[Launch], slots: Slots, gpu: Gpu) -> Runner:
     if gpu.ordinal is None:
         raise DeviceError(f"this plan only describes {gpu.target}; there is no such GPU to run it on")
-    return _Launches(steps, slots, gpu, gpu.ordinal).run
+    return _Launches(steps, slots, gpu, gpu.ordinal)
+
+
+def join(runners: Sequence[Any]) -> Runner:
+    """One runner for several that `load` gave, which nothing else may call from now on."""
+    return _Joined(runners) if runners[1:] else runners[0]
