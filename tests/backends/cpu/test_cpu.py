@@ -16,6 +16,7 @@ CPU = SITES["cpu"]
 AVX2 = Isa(native().triple, "haswell", "+avx,+avx2,+fma,+f16c")
 SSE2 = Isa(native().triple, "x86-64", "+sse2")
 NEON = Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+ZEN4 = Isa("x86_64-unknown-linux-gnu", "znver4", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16")
 PASSES = ("forward", "transposed", "weight")
 
 
@@ -77,6 +78,11 @@ class TestManyBoxes:
         assert "implicit_gemm" in {schedule.algorithm for schedule in check_pass(which, **layer)}
 
     @pytest.mark.parametrize("which", PASSES)
+    @given(layers([1, 2], [32, 3, 17, 1], [70, 3, 16]))
+    def test_bfloat16(self, which, layer):
+        check_pass(which, **layer, dtype="bfloat16")
+
+    @pytest.mark.parametrize("which", PASSES)
     @given(layers([32, 19, 5], [1], [1]))
     def test_depthwise(self, which, layer):
         with convolt.options(algorithm="depthwise"):
@@ -101,8 +107,9 @@ class TestManyBoxes:
         m, n, k = (data.draw(st.sampled_from([131, 1, 5, 64])) for _ in range(3))
         left, right = data.draw(st.sampled_from([((), ()), ((3,), ()), ((2, 1), (3,)), ((2, 3), (2, 3))]))
         layout, turned = data.draw(st.sampled_from(["first", "gaps"])), data.draw(st.booleans())
-        a, b = random((*left, m, k), layout=layout), random((*right, *[k, n][:: -1 if turned else 1]), seed=1)
-        check_every_schedule(CPU, convolt.gemm, a, b, random((m, n)), alpha=0.5, beta=2.0, trans_b=turned)
+        dtype = data.draw(st.sampled_from(["float32", "bfloat16"]))
+        a, b = random((*left, m, k), dtype, layout), random((*right, *[k, n][:: -1 if turned else 1]), dtype, seed=1)
+        check_every_schedule(CPU, convolt.gemm, a, b, random((m, n), dtype), alpha=0.5, beta=2.0, trans_b=turned)
 
     @given(layers([1], [3], [1]))
     def test_columns(self, layer):
@@ -119,6 +126,7 @@ def test_narrower_vectors(isa, monkeypatch):
     monkeypatch.setattr(cpu, "native", lambda: isa)
     for which in PASSES:
         check_pass(which, (2, 19, 9, 21), (35, 19, 3, 3), padding=1, dtype="float16")
+        check_pass(which, (2, 19, 9, 21), (35, 19, 3, 3), "last", padding=1, dtype="bfloat16")
         check_pass(which, (1, 16, 6, 14), (16, 1, 3, 3), "last", padding=1, groups=16)
     check_pass("transposed", (1, 16, 5, 31), (16, 1, 3, 3), "last", stride=2, padding=1, groups=16)
     with convolt.options(precision="fast", algorithm="winograd"):
@@ -136,6 +144,35 @@ def test_neon_compiles(monkeypatch):
     monkeypatch.setattr(cpu, "native", lambda: NEON)
     x, w = convolt.Spec((1, 32, 20, 20), "float16"), convolt.Spec((32, 32, 3, 3), "float16")
     assert "fmla" in convolt.plan(convolt.conv2d, x, w, padding=1).ptx()
+
+
+def test_bfloat16_is_multiplied_in_pairs_only_where_the_processor_can(monkeypatch):
+    x, w = convolt.Spec((1, 32, 20, 20), "bfloat16"), convolt.Spec((32, 32, 3, 3), "bfloat16")
+    for isa, threads in (ZEN4, 1), (NEON, 2):
+        monkeypatch.setattr(cpu, "native", lambda isa=isa: isa)
+        with convolt.options(threads=threads):
+            assert ("vdpbf16ps" in convolt.plan(convolt.conv2d, x, w, padding=1).ptx()) == (isa is ZEN4)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("scales", [(-130, 100), (100, -130), (-64, -64), (-20, -108), (-55, -55)])
+def test_bfloat16_keeps_subnormals(scales, layout):
+    """In either operand, in the products or in the sums. Only the second sample is small, so boxes differ."""
+    x, w = random((2, 6, 9, 11), "bfloat16", layout), random((19, 6, 3, 3), "bfloat16", layout, seed=1)
+    y = random((2, 19, 9, 11), "bfloat16", layout, seed=2)
+    for part, scale in (x[1], scales[0]), (w, scales[1]), (y, scales[1]):
+        part[...] = part.astype(np.float64) * 2.0**scale
+    check_every_schedule(CPU, convolt.conv2d, x, w, padding=1)
+    check_every_schedule(CPU, convolt.grad.conv2d_weight, x[1:], w.shape, y[1:], padding=1)
+    check_every_schedule(CPU, convolt.gemm, x[1, 0], y[1, 0], trans_b=True, out_dtype="float32")
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_the_spare_half_of_an_odd_pair_spreads_no_nan(bad):
+    x, w, y = (random(shape, "bfloat16") for shape in ((1, 3, 9, 11), (19, 3, 3, 3), (1, 19, 7, 9)))
+    x[0, 1, -2, -2] = x[0, 2, 4, 5] = bad
+    check_every_schedule(CPU, convolt.conv2d, x, w)
+    check_every_schedule(CPU, convolt.grad.conv2d_weight, x, w.shape, y)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

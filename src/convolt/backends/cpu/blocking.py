@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ...planning import Planner, Schedule
 from ...problem import ITEMSIZE, Conv, Epilogue, Gemm, accumulator, cdiv
 from .boxes import Blocking, Tasks
-from .contraction import Contraction, Index, Job, Zone, Zoning
-from .host import Host
+from .contraction import Contraction, Index, Job, Pairs, Zone, Zoning
+from .exponents import scanner
+from .host import Host, Isa
+from .jit.language import WORD
 from .jit.records import Many
 from .launch import BYTES_PER_CYCLE, CYCLES_PER_US, Launch, cost, useful_threads
 from .microkernels import Tile, best_tile
+from .pairs import in_pairs
 from .placement import Placement
 from .product import BATCH, COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
 from .splitting import whole_or_split
@@ -20,6 +23,7 @@ from .staging import LINE, MOST_STAGED, Operand, Source, Target
 PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
 MOST_KEPT = 8 << 20  # of b's panels
+BY_HALVES = Tile(3, 4, words="halves")  # seldom run, so one small tile serves
 
 
 class Fit:
@@ -165,11 +169,15 @@ class Fit:
         # A product has one batch index; any others are cut into boxes of one.
         roles = [ROW if i in self.batch[:-1] else role for i, role in enumerate(problem.roles)]
         stages = TABLE_BYTES, TABLE_BYTES + a.nbytes + c.nbytes, TABLE_BYTES + a.nbytes
+        isa, pairs = self.host.isa, cast(Any, ())
+        if problem.paired:  # the last word of a stage is slack
+            by_halves = multiplier(self.dtype, BY_HALVES, isa, c.dtype)
+            pairs = Pairs(*problem.paired, scanner(), by_halves, b.nbytes - WORD)
         job = Job(
             Source.of(problem.a, a),
             Source.of(problem.b, b),
             Target.of(problem.c, c, problem.epilogue),
-            multiplier(self.dtype, self.tile, self.host.isa),
+            multiplier(self.dtype, self.tile._replace(words="pairs" if problem.paired else "floats"), isa, c.dtype),
             Many(list(map(Index, roles, steps))),
             tuple(self._zonings()),  # type: ignore[arg-type]
             Tasks.of(box, self.kept, self.depth, self.parts, part_bytes),
@@ -178,6 +186,7 @@ class Fit:
             stages,
             b.nbytes if self.keeps else 0,
             box.boxes(self.rows),
+            pairs,
         )
         reads = problem.a.view, problem.b.view, *problem.epilogue.views
         return Launch.of(job, self.tasks, stages[1] + self.b_bytes, self.cycles, reads, problem.c.view, text)
@@ -197,6 +206,9 @@ class Form(NamedTuple):
 
     problem: Contraction
     why: str
+
+    def in_pairs(self, indices: list[int], isa: Isa) -> list["Form"]:
+        return [Form(problem, f"{self.why}; bfloat16 in pairs") for problem in in_pairs(self.problem, indices, isa)]
 
 
 def schedules(forms: Sequence[Form], whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:

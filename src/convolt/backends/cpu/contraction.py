@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from ...problem import Epilogue
 from .boxes import Box, Tasks
-from .jit.language import Int, Rows, Variable, loop, maximum, minimum, store, when
+from .exponents import SAFE, least_exponent
+from .jit.language import Int, Rows, Variable, either, load, loop, maximum, minimum, store, when
+from .moves import Mover
 from .nests import DEEPEST
-from .product import SUM, Multiplier
+from .product import RUN, SUM, Multiplier
 from .staging import Operand, Source, Target
 
 
@@ -51,6 +53,7 @@ class Contraction(NamedTuple):
     zonings: Sequence[Zoning] = ()
     channel: int | None = None
     across_pixels: bool = False  # b is the image and a the filter, so b is staged whole and not in panels
+    paired: tuple[int, int] | None = None  # a summed index that counts pairs of terms, and how many terms there are
 
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
@@ -78,6 +81,16 @@ class Index(NamedTuple):
     steps: tuple[Int, Int, Int]  # in a, b and c
 
 
+class Pairs(NamedTuple):
+    """What a product of bfloat16 pairs needs for the boxes on which the processor's instruction is not exact."""
+
+    index: Int  # type: ignore[assignment]
+    terms: Int
+    scan: Mover
+    by_halves: Multiplier
+    exponent_at: Int  # where a staged panel of b keeps its least exponent
+
+
 class Job(NamedTuple):
     a: Source
     b: Source
@@ -91,6 +104,7 @@ class Job(NamedTuple):
     stages: tuple[Int, Int, Int]  # where in scratch
     kept_panel_bytes: Int  # if not zero, b's panels stay staged for the tasks that differ only in their rows
     row_boxes: Int
+    pairs: Any  # `Pairs`, or nothing
 
     def tasks(self, numbers: Iterator[Int], scratch: Int) -> None:
         box, held = Box(), Variable(-1)
@@ -102,13 +116,21 @@ class Job(NamedTuple):
             stale = (self.kept_panel_bytes == 0) | (held.value != result // self.row_boxes)
             for done in sums:
                 a = self.a.fetch(box, stage_a)
+                in_a = self.pairs and least_exponent(self.pairs.scan, *self.a.window(box, a))
                 for _ in box.panels(self.lane, self.panel):
-                    self._multiply(box, [a, self.b.fetch(box, slot.value, stale), c], done, scratch)
+                    b = self.b.fetch(box, slot.value, stale)
+                    exact = self.pairs and in_a + self._exponent_of_b(box, b, slot.value, stale) >= SAFE
+                    self._multiply(box, [a, b, c], done, scratch, exact)
                     slot.value += self.kept_panel_bytes
             target.finish(box, c)
             held.value = result // self.row_boxes
 
-    def _multiply(self, box: Box, origins: list[Int], accumulate: Int, scratch: Int) -> None:
+    def _exponent_of_b(self, box: Box, origin: Int, slot: Int, stale: Int) -> Int:
+        with when(stale):
+            store(slot + self.pairs.exponent_at, least_exponent(self.pairs.scan, *self.b.window(box, origin)))
+        return load(slot + self.pairs.exponent_at)
+
+    def _multiply(self, box: Box, origins: list[Int], accumulate: Int, scratch: Int, exact: Int) -> None:
         table, corner = Rows.local(DEEPEST, 5), [Variable(origin) for origin in origins]
         for i in loop(self.indices.count):
             (first, count), index = box[i], self.indices[i]
@@ -116,7 +138,12 @@ class Job(NamedTuple):
             for at, step in zip(corner, index.steps):
                 at.value += first * step
         for a, b, c in self._zones(self.zonings, box, table, [at.value for at in corner]):
-            self.multiply(a, b, c, table, self.indices.count, accumulate, scratch)
+            for quick in either(exact) if self.pairs else [True]:
+                if not quick:
+                    first, count = box[self.pairs.index]
+                    table[self.pairs.index] = RUN, minimum(2 * count, self.pairs.terms - 2 * first)
+                multiply = self.multiply if quick else self.pairs.by_halves
+                multiply(a, b, c, table, self.indices.count, accumulate, scratch)
 
     def _zones(self, zonings: Sequence[Zoning], box: Box, table: Rows, corner: list[Int]) -> Iterator[list[Int]]:
         """For each zone that meets the box: narrow the table's counts to both, and yield where that starts."""

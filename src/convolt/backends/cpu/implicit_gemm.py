@@ -7,6 +7,7 @@ from ...problem import Conv, accumulator, cdiv
 from .blocking import Form, schedules
 from .contraction import Contraction, Zone, Zoning
 from .host import Host
+from .indices import BATCH as SAMPLE
 from .indices import CHANNEL, FILTER, OUTS, TAPS, Indexed, Sweep, indexed, served
 from .product import BATCH, COLUMN, ROW, SUM
 
@@ -61,6 +62,14 @@ def _contraction(conv: Indexed, weight: bool, along_w: bool, padded: tuple[int, 
     return Contraction(conv.sizes, roles, lane, a, b, c, conv.epilogue, zonings, CHANNEL, along_w)
 
 
+def _to_pair(conv: Indexed, weight: bool) -> list[int]:
+    """Summed indices whose terms are worth taking in pairs. An odd size wastes half a pair."""
+    if weight:
+        return [SAMPLE, *[q for q in OUTS if conv.sizes[q] > 1][-2:]]
+    taps = [j for j, sweep in zip(TAPS, conv.sweeps) if conv.sizes[j] > 1 and sweep.period == 1]
+    return [CHANNEL, *(taps[-1:] if conv.sizes[CHANNEL] % 2 else [])]
+
+
 def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
     if not served(problem):
         return
@@ -72,6 +81,8 @@ def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
         forms.append(Form(_contraction(conv, weight, False, (0, 1, 2)), "vectors along the filters"))
     if conv.sweeps[2].move == conv.sweeps[2].period == 1 and conv.sizes[FILTER] < 4 * lanes:
         forms.append(Form(_contraction(conv, weight, True, (0, 1, 2)), "vectors along the last spatial axis"))
+    indices = _to_pair(conv, weight)
+    forms += [paired for form in forms for paired in form.in_pairs(indices, planner.device.isa)]
     yield from schedules(forms, problem, planner, f"implicit GEMM, {problem.role} pass")
 
 

@@ -5,13 +5,27 @@ Both kinds find their operands through tables of byte offsets, so that neither k
 `count` more, `a_step` and `b_step` apart.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
 
 from ...problem import ITEMSIZE, cdiv
 from .host import Isa
 from .jit.compiler import routine
-from .jit.language import Int, Rows, Value, Variable, either, loop, opaque, when
-from .jit.vectors import broadcast, constant, first_lanes, fma, prefetch, read, total, vector, write
+from .jit.language import Int, Rows, Value, Variable, either, load, loop, opaque, when
+from .jit.vectors import (
+    broadcast,
+    constant,
+    first_lanes,
+    fma,
+    fma_pairs,
+    integers,
+    prefetch,
+    read,
+    total,
+    vector,
+    write,
+)
 
 
 class Tile(NamedTuple):
@@ -21,6 +35,7 @@ class Tile(NamedTuple):
     columns: int
     dot: bool = False
     adjacent: bool = False  # its rows are neighbours in a, so one address serves them all
+    words: Literal["floats", "pairs", "halves"] = "floats"  # bfloat16 pairs are multiplied whole, or a half a step
 
 
 # Rows and columns that fill so many vector registers without running out of address registers.
@@ -46,20 +61,20 @@ def best_tile(isa: Isa, rows: int, columns: int, dot: bool = False, unaligned: b
     return Tile(min(height, rows), width, dot), cycles(shape) * (1.4 if dot else 1)  # a dot's rows are vectors too
 
 
-def _multiply(sums: list[list[Variable]], left: list, right: list) -> None:
+def _multiply(sums: list[list[Variable]], left: list, right: list, add: Callable[..., Value]) -> None:
     """Add an outer product. The operands are loaded on demand: the fewer stay in registers while the others pass."""
     if len(left) < len(right):
-        return _multiply([list(column) for column in zip(*sums)], right, left)
+        return _multiply([list(column) for column in zip(*sums)], right, left, add)
     held = [get() for get in right]
     for row, get in zip(sums, left):
         passing = get()
         for accumulator, value in zip(row, held):
-            accumulator.value = fma(passing, value, accumulator.value)
+            accumulator.value = add(passing, value, accumulator.value)
 
 
 @routine
 def microkernel(
-    dtype: str, tile: Tile, /,
+    dtype: str, tile: Tile, result: str, /,
     a: Int, b: Int, c: Int, rows: Int, row_tiles: Int, columns: Int, steps: Int, step_count: Int,
     count: Int, a_step: Int, b_step: Int, accumulate: Int,
 ) -> None:  # fmt: skip
@@ -83,10 +98,17 @@ def microkernel(
 
         def step(in_a: Int, in_b: Int, mask: Value | None = None) -> None:
             def from_a(at: Int) -> Value:
-                return read(at + in_a, dtype, wide, mask) if tile.dot else broadcast(at + in_a, dtype, wide)
+                if tile.dot:
+                    return read(at + in_a, dtype, wide, mask)
+                return broadcast(at + in_a, "bfloat16" if tile.words == "halves" else dtype, wide)
 
-            from_b = [lambda at=at: read(at + in_b, dtype, wide, mask) for at in right]  # noqa: B023
-            _multiply(sums, [lambda at=at: from_a(at) for at in left], from_b)  # noqa: B023
+            def from_b(at: Int) -> Value:
+                if tile.words == "halves":
+                    return (load(at + in_b, integers(32, lanes)) << 16).cast("bitcast", wide)
+                return read(at + in_b, dtype, wide, mask)
+
+            operands = [partial(from_a, at) for at in left], [partial(from_b, at) for at in right]  # noqa: B023
+            _multiply(sums, *operands, fma_pairs if tile.words == "pairs" else fma)  # noqa: B023
 
         for s in loop(step_count):
             in_a, in_b = map(Variable, Rows(steps, 2)[s])
@@ -97,6 +119,10 @@ def microkernel(
                     in_b.value += lanes * size
                 with when(count & lanes - 1 != 0):
                     step(in_a.value, in_b.value, first_lanes(count & lanes - 1, lanes))
+            elif tile.words == "halves":
+                for term in loop(count):
+                    pair, half = term >> 1, (term & 1) * 2
+                    step(in_a.value + pair * a_step + half, in_b.value + pair * b_step + half)
             else:
                 with when(count >= 8):  # the next tile's rows, which may lie anywhere
                     for i in range(1 if tile.adjacent else tile.rows):
@@ -110,7 +136,7 @@ def microkernel(
         for j in range(tile.columns):
             _, in_c, used = column_table[j]
             results = [total(row[j].value) if tile.dot else row[j].value for row in sums]
-            _store([at + in_c for at in targets], results, dtype, used, accumulate)
+            _store([at + in_c for at in targets], results, result, used, accumulate)
 
 
 def _store(targets: list[Int], results: list[Value], dtype: str, used: Int, accumulate: Int) -> None:

@@ -4,27 +4,54 @@
 are contiguous, or to `_turn`, which transposes blocks in registers where they are contiguous along different axes.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 from ...problem import ITEMSIZE
 from .activations import activate
-from .jit.compiler import routine
+from .jit.compiler import Routine, routine
 from .jit.language import Int, Rows, Value, Variable, either, loop, minimum, select, when
-from .jit.vectors import broadcast, constant, first_lanes, fma, number, prefetch, read, total, transposed, vector, write
+from .jit.vectors import (
+    constant,
+    everywhere,
+    first_lanes,
+    fma,
+    number,
+    prefetch,
+    read,
+    read_pairs,
+    total,
+    transposed,
+    vector,
+    write,
+)
 from .nests import Nest
 
 AHEAD = 192  # bytes; a turn follows more streams than the processor's own prefetcher can
-_WITH_SOURCE = ("copy", "add", "multiply")
+_WITH_SOURCE = ("copy", "pair", "add", "multiply")
 
 
 def _working(source: str, target: str) -> str:
     return "float64" if "float64" in (source, target) else "float32"
 
 
+def halves(apart: int, first: bool, second: bool) -> int:
+    """The factor of a "pair": the bytes from its first half to its second, and which of them are kept."""
+    return apart * 4 + second * 2 + first
+
+
+def _reader(operation: str, dtype: str, factor: Int) -> Callable[..., Value]:
+    """Loads the source: `reader(address, kind, mask)`."""
+    if operation != "pair":
+        return lambda at, kind, mask=None: read(at, dtype, kind, mask)
+    apart, kept = (factor & -4) // 4, (factor & 1) * 0xFFFF + (factor & 2) * (0xFFFF0000 // 2)
+    return lambda at, kind, mask=None: read_pairs(at, at + apart, kept, kind, mask)
+
+
 def _update(operation: str, dtype: str, at: Int, new: Value, factor: Int, mask: Value | None = None) -> None:
-    if operation not in ("copy", "zero"):
+    if operation not in ("copy", "pair", "zero"):
         old, scale = read(at, dtype, new.type, mask), number(factor, new.type)
         if operation == "add":
             new = fma(new, scale, old)
@@ -42,7 +69,7 @@ def _lines(
     count: Int, read_step: Int, write_step: Int, factor: Int,
 ) -> None:  # fmt: skip
     wide, one = vector(_working(source, target)), vector(_working(source, target), 1)
-    sourced, lanes = operation in _WITH_SOURCE, wide.count
+    sourced, lanes, get = operation in _WITH_SOURCE, wide.count, _reader(operation, source, factor)
     whole, mask = count - count % lanes, first_lanes(count % lanes, lanes)
 
     def each_line() -> Any:
@@ -58,9 +85,9 @@ def _lines(
     with when(vectorised):
         for same in either(repeated) if sourced else [True]:
             for r, w in each_line():
-                new = broadcast(r, source, wide) if sourced and same else constant(0, wide)
+                new = everywhere(get(r, one), lanes) if sourced and same else constant(0, wide)
                 for i, part in vectors():
-                    new = new if same else read(r + i * ITEMSIZE[source], source, wide, part)
+                    new = new if same else get(r + i * ITEMSIZE[source], wide, part)
                     _update(operation, target, w + i * ITEMSIZE[target], new, factor, part)
     if operation == "add":
         with when(dense & (write_step == 0)):
@@ -73,7 +100,7 @@ def _lines(
     with when(~vectorised):
         for r, w in each_line():
             for i in loop(count):
-                new = read(r + i * read_step, source, one) if sourced else constant(0, one)
+                new = get(r + i * read_step, one) if sourced else constant(0, one)
                 _update(operation, target, w + i * write_step, new, factor)
 
 
@@ -84,7 +111,7 @@ def _turn(
 ) -> None:  # fmt: skip
     """The source's `rows` of `columns` become the target's columns."""
     wide = vector(_working(source, target))
-    lanes = wide.count
+    lanes, get = wide.count, _reader(operation, source, factor)
     down = abs(write_pitch) > abs(read_pitch)  # follow the lines of the larger array, which is the one not in cache
     for outer in loop(select(down, columns, rows), step=lanes):
         for inner in loop(select(down, rows, columns), step=lanes):
@@ -97,7 +124,7 @@ def _turn(
                 block = []
                 for i in range(lanes):
                     prefetch(r.value + AHEAD, 2)
-                    block.append(read(r.value, source, wide, masks[0]))
+                    block.append(get(r.value, wide, masks[0]))
                     r.value += read_pitch if full else select(height > i + 1, read_pitch, 0)
                 for i, turned in enumerate(transposed(block)):
                     with nullcontext() if full else when(width > i):
@@ -155,9 +182,15 @@ class Mover(NamedTuple):
         self.walk(*self[1:], read_at, write_at, nest.rows.address, nest.depth.value, factor)
 
 
+def visitor(lines: Routine, size: int) -> Mover:
+    """Calls a routine with the parameters of `_lines` for each plane of a source."""
+    return Mover(_walk(), lines, 0, size, size)
+
+
 @cache
 def mover(operation: str, source: str, target: str, turns: bool = False) -> Mover:
-    """`operation` is "copy", "add" (the source times a factor) or "multiply"; or, ignoring the source, "zero", "scale"
-    or the name of an activation. Without `turns`, a change of layout goes element by element."""
+    """`operation` is "copy", "pair" (two bfloat16 into a word), "add" (the source times a factor) or "multiply"; or,
+    ignoring the source, "zero", "scale" or the name of an activation. Without `turns`, a change of layout goes element
+    by element."""
     turn = _turn(operation, source, target) if turns else 0
     return Mover(_walk(), _lines(operation, source, target), turn, ITEMSIZE[source], ITEMSIZE[target])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...problem import Epilogue
 from .contraction import Contraction
 from .product import BATCH, SUM
 from .staging import LINE, Layout, Operand, sums_in_place
@@ -17,13 +18,11 @@ class Placement(NamedTuple):
     def _staged(self, operand: Operand, *inner: int, pitch: int = 1) -> Layout:
         return Layout.staged(operand, self.extents, operand.order(*inner), self.dtype, self.lanes, pitch)
 
-    def _usable(self, operand: Operand) -> bool:
-        return operand.view.dtype == self.dtype and not operand.padded
-
     def _gives_vectors(self, operand: Operand) -> bool:
         """Whether the lanes' index, and no other, runs along memory."""
         axis = operand.axis(self.problem.lane)
-        return self._usable(operand) and operand.dense_along(axis) and min(operand.other_strides(axis), default=2) > 1
+        usable = operand.lies_as(self.dtype) and not operand.partner
+        return usable and operand.dense_along(axis) and min(operand.other_strides(axis), default=2) > 1
 
     def _interleaved(self, operand: Operand) -> bool:
         """Whether the members of a batch alternate in memory, so that each is a few bytes here and there."""
@@ -33,7 +32,7 @@ class Placement(NamedTuple):
     def a(self) -> Layout:
         """Its elements are broadcast from where they lie, unless each step of the sum would fall on a new line."""
         problem, a = self.problem, self.problem.a
-        inner, direct = a.order()[-1], self._usable(a)
+        inner, direct = a.order()[-1], a.lies_as(self.dtype)
         if problem.dot:
             inner, direct = a.axis(problem.lane), self._gives_vectors(a)
         elif problem.paneled:
@@ -59,7 +58,10 @@ class Placement(NamedTuple):
         return self._staged(b, inner, pitch=self.lanes)
 
     def c(self) -> Layout:
+        """Sums that are finished in registers are rounded from there."""
         problem, c = self.problem, self.problem.c
-        if sums_in_place(c.view, problem.epilogue, self.dtype) and c.dense_along(problem.inner_axis_of_c):
+        finished = all(self.extents[i] == problem.sizes[i] for i in problem.having(SUM))
+        rounded = finished and problem.epilogue == Epilogue() and c.view.dtype == "bfloat16"
+        if (rounded or sums_in_place(c.view, problem.epilogue, self.dtype)) and c.dense_along(problem.inner_axis_of_c):
             return Layout.in_place(c.view)
         return self._staged(c, problem.inner_axis_of_c)

@@ -11,7 +11,7 @@ from .jit.records import Many
 from .microkernels import Tile, microkernel
 from .nests import Nest
 
-BATCH, ROW, COLUMN, SUM = range(4)  # what an index is to the product
+BATCH, ROW, COLUMN, SUM, RUN = range(5)  # what an index is to the product; a RUN is a SUM that must be innermost
 MOST_ENTRIES = 4096  # rows, vectors of columns, or steps of the sum in one box
 _ENTRIES = MOST_ENTRIES + 16
 TABLE_BYTES = 7 * WORD * _ENTRIES  # at the start of a thread's scratch
@@ -28,22 +28,22 @@ def _tabulate(nest: Nest, table: Rows, lanes: Int, line: list[Int]) -> Int:
     return entries.value
 
 
-def _contiguous(nest: Nest, size: Int) -> list[Int]:
-    """Take out the loop that vectors can run along."""
+def _contiguous(nest: Nest, first: Int, second: Int) -> list[Int]:
+    """Take out the loop that vectors can run along, given the sizes of both operands' elements."""
     _, one, two = nest.rows[nest.depth.value - 1]
-    with when((one != size) | (two != size)):
-        nest.append(1, size, size)
+    with when((one != first) | (two != second)):
+        nest.append(1, first, second)
     return nest.pop()
 
 
 @routine
 def _product(
-    kernels: Int, height: Int, width: Int, lanes: Int, size: Int,
+    kernels: Int, height: Int, width: Int, lanes: Int, size: Int, result_size: Int,
     a: Int, b: Int, c: Int, indices: Int, rank: Int, accumulate: Int, tables: Int,
 ) -> None:  # fmt: skip
     rows, columns, depth = Nest(), Nest(), Nest()
-    batch, terms = Rows.local(1, 4), Variable(1)
-    batch[0] = 1, 0, 0, 0
+    batch, given, terms = Rows.local(1, 4), Rows.local(1, 3), Variable(1)
+    batch[0], given[0] = (1, 0, 0, 0), (0, 0, 0)
     for i in loop(rank):
         role, count, in_a, in_b, in_c = Rows(indices, 5)[i]
         terms.value *= maximum(count, 0)
@@ -52,6 +52,8 @@ def _product(
                 nest.insert(count, *steps)
         with when(role == BATCH):
             batch[0] = count, in_a, in_b, in_c
+        with when(role == RUN):
+            given[0] = count, in_a, in_b
     with when((terms.value > 0) | (accumulate == 0)):
         for nest in rows, columns, depth:
             nest.fuse()
@@ -59,9 +61,11 @@ def _product(
         column_table = Rows(tables + 4 * WORD * _ENTRIES, 3)
         across, run = [[Variable(0) for _ in range(3)] for _ in range(2)]
         for dot in either(lanes == 1):
-            lines = columns.pop() + _contiguous(depth, size) if dot else _contiguous(columns, size)
-            lines += [] if dot else depth.pop(depth.best_loop())
-            for variable, value in zip(across + run, lines):
+            lines = columns.pop() + _contiguous(depth, size, size) if dot else _contiguous(columns, size, result_size)
+            for variable, value in zip(across + run, lines if dot else lines + given[0]):
+                variable.value = value
+        with when(run[0].value == 0):
+            for variable, value in zip(run, depth.pop(depth.best_loop())):
                 variable.value = value
         row_count = _tabulate(rows, row_table, 1, rows.pop())
         column_count = _tabulate(columns, column_table, lanes, [v.value for v in across])
@@ -93,6 +97,7 @@ class Multiplier(NamedTuple):
     width: Int
     lanes: Int
     size: Int
+    result_size: Int
 
     def __call__(self, a: Int, b: Int, c: Int, indices: Rows, rank: Int, accumulate: Int, scratch: Int) -> None:
         """c (+)= a @ b. Each row of `indices` is (role, count, steps in a, b and c); at most one is a BATCH."""
@@ -101,7 +106,8 @@ class Multiplier(NamedTuple):
 
 
 @cache
-def multiplier(dtype: str, tile: Tile, isa: Isa) -> Multiplier:
+def multiplier(dtype: str, tile: Tile, isa: Isa, result: str) -> Multiplier:
     heights = [tile.rows] * tile.rows if tile.adjacent else range(1, tile.rows + 1)
-    kernels = [microkernel(dtype, tile._replace(rows=rows)) for rows in heights]
-    return Multiplier(_product(), Many(kernels), tile.columns, 1 if tile.dot else isa.lanes(dtype), ITEMSIZE[dtype])
+    kernels = [microkernel(dtype, tile._replace(rows=rows), result) for rows in heights]
+    lanes = 1 if tile.dot else isa.lanes(dtype)
+    return Multiplier(_product(), Many(kernels), tile.columns, lanes, ITEMSIZE[dtype], ITEMSIZE[result])

@@ -12,7 +12,7 @@ from ...problem import ITEMSIZE, Epilogue, View, round_up
 from .boxes import Box
 from .jit.language import Int, Rows, Value, Variable, loop, maximum, minimum, select, when
 from .jit.records import Address, Many
-from .moves import Mover, mover
+from .moves import Mover, halves, mover
 from .nests import DEEPEST, Nest
 
 LINE = 64  # bytes of cache
@@ -34,9 +34,34 @@ class Span(NamedTuple):
     padded: Int = False
 
 
+class Partner(NamedTuple):
+    """Makes each bfloat16 element the first half of a pair, whose second lies `distance` elements further in memory.
+
+    That one exists for the coordinates of `axis` from `low` to `high`. A half that does not exist is staged as zero.
+    """
+
+    axis: int
+    distance: int
+    low: int
+    high: int
+
+
 class Operand(NamedTuple):
     view: View
     spans: tuple[Span, ...]
+    partner: Partner | None = None
+
+    @property
+    def unit(self) -> int:
+        """The stride of a contiguous axis: two where pairs lie ready in memory, and are moved as 32-bit words."""
+        partner = self.partner
+        return 2 if partner and partner.distance == 1 and self.view.strides[partner.axis] == 2 else 1
+
+    def lies_as(self, dtype: str) -> bool:
+        """Whether a kernel that works in this type could use the array itself."""
+        if self.partner:
+            return self.unit == 2 and self.partner.high == self.view.shape[self.partner.axis] and not self.padded
+        return self.view.dtype == dtype and not self.padded
 
     @property
     def padded(self) -> bool:
@@ -60,7 +85,7 @@ class Operand(NamedTuple):
         return [abs(s) for i, (n, s) in enumerate(zip(self.view.shape, self.view.strides)) if i != axis and n > 1]
 
     def dense_along(self, axis: int) -> bool:
-        return self.view.strides[axis] == 1 or self.view.shape[axis] == 1
+        return self.view.strides[axis] == self.unit or self.view.shape[axis] == 1
 
 
 class Layout(NamedTuple):
@@ -86,7 +111,7 @@ class Layout(NamedTuple):
             step *= round_up(window[axis], pitch) if axis == order[-1] else window[axis]
             if step % 1024 == 0 and window[axis] > 1 and (axis == order[-1] or pitch == 1):
                 step += LINE  # or neighbouring lines would share a few cache sets
-        return cls(dtype, tuple(strides), round_up(step, LINE) + LINE, _cycles(operand.view, window, order, lanes))
+        return cls(dtype, tuple(strides), round_up(step, LINE) + LINE, _cycles(operand, window, order, lanes))
 
     def steps(self, operand: Operand, indices: int) -> list[int]:
         """How far one step of each index moves."""
@@ -97,10 +122,10 @@ class Layout(NamedTuple):
         return steps
 
 
-def _cycles(view: View, window: Sequence[int], order: Sequence[int], lanes: int) -> float:
+def _cycles(operand: Operand, window: Sequence[int], order: Sequence[int], lanes: int) -> float:
     """An estimate of the time to move a window between the array and a stage."""
     axes = [axis for axis in order if window[axis] > 1] or order[-1:]
-    inner, dense = axes[-1], next((axis for axis in axes if abs(view.strides[axis]) == 1), None)
+    inner, dense = axes[-1], next((axis for axis in axes if abs(operand.view.strides[axis]) == operand.unit), None)
     if dense == inner:
         each = 2.5 / min(window[inner], lanes)
     elif dense is None:
@@ -122,21 +147,47 @@ def _axes(operand: Operand, layout: Layout) -> Many:
     return Many(list(map(_Axis, operand.spans, view.shape, Layout.in_place(view).strides, layout.strides)))
 
 
+def _window(axis: Any, box: Box) -> list[Int]:
+    """The first coordinate that is staged, and the one after the last."""
+    span = axis.span
+    (i, count_i), (j, count_j) = box[span.i], box[span.j]
+    start = i * span.by_i + j * span.by_j
+    low, high = start + span.low, start + (count_i - 1) * span.by_i + (count_j - 1) * span.by_j + span.high + 1
+    return [select(span.padded != 0, end, minimum(maximum(end, 0), axis.size)) for end in (low, high)]
+
+
 def _windows(axes: Any, box: Box) -> Iterator[tuple[Any, Int, Int]]:
-    """Each axis with the first coordinate that is staged, and the one after the last."""
-    for axis in axes:
-        span = axis.span
-        (i, count_i), (j, count_j) = box[span.i], box[span.j]
-        start = i * span.by_i + j * span.by_j
-        low, high = start + span.low, start + (count_i - 1) * span.by_i + (count_j - 1) * span.by_j + span.high + 1
-        low, high = (select(span.padded != 0, end, minimum(maximum(end, 0), axis.size)) for end in (low, high))
-        yield axis, low, high
+    return ((axis, *_window(axis, box)) for axis in axes)
 
 
-def _turns(view: View, layout: Layout) -> bool:
+def _turns(view: View, layout: Layout, unit: int = 1) -> bool:
     """Whether the view and the layout are contiguous along different axes."""
-    own = {axis for axis, (n, s) in enumerate(zip(view.shape, view.strides)) if n > 2 and abs(s) == 1}
+    own = {axis for axis, (n, s) in enumerate(zip(view.shape, view.strides)) if n > 2 and abs(s) == unit}
     return any(abs(layout.strides[axis]) != ITEMSIZE[layout.dtype] for axis in own)
+
+
+class _Piece(NamedTuple):
+    """A range of the partner's axis in which the same halves of each pair exist."""
+
+    low: Int
+    high: Int
+    offset: Int
+    copy: Mover
+    halves: Int
+
+
+def _pieces(operand: Operand, layout: Layout) -> tuple[Int, Many] | tuple[()]:
+    if not operand.partner:
+        return ()
+    view, (axis, distance, low, high) = operand.view, operand.partner
+    join, apart = mover("pair", view.dtype, layout.dtype, _turns(view, layout)), distance * view.itemsize
+    both = mover("copy", layout.dtype, layout.dtype, _turns(view, layout, 2)) if operand.unit == 2 else join
+    pieces = [
+        _Piece(0, high, 0, both, halves(apart, True, True)),
+        _Piece(max(high, 0), view.shape[axis], 0, join, halves(0, True, False)),
+        _Piece(low, min(high, 0), apart, join, halves(0, False, True)),
+    ]
+    return axis, Many([piece for piece in pieces if piece.low < piece.high and layout.nbytes], like=pieces[0])
 
 
 class Source(NamedTuple):
@@ -147,13 +198,15 @@ class Source(NamedTuple):
     staged: Int
     copy: Mover
     zero: Mover
+    pairs: Any  # the partner's axis and its pieces, which take the place of `copy`; or nothing
 
     @classmethod
     def of(cls, operand: Operand, layout: Layout) -> "Source":
         view, unused = operand.view, Mover(0, 0, 0, 0, 0)
-        copy = mover("copy", view.dtype, layout.dtype, _turns(view, layout)) if layout.nbytes else unused
+        copies = layout.nbytes and not operand.partner
+        copy = mover("copy", view.dtype, layout.dtype, _turns(view, layout)) if copies else unused
         zero = mover("zero", layout.dtype, layout.dtype) if operand.padded else unused
-        return cls(Address.of(view), _axes(operand, layout), layout.nbytes > 0, copy, zero)
+        return cls(Address.of(view), _axes(operand, layout), layout.nbytes > 0, copy, zero, _pieces(operand, layout))
 
     def fetch(self, box: Box, stage: Int, stale: Value | None = None) -> Int:
         """Stage the box's window, unless it is there and not `stale`, and return the origin."""
@@ -170,7 +223,6 @@ class Source(NamedTuple):
                 read_at.value += first * axis.stride
                 write_at.value += (first - low) * axis.staged_stride
             with when(self.staged != 0 if stale is None else stale):
-                self.copy(read_at.value, write_at.value, inside)
                 for i in loop(whole.depth.value):
                     count, _, stride = whole.rows[i]
                     for side in loop(2):
@@ -179,7 +231,31 @@ class Source(NamedTuple):
                             whole.rows[i] = [margin]
                             self.zero(0, stage + side * (count - margin) * stride, whole)
                     whole.rows[i] = [count]
+                if self.pairs:
+                    self._join(box, read_at.value, write_at.value, inside)
+                else:
+                    self.copy(read_at.value, write_at.value, inside)
         return origin.value
+
+    def _join(self, box: Box, read_at: Int, write_at: Int, inside: Nest) -> None:
+        """Stage pairs, given where the part of the window that is inside the array starts."""
+        index, pieces = self.pairs
+        axis = self.axes[index]
+        low, high = _window(axis, box)
+        start = minimum(maximum(low, 0), high)
+        for piece in pieces:
+            first = maximum(low, piece.low)
+            inside.rows[index] = [minimum(high, piece.high) - first]
+            source, target = read_at + (first - start) * axis.stride, write_at + (first - start) * axis.staged_stride
+            piece.copy(source + piece.offset, target, inside, piece.halves)
+
+    def window(self, box: Box, origin: Int) -> tuple[Int, Nest]:
+        """Where the box's window starts as the kernel reads it, and its loops."""
+        nest, start = Nest(), Variable(origin)
+        for axis, low, high in _windows(self.axes, box):
+            nest.append(high - low, axis.staged_stride, 0)
+            start.value += low * axis.staged_stride
+        return start.value, nest
 
 
 class _Pass(NamedTuple):

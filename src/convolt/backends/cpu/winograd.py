@@ -193,7 +193,7 @@ class _Fit:
             Source.of(b.operand, layouts[1]),
             Target.of(result, layouts[2], self.conv.epilogue),
             transforms,
-            multiplier("float32", self.tile, self.host.isa),
+            multiplier("float32", self.tile, self.host.isa, "float32"),
             Many([(role, *(step.get(i, 0) for step in steps)) for i, role in enumerate(roles)]),
             self.points,
             Tasks.of(box, self.kept, self.depth, self.parts, part_bytes),

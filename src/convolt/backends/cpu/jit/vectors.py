@@ -1,6 +1,7 @@
 """Vectors of floats: loads and stores that convert from and to every storage type, and shuffles."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +11,16 @@ from ....problem import ITEMSIZE
 from .language import I32, Int, Value, builder, intrinsic, isa, load, minimum, pointer, raw, select, store
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+
+class _BFloat16(ir.Type):
+    """LLVM has it, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_HALVES = ir.VectorType(_BFloat16(), 32)
 
 
 def vector(dtype: str, lanes: int = 0) -> ir.VectorType:
@@ -33,19 +44,29 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     return Value(builder().shuffle_vector(a.ir, b.ir, integers(32, len(lanes))(list(lanes))))
 
 
-def splat(scalar: Value, lanes: int) -> Value:
-    one = Value(builder().insert_element(ir.VectorType(scalar.type, 1)(None), scalar.ir, I32(0)))
+def everywhere(one: Value, lanes: int) -> Value:
+    """The first lane in all of them."""
     return shuffle(one, one, [0] * lanes)
+
+
+def splat(scalar: Value, lanes: int) -> Value:
+    return everywhere(Value(builder().insert_element(ir.VectorType(scalar.type, 1)(None), scalar.ir, I32(0))), lanes)
 
 
 def fma(a: Value, b: Any, c: Any) -> Value:
     return Value(intrinsic(f"llvm.fmuladd.{_suffix(a.type)}", a.type, a.ir, raw(b, a.type), raw(c, a.type)))
 
 
-def total(v: Value) -> Value:
+def fma_pairs(a: Value, b: Value, c: Value) -> Value:
+    """c plus the products of both bfloat16 halves of each lane of a and b, with subnormals as zero. AVX512-BF16."""
+    halves = (v.cast("bitcast", _HALVES).ir for v in (a, b))
+    return Value(intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", c.type, c.ir, *halves))
+
+
+def total(v: Value, join: Callable[[Value, Value], Value] = operator.add) -> Value:
     """The sum of the lanes, by halves, as a vector of one."""
     while (half := v.type.count // 2) > 0:
-        v = shuffle(v, v, range(half)) + shuffle(v, v, range(half, 2 * half))
+        v = join(shuffle(v, v, range(half)), shuffle(v, v, range(half, 2 * half)))
     return v
 
 
@@ -102,28 +123,41 @@ def _encoded(v: Value, dtype: str) -> Value:
     lanes = v.type.count
     if dtype == "float16" and isa().converts_float16:
         return v.cast("fptrunc", vector(dtype, lanes)).cast("bitcast", integers(16, lanes))
+    if dtype == "bfloat16":  # x86's own conversion would flush subnormals
+        bits = v.cast("bitcast", integers(32, lanes))
+        rounded = select(v == v, bits + (bits >> 16 & 1) + 0x7FFF, 0x7FFF0000)
+        return (rounded >> 16).cast("trunc", integers(16, lanes))
     width, fraction, rebias, beyond = _small_float(dtype)
     bits, dropped = v.cast("bitcast", integers(32, lanes)), 23 - fraction
     size = bits & 0x7FFFFFFF
     code = (size - rebias + (size >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
-    if rebias:  # adding a power of two leaves a subnormal's code in the low bits
-        magic = rebias + (dropped + 1 << 23)
-        lifted = size.cast("bitcast", v.type) + constant(magic, bits.type).cast("bitcast", v.type)
-        code = select(size < rebias + (1 << 23), lifted.cast("bitcast", bits.type) - magic, minimum(code, beyond))
+    magic = rebias + (dropped + 1 << 23)  # adding this power of two leaves a subnormal's code in the low bits
+    lifted = size.cast("bitcast", v.type) + constant(magic, bits.type).cast("bitcast", v.type)
+    code = select(size < rebias + (1 << 23), lifted.cast("bitcast", bits.type) - magic, minimum(code, beyond))
     code = select(size > 0x7F800000, (1 << width - 1) - 1, code)
     return (code | bits >> 31 << width - 1).cast("trunc", integers(width, lanes))
 
 
+def read_bits(address: Int, kind: ir.VectorType, mask: Value | None = None) -> Value:
+    """Lanes outside `mask` are not touched and give zero."""
+    if mask is None:
+        return load(address, kind)
+    return Value(intrinsic(f"llvm.masked.load.{_suffix(kind)}.p0", kind, pointer(address), I32(1), mask.ir, kind(None)))
+
+
 def read(address: Int, dtype: str, kind: ir.VectorType, mask: Value | None = None) -> Value:
-    """Consecutive elements of `dtype` as a vector of `kind`. Lanes outside `mask` are not touched and give zero."""
+    """Consecutive elements of `dtype` as a vector of `kind`."""
     small = ITEMSIZE[dtype] < 4
     held = integers(8 * ITEMSIZE[dtype], kind.count) if small else vector(dtype, kind.count)
-    if mask is None:
-        v = load(address, held)
-    else:
-        name = f"llvm.masked.load.{_suffix(held)}.p0"
-        v = Value(intrinsic(name, held, pointer(address), I32(1), mask.ir, held(None)))
+    v = read_bits(address, held, mask)
     return _resized(_decoded(v, dtype) if small else v, kind)
+
+
+def read_pairs(first: Int, second: Int, kept: Int, kind: ir.VectorType, mask: Value | None = None) -> Value:
+    """16-bit elements from two places as the halves of 32-bit lanes, of which only the bits of `kept` remain."""
+    words = integers(32, kind.count)
+    low, high = (read_bits(at, integers(16, kind.count), mask).cast("zext", words) for at in (first, second))
+    return ((low | high << 16) & splat(kept.cast("trunc", I32), kind.count)).cast("bitcast", kind)
 
 
 def write(address: Int, dtype: str, v: Value, mask: Value | None = None) -> None:
@@ -138,8 +172,7 @@ def write(address: Int, dtype: str, v: Value, mask: Value | None = None) -> None
 
 def broadcast(address: Int, dtype: str, kind: ir.VectorType) -> Value:
     """One element in every lane."""
-    one = read(address, dtype, ir.VectorType(kind.element, 1))
-    return shuffle(one, one, [0] * kind.count)
+    return everywhere(read(address, dtype, ir.VectorType(kind.element, 1)), kind.count)
 
 
 def number(word: Value, kind: ir.VectorType) -> Value:
