@@ -64,6 +64,16 @@ def test_long_filters_into_few_channels(taps, padding, dilation, layout):
         check_chosen(SITES["cpu"], blocked, convolt.conv_transpose1d, x, w.swapaxes(0, 1), stride=stride, **arguments)
 
 
+@pytest.mark.parametrize("site", SITES)
+def test_wide_layers_into_few_channels(site):
+    x, w, bias = (
+        random((1, 256, 3, 4, 6), "float16", "last"),
+        random((3, 256, 2, 3, 3), "float16"),
+        random((3,), "float16"),
+    )
+    check_chosen(SITES[site], blocked, convolt.conv3d, x, w, bias, padding=(0, 1, 2), dilation=(1, 1, 2))
+
+
 @pytest.mark.parametrize("taps", [64, 70, 300])
 def test_a_nan_reaches_only_its_own_window(taps):
     x = random((1, 8, 20))

@@ -21,6 +21,7 @@ from .pieces import count, cut, fitted, halvings, layout, writing
 
 WIDTHS = (32, 128)  # channels that blocks should make: a tile's width, or less where the columns would cost more
 LONG = 256  # taps along w, from which writing and reading the columns can pay
+WIDE = 256  # channels summed, from which a row of any length pays: each tap would read them all again
 FEW, DEEP = 16, 8  # channels: fewer written leave most of a tile idle, and as many summed fill an MMA's depth
 
 
@@ -37,6 +38,8 @@ def _blockings(problem: Conv) -> list[Shape]:
     """A block is a whole filter, or whole strides. Only along w may it leave taps over, and only of a long filter."""
     (*outer, last), (*steps, period) = problem.axes, (spacings(a)[0] for a in problem.axes)
     blocks = [a.taps if a.taps % step else step for a, step in zip(outer, steps)]
+    if problem.c < FEW and last.taps < LONG and max(problem.stride) == 1:
+        return [(1, 1, last.taps)]
     found = []
     for width in WIDTHS:
         block = period * max(width // (problem.c * math.prod(blocks) * period), 1)
@@ -153,13 +156,14 @@ def _solve(blocks: Shape, problem: Conv, planner: Planner) -> Schedule:
 
 
 def suits(problem: Conv) -> bool:
-    """Whether a forward pass or a data gradient has a long filter into few channels, or very many stride phases.
+    """Whether a forward pass or a data gradient has a long or wide filter into few channels, or very many stride phases.
 
     Float8 has no data gradient to be turned into.
     """
     dgrad = problem.role == "dgrad"
     written, summed = (problem.c, problem.k) if dgrad else (problem.k, problem.c)
-    thin = written < FEW and summed >= DEEP and problem.w.shape[5] >= LONG
+    long, wide = problem.w.shape[5] >= LONG, not dgrad and summed >= WIDE and problem.w.shape[5] > 1
+    thin = written < FEW and summed >= DEEP and (long or wide)
     return (thin and problem.dtype not in FLOAT8S) or (dgrad and phase_count(problem) > MOST_PHASES)
 
 
