@@ -9,6 +9,7 @@ from ...arrays.adapter import ALIGNMENT
 from ...problem import Buffer, round_up
 from ...problem.iteration_space import Access, IterationSpace
 
+LARGEST = 3.4028235e38  # of float32; `struct` refuses more, which must become an infinity
 TYPES = {"float32": "f32", "float16": "f16"}
 
 
@@ -65,7 +66,7 @@ class Code:
 
     def real(self, value: float) -> str:
         """A run-time f32."""
-        return self._field("f32", struct.pack("f", value if abs(value) < 3.4028235e38 else value * float("inf")))
+        return self._field("f32", struct.pack("f", value if abs(value) < LARGEST else value * float("inf")))
 
     def factor(self, value: int) -> str:
         """As `number`, but 0 and 1 are spelled out so that they cost nothing."""

@@ -7,6 +7,7 @@ from ...arrays.adapter import opened
 
 CLOCK = 1700  # cycles in a microsecond
 LANES = 128  # instructions that one compute unit starts in a cycle
+UNIT_BANDWIDTH = 40e3  # bytes that one compute unit moves in a microsecond
 DISPATCH_COST = 4.0  # microseconds that one more dispatch adds
 
 
@@ -25,7 +26,7 @@ class Adapter(NamedTuple):
 
     def microseconds(self, instructions: float, nbytes: int) -> float:
         """Of one dispatch whose busiest compute unit runs this many instructions, counted over all its threads."""
-        return DISPATCH_COST + instructions / (LANES * CLOCK) + nbytes / (self.units * 40e3)
+        return DISPATCH_COST + instructions / (LANES * CLOCK) + nbytes / (self.units * UNIT_BANDWIDTH)
 
 
 @cache
@@ -34,7 +35,7 @@ def present() -> Adapter:
     limits = device.limits
     return Adapter(
         min(limits["max-storage-buffer-binding-size"], 1 << 31),  # so that offsets fit 32 bits
-        min(limits["max-compute-workgroups-per-dimension"], 65535),
+        min(limits["max-compute-workgroups-per-dimension"], Adapter().workgroups),
         limits["max-compute-workgroup-storage-size"],
         "shader-f16" in device.features,
         {"DiscreteGPU": 128, "CPU": 4}.get(device.adapter.info["adapter_type"], 16),

@@ -18,6 +18,9 @@ from .pieces import MOST_STEPS, TooLong, fitted, packed, partial_sums
 MOST_SUMS = 56  # in one thread's registers
 MOST_PRODUCTS = 800  # in one unrolled block
 FINALISTS = 4  # blocks that are planned in full
+# Instructions, counted roughly from the shader: of a loop's own step, and of finding a block's place along one loop.
+STEP, LOCATING = 10, 30
+FEWEST_THREADS, AMPLE_THREADS = 512, 1024  # on a compute unit: fewer take no less time, and more gain nothing
 THIN = 8  # with more channels than this on both sides, tiles in workgroup memory do better
 
 
@@ -42,7 +45,7 @@ def _moves(space: IterationSpace, block: Block, access: Access) -> float:
 
 
 def _each_step(space: IterationSpace, block: Block) -> float:
-    return math.prod(block.unroll.values()) + sum(_moves(space, block, factor) for factor in space.factors) + 10
+    return math.prod(block.unroll.values()) + sum(_moves(space, block, factor) for factor in space.factors) + STEP
 
 
 def _work(space: IterationSpace, block: Block) -> float:
@@ -53,10 +56,12 @@ def _work(space: IterationSpace, block: Block) -> float:
 
 def _single(space: IterationSpace, block: Block, adapter: Adapter) -> Schedule:
     each_thread = (
-        block.summed(space) * _each_step(space, block) + 2 * _moves(space, block, space.result) + 30 * len(block.order)
+        block.summed(space) * _each_step(space, block)
+        + 2 * _moves(space, block, space.result)
+        + LOCATING * len(block.order)
     )
     threads = block.threads(space)
-    cost = adapter.microseconds(each_thread * max(threads / adapter.units, 512), space.bytes)
+    cost = adapter.microseconds(each_thread * max(threads / adapter.units, FEWEST_THREADS), space.bytes)
     step = Dispatch("direct", space, cdiv(threads, THREADS), partial(write, space, block))
     return Schedule((step,), cost, tiles={"block": " x ".join(map(str, block.unroll.values())) or 1})
 
@@ -64,7 +69,7 @@ def _single(space: IterationSpace, block: Block, adapter: Adapter) -> Schedule:
 def _shares(space: IterationSpace, block: Block, walk: list[int], adapter: Adapter) -> dict[int, int]:
     """How many threads share each summed loop: enough to fill the adapter, and to keep each thread's part short."""
     steps = block.summed(space)
-    wanted = min(adapter.units * 1024 // block.threads(space), steps // 8) if steps >= 64 else 1
+    wanted = min(adapter.units * AMPLE_THREADS // block.threads(space), steps // 8) if steps >= 64 else 1
     wanted, shares = max(wanted, cdiv(2 * steps, MOST_STEPS)), {}
     contiguous = [loop for loop in walk[:1] if loop in space.summed]
     if contiguous and steps >= 128:  # so that neighbouring threads read neighbouring addresses

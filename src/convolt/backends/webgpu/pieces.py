@@ -62,7 +62,7 @@ def fitted(space: IterationSpace, planner: Planner[Adapter], solve: Solver) -> l
         loop = max(loops, key=lambda loop: abs(widest.stride(loop)) * (space.sizes[loop] - 1))
     else:
         try:
-            if space.count(space.depth) < 2**30:
+            if space.count(space.depth) < 2**30:  # terms are counted in 32 bits
                 return solve(space, planner)
         except TooLong:
             pass

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...planning import Algorithm, NoFit, Planner, Schedule, Step, chain
+from ...planning.memory import GRAIN
 from ...problem import Conv, Gemm, cdiv, round_up
 from ...problem.iteration_space import IterationSpace, iteration_space
 from .device import Adapter
@@ -31,12 +32,14 @@ def _splits(m: Matrices, tile: Tile, planner: Planner[Adapter]) -> Iterator[tupl
     whole, tiles, outputs = space.count(m.depth), workgroups(m, tile), 4 * space.count(space.free)
     fetching = sum(max(tile[i] * tile.depth / 4, 32) * m.fetch(i).instructions for i in range(2)) / tile.threads
     sums = tile.thread_rows * tile.thread_columns
+    # Instructions, counted roughly from the shader: of one step of the loop, and of all that is outside it.
     step = tile.depth * (sums + tile.thread_rows + tile.thread_columns) + fetching + 40
     edges = (400 + 12 * sums + fetching) * (2 if tile.threads > 128 else 1)  # large workgroups run alone: no overlap
     fewest, nbytes = cdiv(whole, tile.depth * MOST_STEPS), space.bytes
+    # The splits that give each compute unit 2 to 12 workgroups of 128 threads.
     filling = (adapter.units * waves * 128 // (tiles * tile.threads) for waves in (2, 3, 6, 12))
     for parts in sorted({fewest, *(n for n in filling if fewest < n <= whole // 64)}):
-        if parts == 1 or parts * outputs + 256 <= min(planner.limit, adapter.binding_bytes):
+        if parts == 1 or parts * outputs + GRAIN <= min(planner.limit, adapter.binding_bytes):
             terms = round_up(cdiv(whole, parts), tile.depth)
             threads = max(cdiv(tiles * parts, adapter.units) * tile.threads, 320)  # fewer cannot hide latency
             cost = adapter.microseconds(threads * (terms // tile.depth * step + edges), nbytes)

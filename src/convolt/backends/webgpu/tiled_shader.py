@@ -195,7 +195,7 @@ def write(m: Matrices, tile: Tile, terms: int) -> Code:
                 factor.tabulate(f"{begin} + done + lane")
         for factor in factors:
             factor.publish()
-        code.line("workgroupBarrier();")
+        code.line("workgroupBarrier();")  # for every thread's part of the slices, and of the table
         for factor in factors:
             factor.prefetch(code.let(_bits("done", tile.depth, tile.table // tile.depth)), code.let(f"{length} - done"))
         with code.block("if done > 0"):
@@ -207,7 +207,7 @@ def write(m: Matrices, tile: Tile, terms: int) -> Code:
                 ]
                 code.line(" ".join(products))
             sums.end_step()
-        code.line("workgroupBarrier();")
+        code.line("workgroupBarrier();")  # for every thread's reads, before the next step overwrites them
     sums.finish()
     _store(code, m, factors, batch, fast)
     return code

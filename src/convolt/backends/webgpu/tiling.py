@@ -46,7 +46,7 @@ class Fetch(NamedTuple):
 
     @property
     def instructions(self) -> float:
-        """For one quad."""
+        """For one quad: its offsets, range checks and loads, counted roughly, and the cache's time for its lines."""
         if self.kind == "vector":
             return 12 + 2 * max(self.lines, 4)
         return (24 if self.kind == "run" else 44) + 8 * self.lines
@@ -80,7 +80,7 @@ class Matrices(NamedTuple):
 def _lines(space: IterationSpace, access: Access, loops: Loops, most: int) -> float:
     """The cache lines under 32 threads, `most` of which walk along these loops."""
     if not loops:
-        return 33
+        return 33  # more than any real walk, so that threads never run along nothing
     stride, run = abs(access.stride(loops[-1])), 1
     for loop in loops[::-1]:
         if abs(access.stride(loop)) > 2 * stride * run or abs(access.stride(loop)) < stride * run:

@@ -10,6 +10,7 @@ from triton.language.extra.cuda import libdevice
 
 from ....problem import Epilogue, View
 from ..jit.launch import Const, Wide, Written
+from .integers import NARROW
 
 
 class Strided(NamedTuple):
@@ -49,7 +50,7 @@ class ExpressionParams(NamedTuple):
 def strided(view: View, written: bool = False) -> Strided:
     """Offsets come out in 64 bits only for a view that needs them."""
     low, high = view.reach
-    wide = max(-low, high) >= 2**30
+    wide = max(-low, high) >= NARROW
     strides = tuple(
         Const(0) if n == 1 or s == 0 else Const(1) if s == 1 else Wide(s) if wide else s
         for n, s in zip(view.shape, view.strides)
@@ -108,6 +109,7 @@ def _logistic(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 
 
+# 0.7071 is 1 / sqrt(2), and 0.7213 is log2(e) / 2. The polynomial was fitted for this t.
 @triton.jit
 def _normal_cdf(x: tl.tensor) -> tl.tensor:
     """1 + erf would cancel in the negative tail. In float32 that is exp(-x^2 / 2) times a minimax polynomial in t."""
@@ -121,6 +123,7 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
         return tl.where(x < 0, tail, 1 - tail)
 
 
+# tanh x = 1 - 2 / (1 + exp(2x)), and 2.8854 is 2 log2(e). The polynomial serves |x| < 0.6.
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """The exponential's formula cancels near zero, where a minimax polynomial takes over. libdevice's would branch."""
@@ -132,6 +135,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
         return tl.where(s < 0.36, near, 1 - libdevice.fast_dividef(2.0, 1 + tl.exp2(x * 2.8853900817779268)))
 
 
+# GELU's tanh form is x * logistic(2u), for u = sqrt(2 / pi) (x + 0.044715 x^3); 1.5958 is 2 sqrt(2 / pi).
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
     if NAME == "relu":

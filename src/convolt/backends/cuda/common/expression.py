@@ -93,6 +93,7 @@ def function_of(expression: Expression, fast: bool = False) -> Any:
     return kernel_from_source(header + body, name)
 
 
+# 0.15915 is 1 / (2 pi); 6.28319 is 2 pi in float32, and 1.748e-7 is by how much that is too large.
 @triton.jit
 def _reduced(x: tl.tensor) -> tl.tensor:
     """Less the nearest multiple of 2 pi, which is taken in two parts. Adding 1.5 * 2^23 rounds to a whole number."""
@@ -111,6 +112,7 @@ def fast_cos(x: tl.tensor) -> tl.tensor:
     return ptx.instruction("cos.approx.ftz.f32 {0}, {1};", tl.float32, _reduced(x))
 
 
+# 1.4427 is log2(e).
 @triton.jit
 def flushed_sigmoid(x: tl.tensor) -> tl.tensor:
     """Results under 2^-126 are zero, which saves the six instructions that would scale around them."""

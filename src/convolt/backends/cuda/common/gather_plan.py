@@ -27,6 +27,7 @@ THREADS = 128
 VECTOR = 8  # the most elements in one access
 WIDTH = 64  # of a tile that changes layout: a 128-byte line of 16-bit values
 RAGGED = 1.15  # the most work that padding a side to whole tiles may add
+WORTH_REGROUPING = 1.2  # times the work, by which ragged columns must lose before their axes are regrouped
 SHORTEST_SPLIT = 8  # k-blocks below which a split-K reduction costs more than it saves
 RESIDENT = 8  # blocks on a multiprocessor
 
@@ -60,7 +61,7 @@ def sides(space: StridedSpace) -> tuple[Shape, ...]:
     columns = written[written.index(read[-1]) + 1 :]
     rows = tuple(axis for axis in read if axis not in columns)
     inner = read[max(map(read.index, columns)) + 1 :]
-    if space.count(columns) > 8 and _ragged(space.count(columns)) > 1.2 * _ragged(space.count(inner)):
+    if space.count(columns) > 8 and _ragged(space.count(columns)) > WORTH_REGROUPING * _ragged(space.count(inner)):
         rows, columns = inner, rows[: -len(inner)] + columns  # the other axes go where they fill ragged tiles
     return (), rows, columns, depth
 
@@ -168,5 +169,6 @@ def with_split_k_reduction(reduction: Gather | None, main: Schedule, planner: Pl
     """`main`, whose cost already counts it, followed by the sum of its partial results if it has any."""
     if reduction is None:
         return main
+    # With no workspace limit of its own: the planner holds the whole schedule to that.
     last = Planner(planner.device, planner.algorithms, 2**62, guide=planner.guide).best(reduction)
     return chain(main, Schedule(last.steps, 0, route=last.route), main=main)

@@ -385,6 +385,7 @@ def wgmma(sums: Value, a: Value, b: Value, keep: Value, K: Any, _semantic: Any =
     kinds = f"f32.{PTX_TYPES[left.dtype]}.{PTX_TYPES[right.dtype]}"
     held = isinstance(a, tl.tuple)
     majors = "".join(f", {int(layout.transposed)}" for layout in (left, right)[held:]) * (left.itemsize == 2)
+    # Besides its sums, an instruction needs some 28 registers to be free.
     size = len(values) if len(values) + 28 <= config.roles.entry else 64
     for start in range(0, len(values), size):
         count = len(values[start : start + size])

@@ -52,7 +52,7 @@ def _slab(vectors: int, nbytes: int) -> int:
     """The vectors in a slab: whole sectors, and few enough that a block holds neighbouring patches."""
     if vectors <= WHOLE_SLAB:
         return vectors
-    widths = range(max(SECTOR // nbytes, 8), 65, SECTOR // nbytes)
+    widths = range(max(SECTOR // nbytes, 8), 65, SECTOR // nbytes)  # up to half a block's threads
     # The vectors covered, with penalties for short runs of memory, for wide slabs, and for warps that straddle pixels.
     return min(widths, key=lambda n: round_up(vectors, n) * (1 + 8 / (n * nbytes) + n / 1024 + 0.05 * (n % 8 > 0)))
 

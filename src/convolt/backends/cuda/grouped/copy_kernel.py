@@ -118,6 +118,7 @@ def corners(tensor: TensorParams, tile: tl.tensor, coord: TileCoord, channel: tl
     return tile + even, tile + tile_offset(tensor, _skew(tensor, coord, channel + 1, L) - tensor.lead, channel + 1, L)
 
 
+# Column -(2**30) is left of any image, whatever tap is added to it.
 @gluon.jit
 def patch_window(
     tensor: TensorParams, start: tl.tuple, top: tl.tensor, patch: tl.tuple, live: tl.tensor, L: tl.constexpr

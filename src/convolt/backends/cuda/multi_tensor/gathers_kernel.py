@@ -142,7 +142,7 @@ def _add_slices(shared: tl.tensor, pattern: Pattern) -> None:
         for other in range(1, pattern.slices):
             total += _load_staged(shared, index + other * pattern.volume, pattern)
         ptx.store_shared(_staged(shared, index, pattern), (total,), own < pattern.volume)
-    ptx.sync(0, THREADS)
+    ptx.sync(0, THREADS)  # every thread's sums are in the first slice
 
 
 @gluon.jit

@@ -1,4 +1,8 @@
-"""The passes around cuFFT in overlap-save: cutting blocks out, multiplying spectra, and joining the kept parts."""
+"""The passes around cuFFT in overlap-save: cutting blocks out, multiplying spectra, and joining the kept parts.
+
+A block takes one dense tile, of rows of a plane or of a spectrum's bins. Each element is read and written once, so
+nothing is reused but the filter's spectrum, which all blocks read from L2.
+"""
 
 from typing import Any, NamedTuple
 

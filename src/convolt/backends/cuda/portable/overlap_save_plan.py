@@ -15,7 +15,7 @@ _UNIT = Axis(1, 1, 1, 0, 1, 0, 1)
 
 def _move(arguments: dict[str, object], axes: Sequence[Axis]) -> Launch:
     deep, high, wide = lifted = (*[_UNIT] * (3 - len(axes)), *axes)
-    block_h, block_w = (1, 1024) if high.length == 1 else (16, 64)
+    block_h, block_w = (1, 1024) if high.length == 1 else (16, 64)  # as many elements either way
     tiles = deep.length * cdiv(high.length, block_h) * cdiv(wide.length, block_w)
     grid = (tiles * math.prod(axis.blocks for axis in axes),)
     return Launch(move_blocks, grid, arguments | {"axes": lifted, "BLOCK_H": block_h, "BLOCK_W": block_w})

@@ -42,6 +42,7 @@ def _tf32(x: tl.tensor) -> tl.tensor:
     return ((x.to(tl.int32, bitcast=True) + half) & -0x2000).to(tl.float32, bitcast=True)
 
 
+# In e4m3, seven bits that are all ones mean NaN.
 @triton.jit
 def _e4m3(x: tl.tensor) -> tl.tensor:
     """The float16 values of bytes that hold float8 e4m3, for targets that have no such type."""

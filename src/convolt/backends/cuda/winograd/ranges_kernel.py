@@ -23,6 +23,7 @@ STEPS = tl.constexpr((3679390609, 3152041523, 2700274805, 2313257647))
 SHRINK = tl.constexpr(24)  # binades by which a filter's magnitudes are lowered, so that their sum is finite
 
 
+# A float32 has 23 bits of mantissa, and above them 8 of exponent, biased by 127.
 @triton.jit
 def exponent_of(magnitude: tl.tensor) -> tl.tensor:
     return (magnitude.to(tl.int32, bitcast=True) >> 23) & 255
@@ -33,6 +34,7 @@ def two_to(shift: tl.tensor) -> tl.tensor:
     return ((shift + 127) << 23).to(tl.float32, bitcast=True)
 
 
+# Each factor is a normal float32, whose exponent runs from -126 to 127.
 @triton.jit
 def factors_of(shift: tl.tensor) -> tl.tuple:
     """2^shift as two factors, since it may be beyond float32 itself."""
@@ -59,6 +61,7 @@ def winograd_guess(x: Strided, sizes: tl.tuple, exponents: tl.tensor, PDL: tl.co
     tl.store(exponents + 2 * sample + tl.arange(0, 2), tl.maximum(exponent_of(largest) + HEADROOM, LOWEST))
 
 
+# It reads tiles of 32 taps by 256 channels, each value once.
 @triton.jit
 def winograd_filter_norm(
     w: Vectors, channels: tl.tensor, taps: tl.tensor, direct_taps: tl.tensor, exponents: tl.tensor, PDL: tl.constexpr
