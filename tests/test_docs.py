@@ -56,3 +56,10 @@ def test_tests_and_source_have_the_same_folders():
     source = {path.parent.relative_to(ROOT / "src/convolt") for path in (ROOT / "src/convolt").rglob("__init__.py")}
     assert {folder.parts[0] for folder in tested - source} == {"released", "support"}
     assert {folder.parts[:1] for folder in source} <= {folder.parts[:1] for folder in tested}
+
+
+def test_the_architecture_page_names_only_files_and_folders_that_exist():
+    present = {f"{path}{'/' * path.is_dir()}" for folder in ("src", "tests") for path in (ROOT / folder).rglob("*")}
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    real = set(named) - {"x_kernel.py", "x_plan.py", "tests/"}
+    assert real and [name for name in real if not any(path.endswith(f"/{name}") for path in present)] == []

@@ -55,11 +55,8 @@ def _work(space: IterationSpace, block: Block) -> float:
 
 
 def _single(space: IterationSpace, block: Block, adapter: Adapter) -> Schedule:
-    each_thread = (
-        block.summed(space) * _each_step(space, block)
-        + 2 * _moves(space, block, space.result)
-        + LOCATING * len(block.order)
-    )
+    stores, locating = 2 * _moves(space, block, space.result), LOCATING * len(block.order)
+    each_thread = block.summed(space) * _each_step(space, block) + stores + locating
     threads = block.threads(space)
     cost = adapter.microseconds(each_thread * max(threads / adapter.units, FEWEST_THREADS), space.bytes)
     step = Dispatch("direct", space, cdiv(threads, THREADS), partial(write, space, block))

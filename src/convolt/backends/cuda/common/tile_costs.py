@@ -91,7 +91,7 @@ class Traffic:
     def indexing(self, extents: Sequence[int], threads: int) -> float:
         """The divisions that find one tile's coordinates in the depth."""
         ragged = self.along != K and bool(self.depth) and least(self.depth[0] % extents[K], 1)
-        # A depth of one axis divides nothing, and its bounds test counts as a quarter of a division.
+        # A depth of one axis divides nothing, and is counted as a quarter of a division.
         return most(threads, ragged * self.accesses(extents)) * DIVISION * max(len(self.depth) - 1, 0.25)
 
     def _together(self, extents: Sequence[int]) -> float:

@@ -1,4 +1,8 @@
-"""All that convolt takes from Triton's private interfaces. This is the file to read when a new Triton breaks it."""
+"""All that convolt takes from Triton's private interfaces. This is the file to read when a new Triton breaks it.
+
+A `builtin` is handed two more of them, of which `common/ptx.py` uses `to_tensor`, `add`, `cast` and `bitcast` of the
+`_semantic`, and `function_name` of the `_generator`.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
