@@ -37,7 +37,11 @@ def assert_near(got, exact):
 LAYERS = {
     "ragged patches and channels": ((2, 40, 18, 21), {"k": 40}, {"padding": 1}),
     "three consumers in clusters": ((1, 32, 27, 37), {}, {"padding": (0, 2), "consumers": 3, "cluster": 2}),
-    "frames": ((1, 32, 5, 5, 9), {"taps": (2, 3, 3)}, {"padding": (1, 2, 0), "stride": (2, 1, 1), "dilation": (2, 1, 1)}),
+    "frames": (
+        (1, 32, 5, 5, 9),
+        {"taps": (2, 3, 3)},
+        {"padding": (1, 2, 0), "stride": (2, 1, 1), "dilation": (2, 1, 1)},
+    ),
 }
 
 

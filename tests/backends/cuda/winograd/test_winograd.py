@@ -246,7 +246,7 @@ def test_in_a_fused_graph(compiled, frozen):
 
 
 def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compiled):
-    channels = 24  # of a row of 32
+    channels = 24  # of a chunk of 32
     launched, load = [], Executable.__init__
     monkeypatch.setattr(
         Executable, "__init__", lambda self, tasks, *rest: launched.extend(tasks) or load(self, tasks, *rest)
@@ -254,5 +254,5 @@ def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compile
     layers = {"a": torch.nn.Conv2d(16, channels, 3, padding=1), "b": torch.nn.Conv2d(channels, 8, 1)}
     net = Net(lambda net, x: net.b(F.silu(F.normalize(y := net.a(x), dim=1) * 5)) + y[:, :8], **layers)
     assert_fuses_alike(net, (2, 16, 7, 9), backward=False, tolerance=1e-2, precision="fastest", algorithm="winograd")
-    forms = [s.arguments["F"] for task in launched for s in task.steps if s.kernel.__name__ == "winograd_output"]
-    assert [form.channels for form in forms] == [channels]
+    norms = [s.arguments["N"] for task in launched for s in task.steps if s.kernel.__name__ == "winograd_output"]
+    assert [norm.channels for norm in norms] == [channels]

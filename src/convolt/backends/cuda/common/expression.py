@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import libdevice
 
 from ....problem.expression import Expression, Op
 from ..jit.generated import kernel_from_source
@@ -15,7 +16,7 @@ from .epilogue import activate
 
 IMPORTS = f"""import triton
 import triton.language as tl
-from {__name__} import expm1, log1p, sigmoid, tanh
+from {__name__} import expm1, flushed_sigmoid, log1p, sigmoid, tanh
 """
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|"}
@@ -23,20 +24,19 @@ _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _TEMPLATES = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
     **{name: f"tl.{name}({{0}})" for name in ("abs", "floor", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf")},
-    **{name: f"{name}({{0}})" for name in ("expm1", "log1p", "sigmoid", "tanh")},
+    **{name: f"{name}({{0}})" for name in ("expm1", "log1p", "sigmoid", "tanh", "flushed_sigmoid")},
     **{name: f"tl.{name}({{0}}, {{1}}, propagate_nan=tl.PropagateNan.ALL)" for name in ("minimum", "maximum")},
     "neg": "{0} * -1",  # Triton's minus subtracts from zero, which loses the sign of a zero
     "not": "{0} == 0",
     "where": "tl.where({0}, {1}, {2})",
     "copy": "{0}",
-    "channel_sum": "tl.sum(tl.where(operands[len(operands) - 1], {0}, 0.0), 1, keep_dims=True)",
     "round": "{0}.to(tl.{detail}).to(tl.float32)",
+    "to_bfloat16": "{0}.to(tl.bfloat16).to(tl.float32)",
     "to_int": "{0}.to(tl.int32)",
     "to_float": "{0}.to(tl.float32)",
 }
-_FAST_TEMPLATES = {name: f"fast_{name}({{0}})" for name in ("sin", "cos")}
-# Steps that a plan may put in place of "sigmoid" and of a "round" to bfloat16, in a `fast` function.
-_FAST_TEMPLATES |= {name: f"{name}({{0}})" for name in ("flushed_sigmoid", "to_bfloat16")}
+# A plan may put "flushed_sigmoid" in place of "sigmoid", and "to_bfloat16" in place of a "round" to that type.
+_FAST_TEMPLATES = {"sin": "fast_sin({0})", "cos": "fast_cos({0})", "to_bfloat16": "to_bfloat16({0})"}
 # Issue slots for one element, where a step takes more than one. The special-function unit's instructions count four.
 _INSTRUCTIONS = {"operand": 0, "constant": 0, "copy": 0, "round": 2, "floor": 4, "div": 5, "sqrt": 4, "rsqrt": 4}
 _INSTRUCTIONS |= {
@@ -72,10 +72,7 @@ def instructions(expression: Expression | None) -> int:
 
 @lru_cache(MAX_FUNCTIONS)
 def function_of(expression: Expression, fast: bool = False) -> Any:
-    """For `ExpressionParams`. A `fast` function is for one thread's scalars, and for results of 16 bits.
-
-    One that sums over channels is for a tile of (pixels, all channels), and its last operand masks those channels.
-    """
+    """For `ExpressionParams`. A `fast` function is for one thread's scalars, and for results of 16 bits."""
     lines = []
     for i, op in enumerate(expression.ops):
         inputs = [f"v{j}" for j in op.inputs]
@@ -88,7 +85,7 @@ def function_of(expression: Expression, fast: bool = False) -> Any:
     lines.append(f"return ({''.join(f'v{i}, ' for i in expression.results)})")
     body = "".join(f"    {line}\n" for line in lines)
     name = f"expression_{hashlib.sha256(body.encode()).hexdigest()[:32]}"  # a kernel's name holds its constants' names
-    imports = f"{IMPORTS}from {__name__} import fast_cos, fast_sin, flushed_sigmoid, to_bfloat16\n"
+    imports = f"{IMPORTS}from {__name__} import fast_cos, fast_sin, to_bfloat16\n"
     header = f"{imports}\n\n@triton.jit\ndef {name}(operands):\n"
     return kernel_from_source(header + body, name)
 
@@ -116,8 +113,7 @@ def fast_cos(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def flushed_sigmoid(x: tl.tensor) -> tl.tensor:
     """Results under 2^-126 are zero, which saves the six instructions that would scale around them."""
-    power = ptx.instruction("ex2.approx.ftz.f32 {0}, {1};", tl.float32, x * -1.4426950408889634)
-    return ptx.instruction("rcp.approx.ftz.f32 {0}, {1};", tl.float32, 1 + power)
+    return libdevice.fast_dividef(1.0, 1 + tl.exp2(x * -1.4426950408889634))
 
 
 @triton.jit

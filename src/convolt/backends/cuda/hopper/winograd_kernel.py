@@ -121,7 +121,9 @@ def _fragments(a: tl.tuple, b: tl.tuple, zero: tl.tensor, ADDS: tl.constexpr, C:
     points, fragments = (), ()
     for i in tl.static_range(len(a)):
         if C.a.dtype == "float16":
-            point = ptx.instruction("add.f16x2 {0}, {1}, {2};" if ADDS else "sub.f16x2 {0}, {1}, {2};", tl.int32, a[i], b[i])
+            point = ptx.instruction(
+                "add.f16x2 {0}, {1}, {2};" if ADDS else "sub.f16x2 {0}, {1}, {2};", tl.int32, a[i], b[i]
+            )
         else:
             half = ptx.instruction("mul.bf16x2 {0}, {1}, {2};", tl.int32, a[i], 0x3F003F00)
             factor = 0x3F003F00 if ADDS else 0xBF00BF00
@@ -135,7 +137,13 @@ def _fragments(a: tl.tuple, b: tl.tuple, zero: tl.tensor, ADDS: tl.constexpr, C:
 
 @gluon.jit
 def _issue_step(
-    acc: tl.tuple, lines: tl.tuple, b: tl.tensor, zero: tl.tensor, K_STEP: tl.constexpr, OUTER: tl.constexpr, C: tl.constexpr
+    acc: tl.tuple,
+    lines: tl.tuple,
+    b: tl.tensor,
+    zero: tl.tensor,
+    K_STEP: tl.constexpr,
+    OUTER: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tuple:
     """Start the six wgmmas of 16 channels as one group."""
     d1, d2 = _load_pixels(lines, 1, K_STEP, C), _load_pixels(lines, 2, K_STEP, C)

@@ -16,14 +16,14 @@ from ....problem.winograd import FilterTransform, Minimal, matrix_of
 from ..common.accumulation import run_length
 from ..common.epilogue import strided
 from ..common.integers import divisor
+from ..common.store.coords_plan import output_map
+from ..common.store.epilogue_kernel import StoreConfig
+from ..common.store.epilogue_plan import choose_store
 from ..costs.winograd import WinogradRates
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Launch, TensorMap, tma_addressable
 from . import winograd_kernel as kernel
-from ..common.store.coords_plan import output_map
 from .costs import TmaRows
-from ..common.store.epilogue_kernel import StoreConfig
-from ..common.store.epilogue_plan import choose_store
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import k_major, matrix_map, straddles
 from .pipeline_kernel import TileConfig

@@ -1,7 +1,8 @@
 """Winograd's F(4, 3) on tensor cores, at precision="fastest": transform kernels around a float16 GEMM or convolution.
 
 layer_plan    which axes to transform, and the pieces that fit the workspace
-transforms    the kernels into the points and back, and their launches
+transforms    the kernels into the points, and the launches of all transforms
+output        the kernel out of the points, with the epilogue
 ranges        the powers of two that keep every value inside float16's range
 vectors       how those kernels address a view
 """

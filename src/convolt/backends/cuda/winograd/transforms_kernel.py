@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.epilogue import EpilogueParams, ExpressionParams, combine
 from ..common.integers import Divisor, divide
 from ..common.pdl import pdl_wait
 from .ranges_kernel import exponent_of, factors_of, larger_finite, two_to
@@ -26,10 +25,7 @@ POINTS, OUTS = tl.constexpr(6), tl.constexpr(4)
 
 class Form(NamedTuple):
     """A transform's constants. `matrix` is applied along the axes that a tile of pixels of this `shape` spans, and
-    tiles lie `steps` apart. `shift` is the constant part of the power of two that it scales by.
-
-    For an expression that sums over channels, a row holds all of a tile's `channels`, across several threads.
-    """
+    tiles lie `steps` apart. `shift` is the constant part of the power of two that it scales by."""
 
     matrix: Any
     outer: Any
@@ -39,7 +35,6 @@ class Form(NamedTuple):
     rows: int
     vector: int
     registers: int
-    channels: int | None = None
 
 
 class Tiles(NamedTuple):
@@ -54,7 +49,7 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
-def _locate(block: tl.tensor, tiles: tl.tuple, F: tl.constexpr) -> tl.tuple:
+def locate(block: tl.tensor, tiles: tl.tuple, F: tl.constexpr) -> tl.tuple:
     """Each row's channels and tile, and whether it exists. One that does not repeats the last, so that it can load."""
     row = block * F.rows + tl.arange(0, F.rows)[:, None]
     rest, vector = divide(tl.minimum(row, tiles.rows - 1), tiles.vectors)
@@ -64,7 +59,7 @@ def _locate(block: tl.tensor, tiles: tl.tuple, F: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _outer_entry(row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def outer_entry(row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tensor:
     entry = 0.0
     for i in tl.static_range(len(F.outer)):
         for j in tl.static_range(len(F.outer[0])):
@@ -74,7 +69,7 @@ def _outer_entry(row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _dot(line: tl.tuple, ROW: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+def dot(line: tl.tuple, ROW: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, F: tl.constexpr) -> tl.tensor:
     """Of every `STEP`th term. Zero factors are left out, and with them any NaN that they would meet."""
     terms = ()
     for i in tl.static_range(FIRST, len(line), STEP):
@@ -89,25 +84,15 @@ def _dot(line: tl.tuple, ROW: tl.constexpr, FIRST: tl.constexpr, STEP: tl.conste
 @triton.jit
 def _into_points(line: tl.tuple, F: tl.constexpr) -> tl.tuple:
     """The points are 0, two pairs of opposite sign, and infinity. A pair shares its even and its odd terms."""
-    points = (_dot(line, 0, 0, 1, F),)
+    points = (dot(line, 0, 0, 1, F),)
     for i in tl.static_range(1, 5, 2):
-        even, odd = _dot(line, i, 0, 2, F), _dot(line, i, 1, 2, F)
+        even, odd = dot(line, i, 0, 2, F), dot(line, i, 1, 2, F)
         points += (even + odd, even - odd)
-    return points + (_dot(line, 5, 0, 1, F),)
+    return points + (dot(line, 5, 0, 1, F),)
 
 
 @triton.jit
-def _out_of_points(m: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """Even outputs take a pair's sum and odd ones its difference; the matrix has one column for each pair."""
-    pairs = (m[0], m[1] + m[2], m[3] + m[4], m[5]), (m[0], m[1] - m[2], m[3] - m[4], m[5])
-    outputs = ()
-    for i in tl.static_range(OUTS):
-        outputs += (_dot(pairs[i % 2], i, 0, 1, F),)
-    return outputs
-
-
-@triton.jit
-def _transformed(tile: tl.tuple, LINE: tl.constexpr, SPAN: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+def transformed(tile: tl.tuple, LINE: tl.constexpr, SPAN: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     """`LINE` along each axis of a tile of `SPAN` or `SPAN` x `SPAN` values."""
     if len(tile) == SPAN:
         return LINE(tile, F)
@@ -142,15 +127,7 @@ def _load_pixels(x: tl.tuple, corner: tl.tuple, extent: tl.tuple, F: tl.constexp
 
 
 @triton.jit
-def _load_points(m: tl.tuple, index: tl.tuple, real: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    first, tile = vector_address(m, index), ()
-    for point in tl.static_range(COUNT):
-        tile += (tl.load(first + point * m.strides[5] * m.unit, real).to(tl.float32),)
-    return tile
-
-
-@triton.jit
-def _zeros(COUNT: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+def zeros(COUNT: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     tile = ()
     for _ in tl.static_range(COUNT):
         tile += (tl.zeros((tl.constexpr(F.rows), tl.constexpr(F.vector)), tl.float32),)
@@ -158,7 +135,7 @@ def _zeros(COUNT: tl.constexpr, F: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _plus(tile: tl.tuple, factor: tl.tensor, other: tl.tuple) -> tl.tuple:
+def plus(tile: tl.tuple, factor: tl.tensor, other: tl.tuple) -> tl.tuple:
     total = ()
     for i in tl.static_range(len(tile)):
         total += (tile[i] + factor * other[i],)
@@ -170,7 +147,7 @@ def _block_to_points(
     x: tl.tuple, v: tl.tuple, tiles: tl.tuple, sample: tl.tensor, block: tl.tensor, factors: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
     """Returns the largest finite magnitude that it scaled by the `factors`."""
-    c, d, h, w, exists = _locate(block if F.outer is None else block // POINTS, tiles, F)
+    c, d, h, w, exists = locate(block if F.outer is None else block // POINTS, tiles, F)
     front, top, left = (
         d * F.steps[0] - tiles.before[0],
         h * F.steps[1] - tiles.before[1],
@@ -181,11 +158,11 @@ def _block_to_points(
         tile = _load_pixels(x, (sample, c, front, top, left), tiles.extent, F)
     else:
         plane = block % POINTS
-        tile = _zeros(F.shape[1] * F.shape[2], F)
+        tile = zeros(F.shape[1] * F.shape[2], F)
         for i in range(len(F.outer[0])):
-            factor = _outer_entry(plane, i, F)
+            factor = outer_entry(plane, i, F)
             if factor != 0:
-                tile = _plus(tile, factor, _load_pixels(x, (sample, c, front + i, top, left), tiles.extent, F))
+                tile = plus(tile, factor, _load_pixels(x, (sample, c, front + i, top, left), tiles.extent, F))
 
     scaled, largest = (), tl.zeros_like(tile[0])
     for i in tl.static_range(len(tile)):
@@ -194,7 +171,7 @@ def _block_to_points(
         for j in tl.static_range(len(factors)):
             value *= factors[j]
         scaled += (value,)
-    points = _transformed(scaled, _into_points, len(F.matrix[0]), F)
+    points = transformed(scaled, _into_points, len(F.matrix[0]), F)
     first = vector_address(v, (sample, c, d, h, w, plane * len(points)))
     for i in tl.static_range(len(points)):
         tl.store(first + i * v.strides[5] * v.unit, points[i].to(tl.float16), exists)
@@ -242,77 +219,3 @@ def winograd_input_again(
     if bound != tl.load(exponents + 2 * sample):
         for block in range(first, blocks, programs):
             _block_to_points(x, v, tiles, sample, tl.cast(block, tl.int32), (two_to(F.shift - bound),), F)
-
-
-@triton.jit
-def _operand(view: tl.tuple, index: tl.tuple, real: tl.tensor) -> tl.tensor:
-    """What does not vary from pixel to pixel is loaded once: its addresses are the same expression."""
-    return tl.load(vector_address(view, index), real).to(tl.float32)
-
-
-@triton.jit
-def winograd_output(
-    m: Vectors,
-    y: Vectors,
-    tiles: Tiles,
-    exponents: tl.tensor,
-    filter_exponents: tl.tensor,
-    blocks: tl.tensor,
-    epilogue: EpilogueParams,
-    expression: ExpressionParams,
-    F: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """The products back into pixels, at their true scale and through the epilogue. A sample has `blocks` blocks."""
-    sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    c, d, h, w, exists = _locate(block if F.outer is None else block // OUTS, tiles, F)
-    real = None if F.channels is None else c < F.channels
-    if real is not None:
-        exists &= real
-    pdl_wait(PDL)
-    high, low = factors_of(tl.load(exponents + 2 * sample + 1) + tl.load(filter_exponents + c, real) + F.shift)
-    if F.outer is None:
-        plane = 0
-        tile = _load_points(
-            m, (sample, c, d, h, w), real, POINTS if F.shape[0] * F.shape[1] * F.shape[2] == OUTS else POINTS**2
-        )
-    else:
-        plane = block % OUTS
-        tile = _zeros(POINTS**2, F)
-        for i in range(POINTS):
-            factor = _outer_entry(plane, i, F)
-            if factor != 0:
-                tile = _plus(tile, factor, _load_points(m, (sample, c, d, h, w, i * POINTS**2), real, POINTS**2))
-    sums = _transformed(tile, _out_of_points, POINTS, F)
-
-    # Every load comes before the first store, which the compiler could not move it past.
-    places, masks, values, results = (), (), (), ()
-    for i in tl.static_range(len(sums)):
-        at = (
-            d * F.steps[0] + plane + i // (F.shape[1] * F.shape[2]),
-            h * F.steps[1] + i // F.shape[2] % F.shape[1],
-            w * F.steps[2] + i % F.shape[2],
-        )
-        index, inside = (sample, c), exists
-        for axis in tl.static_range(3):
-            index += (tl.minimum(at[axis], tiles.extent[axis] - 1),)
-            inside &= at[axis] < tiles.extent[axis]
-        value = combine(
-            sums[i] * high * low,
-            epilogue,
-            None if epilogue.bias is None else _operand(epilogue.bias, index, real),
-            None if epilogue.residual is None else _operand(epilogue.residual, index, real),
-        ).to(y.pointer.dtype.element_ty)
-        places, masks, values = places + (index,), masks + (inside,), values + (value,)
-        if expression.function is not None:
-            operands = (value.to(tl.float32),)
-            for j in tl.static_range(len(expression.operands)):
-                operands += (_operand(expression.operands[j], index, real),)
-            if real is not None:
-                operands += (real,)
-            value = expression.function(operands)[0]
-        results += (value,)
-    for i in tl.static_range(len(sums)):
-        if expression.skip is not None:
-            tl.store(vector_address(expression.skip, places[i]), values[i], masks[i])
-        tl.store(vector_address(y, places[i]), results[i], masks[i])

@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 
 from ....planning import NoFit, Planner, Schedule, chain
 from ....planning.rewrites.relayout import LAST
-from ....problem import Buffer, Epilogue, Gather, View, cdiv, temporary
+from ....problem import Buffer, Epilogue, Gather, View, cdiv, round_up, temporary
+from ....problem.expression import Expression, Op
 from ....problem.views import Shape
 from ....problem.winograd import FilterTransform, Matrix, Minimal, matrix_of
 from ..common.epilogue import ExpressionParams, epilogue_params, strided
 from ..common.expression import function_of
 from ..common.integers import divisor, power_of_two
+from ..common.store.channel_sums_plan import stages
 from ..costs.winograd import WinogradRates, transform_time
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST, Const, Launch, Written
+from .output_kernel import Norm, winograd_output
 from .ranges_kernel import BIAS, winograd_filter_norm, winograd_guess
-from .transforms_kernel import Form, Tiles, winograd_filter, winograd_input, winograd_input_again, winograd_output
+from .transforms_kernel import Form, Tiles, winograd_filter, winograd_input, winograd_input_again
 from .vectors import vectors
 
 F43 = Minimal(4, 3)
@@ -29,6 +32,9 @@ FILTER_TOP = 14  # a channel's magnitudes sum to under 2^14, and the product is 
 OUTER_SHRINK = 3  # a row of B sums to under 2^3, so the planes that it joins stay within their bound, and finite
 LARGEST = 60_000  # float16's 65,504, less room for roundings
 REDO_BLOCKS = 2  # for each multiprocessor, in the launch that nearly always has nothing to do
+NORM_WIDTH = 64  # channels of a chunk: eight lanes of 16 bytes
+NORM_AREA = 12288  # values that a block normalises at once: up to 96 for each thread
+MOST_NORM_CHANNELS = 1024
 
 
 class ThreadMap(NamedTuple):
@@ -73,13 +79,15 @@ def _form(axes: Axes, span: int, matrix: Matrix, outer: Matrix, shift: int, thre
     return Form(matrix, outer if len(axes) == 3 else None, shape, steps, shift, *threads)
 
 
-def _launch(kernel: Any, pixels: View, points: View, before: Shape, form: Form, gpu: Gpu, **arguments: Any) -> Launch:
-    """Blocks for all tiles of all samples, and with three axes for each plane that they make."""
+def _launch(
+    kernel: Any, pixels: View, points: View, before: Shape, form: Form, gpu: Gpu, steps: int = 1, **arguments: Any
+) -> Launch:
+    """Blocks of `steps` times the form's rows for all tiles of all samples, and with three axes for each plane."""
     samples, channels, *counts, _ = points.shape
     across = cdiv(channels, form.vector)
     rows = across * math.prod(counts)
     tiles = Tiles(divisor(across), divisor(counts[2]), divisor(counts[1]), rows, pixels.shape[2:], before)
-    blocks, pdl = cdiv(rows, form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
+    blocks, pdl = cdiv(rows, steps * form.rows) * (len(form.outer) if form.outer else 1), gpu.sm >= 90
     arguments |= {"tiles": tiles, "blocks": blocks, "F": form, "PDL": pdl}
     return Launch(kernel, (samples * blocks,), arguments, registers=form.registers, pdl=pdl)
 
@@ -105,33 +113,56 @@ def input_transform(x: View, v: View, exponents: View, before: Shape, axes: Axes
     return Schedule(steps, len(steps) * LAUNCH_COST + transform_time(read + v.nbytes, len(axes), gpu))
 
 
+def _lean(expression: Expression, dtype: str) -> Expression:
+    """The transform leaves few issue slots, so the steps on the way to the result are not rounded as that is."""
+    leaner = {("round", dtype): "copy", ("sigmoid", None): "flushed_sigmoid"}
+    ops = tuple(Op(leaner.get((op.name, op.detail), op.name), op.inputs, op.detail) for op in expression.ops)
+    return expression._replace(ops=ops)
+
+
+def _functions(epilogue: Epilogue, dtype: str) -> tuple[Any, ...]:
+    """The last fields of `ExpressionParams`."""
+    if epilogue.expression is None:
+        return ()
+    expression = _lean(epilogue.expression, dtype)
+    if not epilogue.sums_channels:
+        return (Const(function_of(expression)),)
+    if (parts := stages(expression, len(epilogue.operands), dtype)) is None:
+        raise NoFit(over_workspace=False)
+    per_element, per_pixel, *terms = (Const(function_of(e)) for e in (parts.per_element, parts.per_pixel, *parts.terms))
+    return per_element, tuple(terms), per_pixel
+
+
+def _norm(channels: int, form: Form) -> Norm:
+    if channels > MOST_NORM_CHANNELS:
+        raise NoFit(over_workspace=False)
+    across, area = channels // form.vector, math.prod(form.shape)
+    tiles = form.rows // math.gcd(form.rows, across)  # the fewest that fill whole steps
+    width = NORM_WIDTH if channels % NORM_WIDTH == 0 else NORM_WIDTH // 2
+    pixels = min(tiles * area, power_of_two(NORM_AREA // round_up(channels, width) + 1) // 2)
+    return Norm(channels, tiles, tiles * across // form.rows, pixels, max(width, 128 * 8 // pixels))  # a vector each
+
+
 def output_transform(
     m: View, y: View, exponents: View, filter_exponents: View, epilogue: Epilogue, axes: Axes, gpu: Gpu
 ) -> Schedule:
     a, shift = matrices().outputs, OUTER_SHRINK * (len(axes) == 3) - _image_top(axes) - 2 * BIAS.value
     form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift, THREAD_MAPS[len(axes)])
-    read, written = (partial(vectors, vector=form.vector, written=written) for written in (False, True))
+    norm = _norm(y.shape[1], form) if epilogue.sums_channels else None
+    read, written = (partial(vectors, vector=8 if norm else form.vector, written=written) for written in (False, True))
     time = transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu)
-    if epilogue.expression and epilogue.expression.sums_channels:
-        area, width = form.rows * form.vector, power_of_two(y.shape[1])
-        if len(axes) == 3 or width > area:
-            raise NoFit(over_workspace=False)
-        form = form._replace(rows=area // width, vector=width, channels=y.shape[1])
-        time *= gpu.rates[WinogradRates].channel_sums * math.sqrt(width / y.shape[1])  # idle threads load nothing
     added: dict[str, Any] = {name: view and read(view) for name, view in zip(("bias", "residual"), epilogue[:2])}
-    function = epilogue.expression and Const(function_of(epilogue.expression))
+    views = tuple(map(read, epilogue.operands)), epilogue.skip and written(epilogue.skip)
     arguments = {
         "m": read(m),
         "y": written(y),
-        "exponents": exponents,
-        "filter_exponents": filter_exponents,
+        "scales": (exponents, filter_exponents),
         "epilogue": epilogue_params(epilogue, y.dtype)._replace(**added),
-        "expression": ExpressionParams(
-            tuple(map(read, epilogue.operands)), epilogue.skip and written(epilogue.skip), function
-        ),
+        "expression": ExpressionParams(*views, *_functions(epilogue, y.dtype)),
+        "N": norm,
     }
-    launch = _launch(winograd_output, y, m, (0, 0, 0), form, gpu, **arguments)
-    return Schedule((launch,), LAUNCH_COST + time)
+    launch = _launch(winograd_output, y, m, (0, 0, 0), form, gpu, norm.steps if norm else 1, **arguments)
+    return Schedule((launch,), LAUNCH_COST + time * (gpu.rates[WinogradRates].channel_sums if norm else 1))
 
 
 def filter_transform(w: View, axes: Axes) -> FilterTransform:
