@@ -1,5 +1,6 @@
 """The facts about a CUDA GPU that planning needs."""
 
+import os
 from typing import NamedTuple
 
 from ...errors import ArgumentError
@@ -9,6 +10,7 @@ from .rates import DEFAULT_RATES, Rates
 KIB = 1024
 REACHED = 0.89  # the share of the memory's peak bandwidth that a large copy gets
 HOST_CALL, HOST_LAUNCH, HOST_WORKSPACE = 10, 4, 2  # microseconds of the host's time for each
+HOPPER_MMA_SYNC = 4.6e6  # an H100's `sm_flops` without wgmma
 IDLE_WEIGHT = 0.17  # small, since a CUDA graph or a queue of longer work hides the host
 
 
@@ -63,6 +65,23 @@ TYPICAL = {
 def reached_bandwidth(kilohertz: int, bus_bits: int) -> float:
     """Memory moves data on both edges of its clock. `REACHED` is good to two digits, and so is the result."""
     return float(f"{REACHED * 2 * kilohertz / 1000 * bus_bits / 8:.2g}")
+
+
+def restriction() -> Gpu | None:
+    """The older GPU to whose instructions and shared memory CONVOLT_RESTRICT holds an H100, if it is set."""
+    text = os.environ.get("CONVOLT_RESTRICT", "").strip().lower()
+    older = {gpu.target: gpu for gpu in TYPICAL.values() if 80 <= gpu.sm < 90}
+    if text and text not in older:
+        raise ArgumentError(f"CONVOLT_RESTRICT must be one of {', '.join(older)}, got {text!r}")
+    return older.get(text)
+
+
+def restricted(gpu: Gpu, older: Gpu) -> Gpu:
+    """It keeps its multiprocessors and its memory. Its own name keeps its saved choices and rates apart."""
+    if gpu.sm != 90:
+        raise ArgumentError(f"CONVOLT_RESTRICT is for an sm_90 GPU, and this one is {gpu.target}")
+    name = f"{gpu.name} as {older.target}"
+    return gpu._replace(sm=older.sm, shared_bytes=older.shared_bytes, sm_flops=HOPPER_MMA_SYNC, name=name)
 
 
 def described(target: str) -> Gpu:

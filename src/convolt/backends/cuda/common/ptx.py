@@ -162,9 +162,10 @@ def store(pointer: Value, values: Value, mask: Value, _semantic: Any = None) -> 
 
 
 @builtin
-def load_vector(pointer: Value, _semantic: Any = None) -> Value:
-    """16 bytes of global memory as four registers."""
-    return _asm(_semantic, f"ld.global.v4.b32 {_list(0, 4)}, [{{4}}];", [pointer], [tl.int32] * 4)
+def load_vector(pointer: Value, nbytes: int = 16, _semantic: Any = None) -> Value:
+    """4, 8 or 16 bytes of global memory as a tuple of registers."""
+    kinds = [tl.int32] * (known(nbytes) // 4)
+    return _asm(_semantic, f"ld.global{_access(kinds)} {_list(0, len(kinds))}, [{{{len(kinds)}}}];", [pointer], kinds)
 
 
 @builtin
@@ -273,6 +274,26 @@ def products(sums: Value, a: Value, b: Value, terms: Any, kind: Any = None, _sem
 
 
 @builtin
+def mma(sums: Value, first: int, a: Value, b: Value, kind: Any, _semantic: Any = None) -> Value:
+    """Add the product of each fragment in `a` with each in `b` to four sums, in that order from `first` on."""
+    terms = [
+        (known(first) + 4 * (i * len(b) + j), range(i * len(x), (i + 1) * len(x)), range(j * len(y), (j + 1) * len(y)))
+        for i, x in enumerate(a)
+        for j, y in enumerate(b)
+    ]
+    left, right = ([word for fragment in operand for word in fragment] for operand in (a, b))
+    return products(sums, left, right, terms, kind, _semantic=_semantic)
+
+
+@builtin
+def load_matrices(address: Value, count: int, transposed: bool, _semantic: Any = None) -> Value:
+    """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
+    count, form = known(count), f"x{known(count)}{'.trans' * known(transposed)}"
+    text = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {_list(0, count)}, [{{{count}}}];"
+    return _asm(_semantic, text, [address], [tl.int32] * count)
+
+
+@builtin
 def transposed(matrices: Value, _semantic: Any = None) -> Value:
     """Each register is the warp's fragment of an 8x8 matrix of 16-bit values."""
     text = "movmatrix.sync.aligned.m8n8.trans.b16 {0}, {1};"
@@ -289,7 +310,7 @@ def load_matrices(address: Value, transposed: bool = False, count: int = 4, _sem
 
 @builtin
 def store_matrices(address: Value, values: Value, transposed: bool, _semantic: Any = None) -> None:
-    """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
+    """The reverse of `load_matrices` (sm_90)."""
     form = f"x{len(values)}{'.trans' * known(transposed)}"
     _asm(
         _semantic, f"stmatrix.sync.aligned.m8n8.{form}.shared.b16 [{{0}}], {_list(1, len(values))};", [address, *values]

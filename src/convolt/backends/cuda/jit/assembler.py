@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cuda.bindings import driver as cu
 
 from ....errors import DeviceError
+from ..device import restriction
 from . import hooks
 
 FIRST_DRIVER = {12: 525, 13: 580}  # of each major CUDA version
@@ -18,6 +19,7 @@ INDUCTORS = "/torch/bin/ptxas"  # Inductor puts this in TRITON_PTXAS_PATH when i
 class Assembler(NamedTuple):
     path: str
     version: str  # such as "12.8.93"
+    machine: int | None = None  # the architecture to assemble for, if it is newer than that of the PTX
 
     @property
     def release(self) -> str:
@@ -67,7 +69,8 @@ def assembler(sm: int) -> Assembler:
 
     Inductor's comes last: it would give the same kernels two names, before and after a `torch.compile`.
     """
-    return _chosen(sm, os.environ.get("TRITON_PTXAS_PATH"), os.environ.get("TRITON_PTXAS_BLACKWELL_PATH"))
+    found = _chosen(sm, os.environ.get("TRITON_PTXAS_PATH"), os.environ.get("TRITON_PTXAS_BLACKWELL_PATH"))
+    return found._replace(machine=90) if (older := restriction()) and older.sm == sm else found
 
 
 def require_loadable(sm: int) -> None:

@@ -108,7 +108,7 @@ def _build(launch: Launch, specialised: tuple[Any, ...], sm: int, ptxas: Assembl
     ptx = stages.ptx(launch.kernel, *specialised)
     assert not stages.metadata["global_scratch_size"], "kernels take their scratch memory from the plan"
     ptx = ptx.replace(f".reqntid {32 * warps}", f".reqntid {32 * launch.warps}")
-    return Binary(stages.metadata["name"], stages.metadata["shared"], ptx, stages.cubin(ptx))
+    return Binary(stages.metadata["name"], stages.metadata["shared"], ptx, stages.cubin(ptx, ptxas.machine or sm))
 
 
 def _read(path: Path) -> Binary | None:
@@ -142,7 +142,7 @@ def identity(launch: Launch, sm: int) -> str:
     form, ptxas = key = variant(launch, sm), assembler(sm)
     if key not in _identities:
         constants = [value.value for _, value in launch.leaves() if isinstance(value, Const)]
-        digest = fingerprint(_triton(), ptxas.version, form, launch.kernel, constants)
+        digest = fingerprint(_triton(), ptxas.version, ptxas.machine, form, launch.kernel, constants)
         _identities[key] = f"{launch.kernel.__name__}-{digest[:32]}"
     return _identities[key]
 

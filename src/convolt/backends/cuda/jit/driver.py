@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from ....errors import DeviceError
 from ....problem import View
-from ..device import TYPICAL, Gpu, reached_bandwidth
+from ..device import TYPICAL, Gpu, reached_bandwidth, restricted, restriction
 from ..rates import rates_file, read_rates
 from .assembler import require_loadable
 from .compiler import Binary
@@ -59,15 +59,17 @@ def present(ordinal: int) -> Gpu:
     bandwidth = reached_bandwidth(attribute("MEMORY_CLOCK_RATE"), attribute("GLOBAL_MEMORY_BUS_WIDTH"))
     if attribute("INTEGRATED") or not bandwidth:  # the host's memory, whose clock the driver does not know
         bandwidth = typical.bandwidth
-    return typical._replace(
+    gpu = typical._replace(
         sm=sm,
         multiprocessors=multiprocessors,
         bandwidth=bandwidth,
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         ordinal=ordinal,
         name=name,
-        rates=read_rates(rates_file(name, multiprocessors)),
     )
+    if older := restriction():
+        gpu = restricted(gpu, older)
+    return gpu._replace(rates=read_rates(rates_file(gpu.name, multiprocessors)))
 
 
 @cache

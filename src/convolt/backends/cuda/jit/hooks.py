@@ -94,8 +94,8 @@ class Stages:
             code = stage(code, self.metadata)
         return code
 
-    def cubin(self, ptx: str) -> bytes:
+    def cubin(self, ptx: str, sm: int) -> bytes:
         """Triton's flags, with our assembler. A copy of the function gets it, so that other threads keep Triton's."""
         make = type(self.backend).make_cubin
         scope = make.__globals__ | {"get_ptxas": lambda sm: SimpleNamespace(path=self.ptxas)}
-        return FunctionType(make.__code__, scope)(self.backend, ptx, self.metadata, self.options, self.target.arch)
+        return FunctionType(make.__code__, scope)(self.backend, ptx, self.metadata, self.options, sm)

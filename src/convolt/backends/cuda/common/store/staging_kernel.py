@@ -32,7 +32,19 @@ def acquire_buffer(ctx: tl.tuple, CHUNK: tl.constexpr, C: tl.constexpr) -> tl.te
 
 
 @gluon.jit
-def write_fragments(pairs: tl.tuple, buffer: tl.tensor, ctx: tl.tuple, C: tl.constexpr) -> None:
+def _pair_offset(ctx: tl.tuple, PAIR: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Where a thread's pair of values is staged; in an m-major buffer, once its 8x8 matrix has been transposed."""
+    line, byte = ctx.lane >> 2, 4 * (ctx.lane & 3)
+    if C.store.m_major:
+        offset = swizzled(line * 128 + ctx.warp * 32 + PAIR % 2 * 16 + byte, 128) + PAIR // 2 * 8 * 128
+    else:
+        offset = swizzled((16 * ctx.warp + line) * 2 * C.store.chunk_n + PAIR // 2 * 16 + byte, 2 * C.store.chunk_n)
+        offset += PAIR % 2 * 16 * C.store.chunk_n  # 8 rows down
+    return offset
+
+
+@gluon.jit
+def _write_matrices(pairs: tl.tuple, buffer: tl.tensor, ctx: tl.tuple, C: tl.constexpr) -> None:
     """Each `stmatrix` takes four 8x8 matrices: the `half`s of the warp's 16 rows, in two `block`s of 8 columns."""
     half, block, line = (ctx.lane >> 3) & 1, ctx.lane >> 4, ctx.lane & 7
     for i in tl.static_range(0, len(pairs), 4):
@@ -46,16 +58,21 @@ def write_fragments(pairs: tl.tuple, buffer: tl.tensor, ctx: tl.tuple, C: tl.con
 
 
 @gluon.jit
+def write_fragments(pairs: tl.tuple, buffer: tl.tensor, ctx: tl.tuple, C: tl.constexpr) -> None:
+    if C.store.stmatrix:
+        _write_matrices(pairs, buffer, ctx, C)
+    else:
+        pairs = ptx.transposed(pairs) if C.store.m_major else pairs
+        for i in tl.static_range(len(pairs)):
+            ptx.store_shared(buffer + _pair_offset(ctx, i, C), (pairs[i],), True)
+
+
+@gluon.jit
 def read_fragments(buffer: tl.tensor, ctx: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The pairs that `write_fragments` would have put there."""
-    line, byte, pairs = ctx.lane >> 2, 4 * (ctx.lane & 3), ()
+    pairs = ()
     for i in tl.static_range(WIDTH // 4):
-        if C.store.m_major:
-            offset = swizzled(line * 128 + ctx.warp * 32 + i % 2 * 16 + byte, 128) + i // 2 * 8 * 128
-        else:
-            offset = swizzled((16 * ctx.warp + line) * 2 * C.store.chunk_n + i // 2 * 16 + byte, 2 * C.store.chunk_n)
-            offset += i % 2 * 16 * C.store.chunk_n  # 8 rows down
-        pairs = pairs + ptx.load_shared(buffer + offset, 4)
+        pairs = pairs + ptx.load_shared(buffer + _pair_offset(ctx, i, C), 4)
     return ptx.transposed(pairs) if C.store.m_major else pairs
 
 

@@ -106,11 +106,11 @@ def _exchange(values: tl.tuple, ctx: tl.tuple, C: tl.constexpr) -> tl.tuple:
     ptx.sync(1 + ctx.consumer, 128)  # for all four warps to finish with the staging buffer
     ptx.store_shared(ctx.staging + 16 * (32 * ctx.warp + ctx.lane), values, True)
     ptx.sync(1 + ctx.consumer, 128)  # for their values
-    everyone = ()
-    for first in tl.static_range(0, 128, LANES):
-        everyone = everyone + (
-            ptx.widened(ptx.load_shared(ctx.staging + 16 * (first + ctx.lane % LANES), 16), tl.float32),
-        )
+    everyone, peers = (), ctx.staging
+    if C.store.column_warps < 4:
+        peers += 16 * 32 * (ctx.warp & -C.store.column_warps)
+    for first in tl.static_range(0, 32 * C.store.column_warps, LANES):
+        everyone = everyone + (ptx.widened(ptx.load_shared(peers + 16 * (first + ctx.lane % LANES), 16), tl.float32),)
     return everyone
 
 
@@ -148,7 +148,7 @@ def store_statistics(
     """Store a warpgroup's statistics of the columns from `n` on, as its `entry` among all the sets' pieces."""
     if C.store.tma:
         ptx.stores_wait(0)  # for TMA to read the staging buffer, through which the threads now meet
-    thread = 32 * ctx.warp + ctx.lane
+    thread = 32 * (ctx.warp if C.store.column_warps == 4 else ctx.warp % C.store.column_warps) + ctx.lane
     if C.store.sums:  # lanes count (pair, 8 columns)
         own = thread % (C.store.chunk_n // 8) * 8 + thread // (C.store.chunk_n // 8) * 2
     else:
