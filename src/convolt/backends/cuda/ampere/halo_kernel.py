@@ -201,7 +201,7 @@ def _multiply_step(
     acc: tl.tuple, address: tl.tensor, line_bytes: tl.tensor, b: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     for line in tl.static_range(tl.constexpr(C.x.lines)):
-        a = ptx.load_matrices(address + line * line_bytes, C.mma_k // 4, False)
+        a = ptx.load_matrices(address + line * line_bytes, False, C.mma_k // 4)
         for tap in tl.static_range(tl.constexpr(C.x.taps)):
             if C.x.output(line, tap) >= 0:
                 acc = ptx.mma(acc, C.x.output(line, tap) * C.warp_n // 2, (a,), b[tap], DTYPE)

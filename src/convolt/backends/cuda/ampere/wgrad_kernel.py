@@ -106,12 +106,12 @@ def _multiply_stage(
         if C.x.output(line, 0) >= 0:
             dy_line, fragments = dy_stage + C.x.output(line, 0) * params.dy.line_bytes, ()
             for k in tl.static_range(0, tl.constexpr(C.warp_k), 16):
-                fragments = fragments + (ptx.load_matrices(dy_line + (dy_offset ^ (2 * k)), 4, True),)
+                fragments = fragments + (ptx.load_matrices(dy_line + (dy_offset ^ (2 * k)), True),)
             dy = dy + (fragments,)
         for inner in tl.static_range(len(x_offsets)):
             x_line, x = stage + line * params.x.line_bytes, ()
             for c in tl.static_range(0, tl.constexpr(C.warp_c), 16):
-                words = ptx.load_matrices(x_line + (x_offsets[inner] ^ (2 * c)), min(C.warp_c // 4, 4), True)
+                words = ptx.load_matrices(x_line + (x_offsets[inner] ^ (2 * c)), True, min(C.warp_c // 4, 4))
                 for i in tl.static_range(0, len(words), 2):
                     x = x + (ptx.part(words, i, 2),)
             for tap in tl.static_range(tl.constexpr(C.x.taps)):

@@ -286,14 +286,6 @@ def mma(sums: Value, first: int, a: Value, b: Value, kind: Any, _semantic: Any =
 
 
 @builtin
-def load_matrices(address: Value, count: int, transposed: bool, _semantic: Any = None) -> Value:
-    """Two or four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i // 8."""
-    count, form = known(count), f"x{known(count)}{'.trans' * known(transposed)}"
-    text = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {_list(0, count)}, [{{{count}}}];"
-    return _asm(_semantic, text, [address], [tl.int32] * count)
-
-
-@builtin
 def transposed(matrices: Value, _semantic: Any = None) -> Value:
     """Each register is the warp's fragment of an 8x8 matrix of 16-bit values."""
     text = "movmatrix.sync.aligned.m8n8.trans.b16 {0}, {1};"
