@@ -1,26 +1,15 @@
-"""A graph compiled for operands of certain shapes and strides: its forward pass, and its backward passes."""
+"""A lowered graph's work, planned, checked and loaded: its forward pass, and its backward passes."""
 
 import threading
-from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays import Library
-from ..problem import Buffer, Spec, View
+from ..problem import Buffer, Spec
 from ..settings import Options
-from .autodiff import Variable, gradients
 from .executable import Executable, Target
-from .lowering import Lowering
 from .tasks import Item, Task, Tasks, batched, canonical, from_constants, without_casts
-from .values import VIEWS, Value, ancestors
-
-
-class Operand(NamedTuple):
-    """`gradient` is the layout that its gradient must have. A `constant` one may be packed once."""
-
-    variable: Variable
-    spec: Spec
-    gradient: Spec
-    constant: bool = False
+from .work import Lowered, Work
 
 
 class Backward(NamedTuple):
@@ -31,89 +20,57 @@ class Backward(NamedTuple):
 
 
 class Compiled:
-    """`forward` takes the operands and then the `constants`. It gives the results, and then the temporaries that the
-    backward pass needs. `saved` numbers all that this needs, among the operands followed by what `forward` gives."""
+    """`forward` takes the operands and then the `constants`: packed copies of those operands numbered in `frozen`.
 
-    def __init__(
-        self, operands: Sequence[Operand], results: Sequence[tuple[Variable, Spec]], target: Target, options: Options
-    ) -> None:
-        self._operands, self._results, self._target = operands, results, target
-        self._tasks, self._lock = Tasks(target.device, options), threading.Lock()
+    Only a graph that is to be differentiated needs to be given as `Lowered`, which says what `saved` and `usual` are.
+    """
+
+    def __init__(self, graph: Lowered | Work, frozen: Collection[int], target: Target, options: Options) -> None:
+        self._lowered, work = (graph, graph.forward) if isinstance(graph, Lowered) else (None, graph)
+        self.saved, self.usual = (graph.saved, graph.usual) if isinstance(graph, Lowered) else ([], ())
+        self.unsaved = sorted(set(range(len(work.given))) - set(self.saved))
+        self.problems, self.differentiable = work.problems, [spec is not None for spec in self.usual]
+        self._given, self._weights = work.given, set(work.weights)
+        constants = self._weights.intersection(work.given[i] for i in frozen)
+        self._target, self._tasks = target, Tasks(target.device, options._replace(frozen=bool(constants)))
         self._backwards: dict[Hashable, Backward] = {}
-        graph = results[0][0].value.graph
-        inputs = {operand.variable.value: View.of(f"input {i}", operand.spec) for i, operand in enumerate(operands)}
-        outputs = [(variable.value, View.of(f"result {i}", spec)) for i, (variable, spec) in enumerate(results)]
+        self._lock = threading.Lock()
 
-        # What the backward pass reads decides what the forward pass stores, so its values are made first.
-        usual = tuple(spec if variable.needs_gradient else None for variable, spec in results)
-        boundary = len(graph)
-        later = [value for value in ancestors(self._gradients(usual)[1].values()) if value.number >= boundary]
-        lowering = Lowering(outputs, inputs, graph.effects, later)
-        self._saved = lowering.saved
-        self._saved_views = {value: lowering.views[value] for value in self._saved.values}
-        self.problems = lowering.problems
-
-        given = [view.buffer for view in inputs.values()]
-        made: dict[Buffer, Spec | None] = {view.buffer: spec for (_, view), (_, spec) in zip(outputs, results)}
-        self._saved_buffers = list(dict.fromkeys(view.buffer for view in self._saved_views.values()))
-        made |= {buffer: None for buffer in self._saved_buffers if buffer not in made and buffer not in given}
-        numbers = {buffer: i for i, buffer in enumerate((*given, *made))}
-        self.saved = [numbers[buffer] for buffer in self._saved_buffers]
-        self.unsaved = sorted(set(range(len(operands))) - set(self.saved))
-        self.usual, self.differentiable = usual, [spec is not None for spec in usual]
-
-        self._weights = {inputs[value].buffer for value in map(_origin, graph.filters) if value in inputs}
-        frozen = [] if any(usual) else [buffer for buffer, operand in zip(given, operands) if operand.constant]
-        self._given, self._tasks.options = given, options._replace(frozen=not self._weights.isdisjoint(frozen))
+        later, reached = self._backward_work(self.usual) if any(self.usual) else (None, [])
         while True:
-            self._packs, items = from_constants(self._items(lowering, made), self._weights.intersection(frozen))
+            self._packs, items = from_constants(self._items(work), constants)
             forward = batched(items, self._weights, (), self._tasks)
-            backward = self._planned_backward(usual) if any(usual) else None
+            backward = self._backward_tasks(later) if later else []
             packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
             if self._tasks.vetting.passed(target):
                 break
-        target.compile(
-            [step for task in (*forward, *packing, *(backward[0] if backward else ())) for step in task.steps]
-        )
-        self.forward = Executable(forward, [*given, *(pack.writes[0] for pack in self._packs)], made, target)
-        if backward:
-            self._backwards[usual] = Backward(Executable(*backward[:3], target), backward[3])
+        target.compile([step for task in (*forward, *packing, *backward) for step in task.steps])
+        self.forward = Executable(forward, [*work.given, *(pack.writes[0] for pack in self._packs)], work.made, target)
+        if later:
+            self._backwards[self.usual] = Backward(Executable(backward, later.given, later.made, target), reached)
 
-    def _items(self, lowering: Lowering, results: Collection[Buffer]) -> list[Item]:
-        return without_casts([item for problem in lowering.problems for item in self._tasks.items(problem)], results)
+    def _items(self, work: Work) -> list[Item]:
+        return without_casts([item for problem in work.problems for item in self._tasks.items(problem)], work.made)
 
-    def _gradients(self, given: Sequence[Spec | None]) -> tuple[dict[Value, View], dict[int, Value]]:
-        """Inputs for the results' gradients, and the operands' gradients by their numbers."""
-        seeds, known = [], {}
-        for i, ((variable, _), spec) in enumerate(zip(self._results, given)):
-            if spec:
-                seed = variable.value.graph.input(("gradient", i), spec.shape, spec.dtype)
-                seeds.append((variable, seed))
-                known[seed] = View.of(f"gradient {i}", spec)
-        found = gradients(seeds)
-        return known, {i: found[o.variable] for i, o in enumerate(self._operands) if o.variable in found}
+    def _backward_work(self, given: Sequence[Spec | None]) -> tuple[Work, list[int]]:
+        assert self._lowered
+        work, reached = self._lowered.backward(given)
+        self.backward_problems = work.problems
+        return work, reached
 
-    def _planned_backward(
-        self, given: Sequence[Spec | None]
-    ) -> tuple[list[Task], list[Buffer], Mapping[Buffer, Spec], list[int]]:
-        known, found = self._gradients(given)
-        specs = [self._operands[i].gradient for i in found]
-        outputs = [(value, View.of(f"gradient of {i}", spec)) for (i, value), spec in zip(found.items(), specs)]
-        made = {view.buffer: spec for (_, view), spec in zip(outputs, specs)}
-        lowering = Lowering(outputs, self._saved_views | known, recomputed=self._saved.recomputed)
-        self.backward_problems = lowering.problems
-        tasks = batched(self._items(lowering, made), self._weights, made, self._tasks)
-        return tasks, [*self._saved_buffers, *(view.buffer for view in known.values())], made, list(found)
+    def _backward_tasks(self, work: Work) -> list[Task]:
+        return batched(self._items(work), self._weights, work.made, self._tasks)
 
     def backward(self, given: tuple[Spec | None, ...]) -> Backward:
         """For results' gradients of these layouts. Where one is None, what only it would reach gets no gradient."""
         with self._lock:
             if given not in self._backwards:
-                tasks, inputs, results, reached = self._planned_backward(given)
+                work, reached = self._backward_work(given)
+                tasks = self._backward_tasks(work)
                 while not self._tasks.vetting.passed(self._target):
-                    tasks, inputs, results, reached = self._planned_backward(given)
+                    tasks = self._backward_tasks(work)
                 self._target.compile([step for task in tasks for step in task.steps])
-                self._backwards[given] = Backward(Executable(tasks, inputs, results, self._target), reached)
+                self._backwards[given] = Backward(Executable(tasks, work.given, work.made, self._target), reached)
             return self._backwards[given]
 
     def constants(self, library: Library, arrays: Sequence[Any], shared: MutableMapping) -> list[Any]:
@@ -132,8 +89,3 @@ class Compiled:
             sources[result] = copy
             copies.append(copy)
         return copies
-
-
-def _origin(filter: Value) -> Value:
-    """What a filter is a cast, a view or a rearrangement of."""
-    return _origin(filter.args[0]) if filter.op in VIEWS or filter.op in ("copy", "gather") else filter

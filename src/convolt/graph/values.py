@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partialmethod
+from functools import partialmethod
 from itertools import zip_longest
 from typing import Any
 
@@ -159,35 +159,46 @@ def inverse(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-@lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    columns = [set(sizes) - {1} for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    if any(len(sizes) > 1 for sizes in columns):
-        raise Unsupported(f"shapes {shapes} do not broadcast")
-    return tuple(max(sizes, default=1) for sizes in reversed(columns))
+    found: Shape = ()
+    for shape in shapes:
+        if not found:
+            found = shape
+        elif shape and shape != found:
+            pairs = list(zip_longest(found[::-1], shape[::-1], fillvalue=1))
+            if any(a != 1 and b != 1 and a != b for a, b in pairs):
+                raise Unsupported(f"shapes {shapes} do not broadcast")
+            found = tuple([b if a == 1 else a for a, b in pairs[::-1]])
+    return found
 
 
 class Graph:
-    """Makes values, each distinct one once."""
+    """Makes values, each distinct one once. Sizes are compared and never hashed, as they may be `Symbol`s."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Value] = {}
+        self._made: dict[Hashable, list[Value]] = {}
+        self._count = 0
         self.tensors: set[Value] = set()  # what PyTorch would store, and so may be rounded to its type
         self.filters: set[Value] = set()
         self.effects: list[Value] = []  # moments that update running statistics, and so run even if unused
 
     def __len__(self) -> int:
-        return len(self._made)
+        return self._count
 
     def add(self, op: str, args: Iterable[Value], detail: Hashable, shape: Sequence[int], dtype: str) -> Value:
-        key = op, tuple(args), detail, tuple(shape), dtype
+        args, shape = tuple(args), tuple(shape)
         if 0 in shape:
             raise Unsupported("a tensor is empty")
         if len(shape) > MOST_AXES and op not in VIEWS and op not in ("cat", "input", "gather"):
             raise Unsupported(f"a tensor has more than {MOST_AXES} axes")
-        if key not in self._made:
-            self._made[key] = Value(self, len(self._made), *key)
-        return self._made[key]
+        name = detail if op in ("input", "constant") else self._count if op == "number" else None
+        alike = self._made.setdefault((op, args, dtype, name), [])
+        for value in alike:
+            if value.detail == detail and value.shape == shape:
+                return value
+        alike.append(Value(self, self._count, op, args, detail, shape, dtype))
+        self._count += 1
+        return alike[-1]
 
     def input(self, name: Hashable, shape: Sequence[int], dtype: str) -> Value:
         return self.add("input", (), name, shape, dtype)

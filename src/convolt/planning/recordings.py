@@ -5,10 +5,10 @@ Python function, which gives the very result that the original would, or else sa
 That exit leads to another recording. So the answer never depends on what has been recorded; only the time does.
 """
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from ..problem.symbols import Line, Symbol, TooLong, Trace, plain
@@ -132,14 +132,27 @@ class Recordings:
             key = recording, guard, value
         return None, key
 
-    def missed(self, place: Hashable, numbers: Sequence[int], function: Callable[..., Any]) -> None:
-        """Record `function(*numbers)` if this place is in demand. It must depend on the numbers and the key alone."""
+    def missed(
+        self,
+        place: Hashable,
+        numbers: Sequence[int],
+        function: Callable[..., Any],
+        expected: Any = None,
+        refusals: tuple[type[Exception], ...] = (),
+    ) -> None:
+        """Record `function(*numbers)` if this place is in demand. It must depend on the numbers and the key alone.
+
+        Code that asks for a number's very `type` can tell a symbol from it. Where that may happen, give the `expected`
+        result, and the `refusals` that it may raise.
+        """
         if len(self._made) >= MOST_RECORDINGS or len(self._misses) >= 8 * MOST_RECORDINGS:
             self._made, self._misses = {}, {}
         self._misses[place] = misses = self._misses.get(place, 0) + 1
         if misses == WORTH_RECORDING:
             # What is too long, or asks more of a number than a symbol can do, is simply planned each time.
-            with contextlib.closing(Trace()) as trace, contextlib.suppress(TooLong, TypeError, AttributeError):
+            with closing(Trace()) as trace, suppress(TooLong, TypeError, AttributeError, *refusals):
                 inputs = [Symbol(trace, number) for number in numbers]
                 result = _Rebuilder(trace)(function(*inputs))
-                self._made[place] = _compiled(trace.lines, inputs, result)
+                replay = _compiled(trace.lines, inputs, result)
+                if expected is None or repr(replay(*numbers)) == repr((0, expected)):
+                    self._made[place] = replay

@@ -19,7 +19,7 @@ LEAST = -3e38  # stands for the maximum of scores that are all masked, so that t
 def _slabs(size: int, most: int) -> Iterator[tuple[int, int]]:
     """(start, count) of about equal slabs, which start on whole tiles."""
     step = round_up(cdiv(size, cdiv(size, most)), 128)
-    return ((start, min(step, size - start)) for start in range(0, size, step))
+    return ((start, min(step, size - start)) for start in (i * step for i in range(cdiv(size, step))))
 
 
 def _product(a: Value, b: Value, precision: str) -> Value:

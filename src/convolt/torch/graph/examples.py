@@ -35,6 +35,11 @@ def order_of(tensor: Tensor) -> Shape:
     return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
 
 
+def gradient_order(tensor: Tensor) -> Shape:
+    """A gradient lies as its tensor does, unless that repeats elements."""
+    return tuple(range(tensor.ndim)) if 0 in tensor.stride() else order_of(tensor)
+
+
 def memories(node: fx.Node) -> set[Hashable]:
     storages = (tensor.untyped_storage() for tensor in tensors_of(node) if tensor.layout is torch.strided)
     return {getattr(storage, "same_as", storage._cdata) for storage in storages}

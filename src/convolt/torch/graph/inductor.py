@@ -16,9 +16,9 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from . import region as regions
-from .examples import example, is_written_later, memories, size_symbols, tensors_of
+from .examples import example, gradient_order, is_written_later, memories, size_symbols, tensors_of
 from .partition import Cut, partition
-from .region import LIBRARY, Region, gradient_order, laid_out, run_backward
+from .region import LIBRARY, Region, laid_out, run_backward
 from .report import Report
 from .translation import KINDS
 

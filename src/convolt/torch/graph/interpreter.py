@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from ...graph.autodiff import Variable
 from ...graph.values import Graph, Unsupported
+from ...problem.views import Shape
 from . import rearrangements  # noqa: F401 (registers its translators)
 from .examples import example, hint, hinted, tensors_of
 from .translation import Result, require, translator
@@ -26,11 +27,10 @@ class Interpreter:
         self.graph, self.values = Graph(), dict[fx.Node, Any]()
         self._precisions = convolutions, products
 
-    def given(self, node: fx.Node, value: Any, needs_gradient: bool) -> Any:
-        if isinstance(value, Tensor):
-            value = Variable(self.graph.input(node.name, hinted(value.shape), name_of(value.dtype)), needs_gradient)
-        self.values[node] = value
-        return value
+    def tensor(self, node: fx.Node, shape: Shape, dtype: str, needs_gradient: bool) -> Variable:
+        """One that comes from outside."""
+        self.values[node] = Variable(self.graph.input(node.name, shape, dtype), needs_gradient)
+        return self.values[node]
 
     def run(self, node: fx.Node, dtype: str) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -53,7 +53,10 @@ class Interpreter:
                 require(isinstance(found, torch.SymInt | Tensor), "an argument is neither a tensor nor a size")
                 require(getattr(found, "dtype", None) is not torch.bool, "it takes a mask from outside")
                 require(hint(found) is not None, "a size depends on data")
-                self.given(source, hint(found), getattr(found, "requires_grad", False))
+                if isinstance(found, Tensor):
+                    self.tensor(source, hinted(found.shape), name_of(found.dtype), found.requires_grad)
+                else:
+                    self.values[source] = hint(found)
         try:
             made = self.run(node, name_of(results[0].dtype))
         except Unsupported:

@@ -106,23 +106,33 @@ def _expand_as(result: Result, input: Variable, other: Variable) -> Variable:
     return shapes.broadcast(input, other.shape)
 
 
+def _picked(index: int | slice, size: int) -> tuple[int, int, int]:
+    """The start, count and step. A `range` would tie a recording to this size."""
+    if not isinstance(index, slice):
+        return range(size)[index], 1, 1
+    start, stop = (
+        default if end is None else max(end + size, 0) if end < 0 else min(end, size)
+        for end, default in ((index.start, 0), (index.stop, size))
+    )
+    return start, max(cdiv(stop - start, index.step or 1), 0), index.step or 1
+
+
 @translates(operator.getitem)
 def _index(result: Result, input: Variable | Sequence[Variable], index: Any) -> Variable:
     if not isinstance(input, Variable):
         return input[index]
     parts = list(index) if isinstance(index, tuple) else [index]
-    require(all(type(part) in (int, slice) or part is None or part is ... for part in parts), "it indexes by tensors")
+    takers = [part for part in parts if part is not None and part is not ...]
+    require(all(isinstance(part, int | slice) and type(part) is not bool for part in takers), "it indexes by tensors")
     at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * (len(input.shape) - sum(type(part) in (int, slice) for part in parts))
+    parts[at : at + 1] = [slice(None)] * (len(input.shape) - len(takers))
     shape, axis = [], 0
     for part in parts:
         if part is None:
             shape.append(1)
             continue
-        picked = range(input.shape[axis])[part]
-        picked = picked if isinstance(picked, range) else range(picked, picked + 1)
-        input, axis = shapes.narrow(input, axis, picked.start, len(picked), picked.step), axis + 1
-        shape += [len(picked)] * isinstance(part, slice)
+        input, axis = shapes.narrow(input, axis, *_picked(part, input.shape[axis])), axis + 1
+        shape += [input.shape[axis - 1]] * isinstance(part, slice)
     return shapes.reshape(input, shape)
 
 

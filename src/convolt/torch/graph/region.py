@@ -14,17 +14,18 @@ from torch import Tensor, fx
 
 from ... import convolution, settings
 from ...arrays import torch as tensors
-from ...graph.compiled import Compiled, Operand
+from ...graph.compiled import Compiled
 from ...graph.executable import Target
 from ...graph.values import Unsupported, inverse
 from ...graph.vetting import Unchecked
 from ...problem import Spec
-from ...problem.views import Shape, dense_strides
+from ...problem.views import Shape
 from ...settings import Options
 from .. import aten, dropin
 from ..autograd import intercepted, ordinary
 from .examples import autocast_at, example, memories, order_of, tensors_of
-from .interpreter import Interpreter, name_of
+from .interpreter import name_of
+from .lowerer import Lowerer, Precisions
 from .partition import Cut, writes_in_place
 from .translation import KINDS
 
@@ -76,14 +77,13 @@ def laid_out(tensor: Tensor, order: Shape) -> Tensor:
     return tensor if turned.is_contiguous() else turned.contiguous().permute(inverse(order)).clone()
 
 
-def gradient_order(tensor: Tensor) -> Shape:
-    """A gradient lies as its tensor does, unless that repeats elements."""
-    return tuple(range(tensor.ndim)) if 0 in tensor.stride() else order_of(tensor)
+def _symbolic(tensor: Tensor) -> list[bool]:
+    return [not isinstance(n, int) for n in (*tensor.shape, *tensor.stride())]
 
 
 def _is_fixed(node: fx.Node) -> bool:
     tensor = example(node)
-    static = all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride()))
+    static = not any(_symbolic(tensor))
     return static and node.op == "placeholder" and (isinstance(tensor, torch.nn.Parameter) or tensor.ndim == 1)
 
 
@@ -108,6 +108,7 @@ class Region:
         self._parameters = [i for i, tensor in enumerate(examples) if isinstance(tensor, torch.nn.Parameter)]
         # Dynamo's guards hold the shapes and strides of parameters and buffers; those of the others are looked at.
         self._varying = [i for i in range(self.count) if not (guarded and _is_fixed(nodes[i]))]
+        self._lowerer = Lowerer(self.graph, self.orders, {i: _symbolic(examples[i]) for i in self._varying})
         self.autocast = autocast_at(cut.nodes[0])
         self._float32 = next((i for i, tensor in enumerate(examples) if tensor.dtype is torch.float32), None)
         written = set().union(*(memories(node) for node in cut.nodes if writes_in_place(node)))
@@ -161,7 +162,7 @@ class Region:
                     del self._compiled[next(iter(self._compiled))]
                 if isinstance(needs, bool):
                     needs = [needs and array.requires_grad for array in arrays]
-                self._compiled[key] = self._compile(arrays, sizes, needs, target, options, precisions)
+                self._compiled[key] = self._compile(arrays, sizes, needs, target, options, precisions, aligned)
         return self._compiled.get(key), addresses
 
     def _compile(
@@ -171,26 +172,16 @@ class Region:
         needs: Sequence[bool],
         target: Target,
         options: Options,
-        precisions: Any,
+        precisions: Precisions,
+        aligned: Hashable,
     ) -> Compiled | None:
-        interpreter, operands = Interpreter(*precisions), []
-        placeholders = self.graph.find_nodes(op="placeholder")
-        constants = self._parameters if self._frozen() and not any(needs) else ()
         try:
-            for i, (node, array) in enumerate(zip(placeholders, arrays)):
-                if array.is_neg():
-                    raise Unsupported("a tensor is a negated view")
-                gradient = Spec(array.shape, array.dtype, dense_strides(array.shape, gradient_order(array)))
-                operands.append(
-                    Operand(interpreter.given(node, array, needs[i]), tensors.spec(array), gradient, i in constants)
-                )
-            interpreter.values.update(zip(placeholders[self.count :], sizes))
-            for node in self.graph.nodes:
-                if "dtype" in node.meta:
-                    interpreter.run(node, node.meta["dtype"])
-            variables = [interpreter.values[node] for node in self.graph.output_node().all_input_nodes]
-            specs = [Spec(v.shape, v.dtype, dense_strides(v.shape, order)) for v, order in zip(variables, self.orders)]
-            return Compiled(operands, list(zip(variables, specs)), target, options)
+            if any(map(Tensor.is_neg, arrays)):
+                raise Unsupported("a tensor is a negated view")
+            if any(needs):
+                return Compiled(self._lowerer.differentiable(arrays, sizes, needs, precisions), (), target, options)
+            work = self._lowerer.work(arrays, sizes, precisions, aligned)
+            return Compiled(work, self._parameters if self._frozen() else (), target, options)
         except Unsupported as error:
             if isinstance(error, Unchecked) and options.precision != "full":  # which PyTorch might not keep to
                 self._our_convolutions, self._module = False, None
