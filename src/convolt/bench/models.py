@@ -4,7 +4,10 @@ A pickle holds a module's layers and attributes and calls no constructor, so onl
 builds, has one. The names of the classes and of their attributes must stay.
 """
 
-from collections.abc import Callable, Sequence
+# The layers come from the pickle, so their types are unknown:
+# mypy: disable-error-code="operator, union-attr, arg-type"
+
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -43,11 +46,7 @@ class UNet3d(nn.Module):
         return self.head(x)
 
 
-class _Unpickled(nn.Module):
-    __getattr__: Callable[[str], Any]  # its layers come from the pickle
-
-
-class _ResNetBlock(_Unpickled):
+class _ResNetBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x).add_(self.shortcut(x)).relu_()
 
@@ -57,12 +56,12 @@ class _ChannelNorm(nn.LayerNorm):
         return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class _ConvNeXtBlock(_Unpickled):
+class _ConvNeXtBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.scale * self.mlp(self.depthwise(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2) + x
 
 
-class _CausalConv3d(_Unpickled):
+class _CausalConv3d(nn.Module):
     """A 3x3x3 convolution that sees the two frames before each chunk.
 
     It keeps them and concatenates, as video decoders do; or, `streaming`, leaves that to `convolt.stream`.
@@ -87,19 +86,19 @@ class _CausalConv3d(_Unpickled):
             self.history = None
 
 
-class _NormSilu(_Unpickled):
+class _NormSilu(nn.Module):
     """RMS norm over each pixel's channels, then SiLU."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(F.normalize(x, dim=1) * self.gain.view(-1, 1, 1, 1))
 
 
-class _VideoBlock(_Unpickled):
+class _VideoBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.second(self.first(x), self.shortcut(x))
 
 
-class VideoDecoder(_Unpickled):
+class VideoDecoder(nn.Module):
     """A causal decoder after Wan's, for inference. Each latent frame, in turn, gives 4 frames 8 times as large."""
 
     def forward(self, latents: Tensor) -> Tensor:
@@ -110,7 +109,7 @@ class VideoDecoder(_Unpickled):
         return torch.cat(frames, 2)
 
 
-class _VocoderStage(_Unpickled):
+class _VocoderStage(nn.Module):
     """Upsamples, then averages three stacks of dilated residual convolutions."""
 
     def forward(self, x: Tensor) -> Tensor:

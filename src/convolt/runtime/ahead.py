@@ -67,7 +67,8 @@ def compile_backward(forward: Program, wanted: Sequence[str]) -> None:
 
     call: Any = forward.call
     (x, w, *_), (y,) = forward.specs, forward.results
-    call, specs = call.backward(wanted, x, w, Spec(y.shape, y.dtype, y.strides, device=x and x.device))
+    assert x
+    call, specs = call.backward(wanted, x, w, Spec(y.shape, y.dtype, y.strides, device=x.device))
     with contextlib.suppress(Error):  # the backward pass raises it, if there is one
         backward = Program(call, specs, forward.options, gpu.target if gpu.ordinal is None else None)
         pool.shared().submit(pool.missing(backward.schedule.steps, gpu.sm), gpu.sm)
