@@ -8,6 +8,7 @@ from ..arrays import Library
 from ..problem import Buffer, Spec
 from ..settings import Options
 from .executable import Executable, Target
+from .prologues import with_prologues
 from .tasks import Item, Task, Tasks, batched, canonical, from_constants, without_casts
 from .work import Lowered, Work
 
@@ -50,7 +51,10 @@ class Compiled:
             self._backwards[self.usual] = Backward(Executable(backward, later.given, later.made, target), reached)
 
     def _items(self, work: Work) -> list[Item]:
-        return without_casts([item for problem in work.problems for item in self._tasks.items(problem)], work.made)
+        # Where a prologue runs as a pass after all, its result is workspace, which a user's limit may have no room for.
+        limited = self._tasks.options.workspace_limit is not None
+        problems = work.problems if limited else with_prologues(work.problems, work.made)
+        return without_casts([item for problem in problems for item in self._tasks.items(problem)], work.made)
 
     def _backward_work(self, given: Sequence[Spec | None]) -> tuple[Work, list[int]]:
         assert self._lowered

@@ -13,11 +13,13 @@ from .records import (
     Index,
     InOrder,
     Problem,
+    Prologue,
     SummedCopy,
     Together,
     WithStatistics,
     WithSums,
     parts_of,
+    views_of,
 )
 from .symbols import distinct, gcd, total
 from .unfold_call import UnfoldCall
@@ -39,6 +41,7 @@ __all__ = [
     "Index",
     "Operands",
     "Problem",
+    "Prologue",
     "Resolved",
     "Spec",
     "SummedCopy",
@@ -55,4 +58,5 @@ __all__ = [
     "round_up",
     "temporary",
     "total",
+    "views_of",
 ]

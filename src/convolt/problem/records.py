@@ -1,7 +1,7 @@
 """The problems that algorithms solve: `Conv`, `Gemm` and `Gather`, over views."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .expression import Expression
@@ -73,6 +73,17 @@ class Epilogue(NamedTuple):
         )
 
 
+class Prologue(NamedTuple):
+    """What a forward pass convolves in place of x, and pads with zeros: the first result of an elementwise expression,
+    rounded to x's type. Its operand 0 is x, and the others are `operands`, each (batch, channels, 1, 1, 1)."""
+
+    expression: Expression
+    operands: tuple[View, ...]
+
+    def of_samples(self, first: int, count: int) -> "Prologue":
+        return self._replace(operands=tuple(view.narrow(0, first, count) for view in self.operands))
+
+
 class Axis(NamedTuple):
     """Along one spatial axis, output o with tap t reads input o * stride + t * dilation - before.
 
@@ -120,6 +131,7 @@ class Conv(NamedTuple):
     padding_mode: Modes = "zeros"
     epilogue: Epilogue = Epilogue()
     precision: str = "full"
+    prologue: Prologue | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -332,6 +344,14 @@ class Together(Parts):
 
 class InOrder(Parts):
     """Problems that run one after another, because each may read or overwrite what those before it used."""
+
+
+def views_of(record: Any) -> Iterator[View]:
+    if isinstance(record, View):
+        yield record
+    elif isinstance(record, tuple):
+        for item in record:
+            yield from views_of(item)
 
 
 def parts_of(problem: Problem) -> tuple[Any, ...]:

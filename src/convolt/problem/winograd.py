@@ -34,6 +34,9 @@ class Minimal(NamedTuple):
         return self.outs + self.taps - 1
 
 
+F23, F43 = Minimal(2, 3), Minimal(4, 3)
+
+
 @cache
 def matrix_of(minimal: Minimal, tensor: str) -> Matrix:
     """B for the "image", G for the "filter" or A for the "outputs"."""

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from .. import reference
-from ..problem import Axis, Conv, Gather, Gemm, View
+from ..problem import Axis, Conv, Gather, Gemm, Prologue, View
+from . import intervals
 
 Array = Any
 Part = Conv | Gemm | Gather
@@ -95,11 +96,18 @@ def offsets(view: View, place: Sequence[Array]) -> Array:
     return view.offset + sum(index * stride for index, stride in zip(place, view.strides))
 
 
-def read(xp: Any, fetch: Fetch, view: View, place: Sequence[Array]) -> Array:
+def read(xp: Any, fetch: Fetch, view: View, place: Sequence[Array], prologue: Prologue | None = None) -> Array:
+    """With a `prologue`, which needs NumPy, what that makes of the view's elements."""
     inside: Any = True
     for index, size in zip(place, view.shape):
         inside = (index >= 0) & (index < size) & inside
-    return xp.where(inside, fetch(view, offsets(view, place) * inside), 0)
+    values = fetch(view, offsets(view, place) * inside)
+    if prologue:
+        operands = values, *(read(xp, fetch, table, place[:2]) for table in prologue.operands)
+        given = list(map(intervals.Interval.exactly, operands))
+        values = intervals.evaluate(prologue.expression, prologue.expression.results, lambda op, _: given[op.detail])
+        values = values[0].middle
+    return xp.where(inside, values, 0)
 
 
 def _showing(axis: Axis, index: int) -> list[int]:
@@ -145,7 +153,8 @@ def exact(
     totals = xp.zeros((3, len(flat)), dtype=xp.float64, device=flat.device)
     for start in range(0, len(terms), step := max(CHUNK // len(flat), 1)):
         factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
-        products: Array = math.prod(read(xp, fetch, view, place) for view, place in factors)
+        prologues = getattr(part, "prologue", None), None  # x is the first factor
+        products: Array = math.prod(read(xp, fetch, *factor, prologue) for factor, prologue in zip(factors, prologues))
         if factors:  # a gather without a source gives zeros
             totals += xp.stack([values.sum(1) for values in (products, abs(products), products * products)])
     total, size, squares = np.array(totals.tolist())

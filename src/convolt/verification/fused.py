@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..planning import Step, lay_out
-from ..problem import Buffer, Conv, View, parts_of
+from ..problem import Buffer, Conv, View, parts_of, views_of
 from ..problem.passes import ConvPass, Moments, Pass
 from . import elements, passes
 from .buffers import Patterned, Site, WrongResult, run_guarded
@@ -16,14 +16,6 @@ from .spot_check import thinned
 
 PRODUCTS, FEWEST_SAMPLES = 2**20, 16
 LIVE_TERMS = 8  # of a filter, when every pixel of a channel must be computed
-
-
-def views_of(record: Any) -> Iterator[View]:
-    if isinstance(record, View):
-        yield record
-    elif isinstance(record, tuple):
-        for item in record:
-            yield from views_of(item)
 
 
 def _parts(problem: Any) -> tuple[Sequence[Any], Pass | None]:
@@ -41,13 +33,15 @@ def _results(problem: Any) -> dict[Buffer, View]:
     return {view.buffer: view for view in views}
 
 
+def _positive(values: np.ndarray) -> np.ndarray:
+    return 0.25 + abs(values) / 2
+
+
 def _distributions(after: Pass) -> dict[Buffer, Callable[[np.ndarray], np.ndarray]]:
     """Where normal values would leave a branch untried. What each channel has one of is positive, as a variance must
     be, and what is tested for equality is a small whole number, as a pooling's winner is."""
     operands, ops = after.operands, after.expression.ops
-    found: dict[Buffer, Any] = {
-        view.buffer: lambda x: 0.25 + abs(x) / 2 for view in views_of(operands) if math.prod(view.shape[2:]) == 1
-    }
+    found: dict[Buffer, Any] = {view.buffer: _positive for view in views_of(operands) if math.prod(view.shape[2:]) == 1}
     for op in (ops[i] for test in ops if test.name == "eq" for i in test.inputs):
         if op.name == "take":
             found[operands[op.detail[0]].buffer] = lambda x: np.floor(3 * abs(x))  # type: ignore[union-attr]
@@ -71,6 +65,7 @@ class _Trial:
         shaping = _distributions(self.after) if self.after else {}
         for conv in (part for part in self.parts if isinstance(part, Conv) and part.role != "wgrad"):
             count = math.prod(elements.summed(conv))
+            shaping |= {view.buffer: _positive for view in views_of(conv.prologue)}
             if sparse:
                 self.terms = np.unique(np.random.default_rng(0).integers(0, count, LIVE_TERMS))
                 live, count = {conv.w.buffer: _filter_offsets(conv, self.terms)}, len(self.terms)

@@ -34,6 +34,8 @@ def _cut_conv(conv: Conv, axis: int, size: int) -> Conv:
     cut = conv._replace(x=_cut(conv.x, axis, conv.x.shape[axis] - lost), y=_cut(conv.y, axis, size))
     if conv.role == "wgrad":
         return cut
+    if conv.prologue:
+        cut = cut._replace(prologue=conv.prologue.of_samples(0, cut.batch))
     return cut._replace(epilogue=conv.epilogue.map(lambda view: _cut(view, axis, cut.result.shape[axis])))
 
 

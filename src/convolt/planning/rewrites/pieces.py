@@ -76,6 +76,8 @@ def cut(problem: Whole, box: Box) -> Whole:
     part = (_inputs if problem.role == "dgrad" else _outputs)(problem, box)
     if problem.role == "wgrad":
         return part
+    if problem.prologue:
+        part = part._replace(prologue=problem.prologue.of_samples(box[0].start, len(box[0])))
     return part._replace(epilogue=problem.epilogue.map(lambda view: within(view, box)))
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import SITES, random
 from support.checking import operands, run
+from support.expressions import expression_of
 from support.fusing import Net, assert_fuses_alike
 
 import convolt
@@ -15,14 +16,14 @@ from convolt import reference
 from convolt.arrays import numpy as host
 from convolt.backends.cuda.jit import compiler
 from convolt.graph.executable import Executable
-from convolt.planning import sizes
+from convolt.planning import Planner, sizes
 from convolt.planning.memory import hoist
 from convolt.plans import request
-from convolt.problem import Spec
+from convolt.problem import Prologue, Spec, View
 from convolt.problem.winograd import FilterTransform
 from convolt.runtime import Program
 from convolt.settings import Options
-from convolt.verification import guarded, spot_check
+from convolt.verification import fused, guarded, spot_check
 
 FORCED = Options("fastest", "winograd")
 
@@ -245,14 +246,55 @@ def test_in_a_fused_graph(compiled, frozen):
     assert [type(pack.gather) for pack in compiled[0]._packs] == [FilterTransform] * frozen
 
 
-def test_a_norm_over_channels_rides_in_the_output_transform(monkeypatch, compiled):
-    channels = 24  # of a chunk of 32
-    launched, load = [], Executable.__init__
+@pytest.fixture
+def launched(monkeypatch):
+    """Lists the launches of all graphs so far."""
+    seen, load = [], Executable.__init__
     monkeypatch.setattr(
-        Executable, "__init__", lambda self, tasks, *rest: launched.extend(tasks) or load(self, tasks, *rest)
+        Executable, "__init__", lambda self, tasks, *rest: seen.extend(tasks) or load(self, tasks, *rest)
     )
+    return lambda: [step for task in seen for step in task.steps]
+
+
+def test_a_norm_over_channels_rides_in_the_output_transform(launched, compiled):
+    channels = 24  # of a chunk of 32
     layers = {"a": torch.nn.Conv2d(16, channels, 3, padding=1), "b": torch.nn.Conv2d(channels, 8, 1)}
     net = Net(lambda net, x: net.b(F.silu(F.normalize(y := net.a(x), dim=1) * 5)) + y[:, :8], **layers)
     assert_fuses_alike(net, (2, 16, 7, 9), backward=False, tolerance=1e-2, precision="fastest", algorithm="winograd")
-    norms = [s.arguments["N"] for task in launched for s in task.steps if s.kernel.__name__ == "winograd_output"]
+    norms = [s.arguments["N"] for s in launched() if s.kernel.__name__ == "winograd_output"]
     assert [norm.channels for norm in norms] == [channels]
+
+
+def activated(layers):
+    """A group norm and SiLU between two layers."""
+    return Net(lambda net, x: net.b(F.silu(net.norm(net.a(x)))), norm=torch.nn.GroupNorm(4, 16), **layers)
+
+
+@pytest.mark.parametrize(("shape", "backward"), [((2, 8, 7, 10), False), ((2, 8, 23), False), ((2, 8, 23), True)])
+def test_the_pass_before_a_layer_rides_in_the_input_transform(launched, compiled, shape, backward):
+    """Unless the backward pass needs its result."""
+    kind = getattr(torch.nn, f"Conv{len(shape) - 2}d")
+    net = activated({"a": kind(8, 16, 1), "b": kind(16, 16, 3, padding=1)})
+    assert_fuses_alike(net, shape, backward=backward, tolerance=1e-2, precision="fastest", algorithm="winograd")
+    first = next(step for step in launched() if step.kernel.__name__ == "winograd_input")
+    assert (first.arguments["prologue"] is None) == backward
+
+
+def test_a_prologue_is_a_pass_where_the_layer_is_direct(launched, compiled):
+    net = activated({"a": torch.nn.Conv1d(8, 16, 1), "b": torch.nn.Conv1d(16, 8, 3, padding=1)})
+    assert_fuses_alike(net, (2, 8, 23), backward=False, tolerance=3e-3, precision="fastest")
+    assert any(buffer.name == "activated" for step in launched() for buffer in step.writes)
+
+
+def test_the_check_before_first_use_knows_a_prologue():
+    program = forms("portable", convolt.conv1d, *layer((2, 16, 21)), padding=1)[0]
+    gain = View.of("gain", Spec((2, 16, 1, 1, 1)))
+    right, wrong = (
+        program.problem._replace(prologue=Prologue(expression_of(2, ("mul", 0, 1), (name, 2)), (gain,)))
+        for name in ("sigmoid", "tanh")
+    )
+    steps = Planner(program.device, program.backend.ALGORITHMS, 2**20, "winograd").best(right).steps
+    assert "pass_store" not in [step.kernel.__name__ for step in steps]
+    fused.verify(program, right, steps)
+    with pytest.raises(guarded.WrongResult):
+        fused.verify(program, wrong, steps)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ....planning import Planner, Schedule
 from ....problem import Conv, Epilogue, View, cdiv, round_up, temporary
-from ....problem.winograd import FilterTransform, Minimal, matrix_of
+from ....problem.winograd import F23, FilterTransform, matrix_of
 from ..common.accumulation import run_length
 from ..common.epilogue import strided
 from ..common.integers import divisor
@@ -30,7 +30,6 @@ from .pipeline_kernel import TileConfig
 from .pipeline_plan import MainloopPolicy, Tiling
 from .precision_plan import MAX_POSITIONS, serves
 
-F23 = Minimal(2, 3)
 PAIRS, ROWS, CHANNELS, TAPS = (n.value for n in (kernel.PAIRS, kernel.ROWS, kernel.CHANNELS, kernel.TAPS))
 FILTER_SCALES = {"bfloat16": 0.5, "float16": 2.0}  # which `winograd_kernel.sum_run` undoes
 POINT_ORDER = 1, 2, 0, 3  # the middle points come first

@@ -17,12 +17,12 @@ from ....planning.rewrites.pieces import count, extents, fitted, halvings
 from ....planning.rewrites.relayout import LAST, arranged
 from ....problem import Axis, Conv, Epilogue, Gather, Gemm, View, cdiv, round_up, temporary
 from ....problem.views import Shape
-from ....problem.winograd import FilterTransform
+from ....problem.winograd import F43, FilterTransform
 from ..common.integers import NARROW
 from ..costs.winograd import WinogradRates, transform_time
 from ..device import Gpu
 from ..jit.launch import LAUNCH_COST
-from .transforms_plan import F43, FILTER_TOP, Axes, filter_transform, input_transform, matrices, output_transform
+from .transforms_plan import FILTER_TOP, Axes, filter_transform, input_transform, matrices, output_transform
 
 TYPES = ("float16", "bfloat16", "float32")
 FEWEST_CHANNELS = 16
@@ -113,7 +113,7 @@ def _piece(problem: Conv, planner: Planner[Gpu], filter: FilterTransform) -> Sch
     main = room.best(_product(problem, axes, v, filter.result, m))
     return chain(
         *([room.best(Gather.copy(problem.x, x))] if x is not problem.x else []),
-        input_transform(x, v, exponents, before, axes, gpu),
+        input_transform(x, problem.prologue, v, exponents, before, axes, gpu),
         main,
         output_transform(m, y, exponents, filter.exponents, epilogue, axes, gpu),
         *([room.best(Gather.copy(y, problem.y, copying))] if y is not problem.y else []),
@@ -147,7 +147,8 @@ def propose(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if not _serves(problem):
         return
     able = [i for i in (2, 0, 1) if _transformable(problem.axes[i])]  # of equals, w: its tiles share the nearest pixels
-    forms = [tuple(sorted(axes)) for n in (1, 2, 3) for axes in itertools.combinations(able, n)]
+    counts = (1, 2) if problem.prologue else (1, 2, 3)  # with three, each pixel is loaded for several planes
+    forms = [tuple(sorted(axes)) for n in counts for axes in itertools.combinations(able, n)]
     floors = {
         axes: _floor(problem, axes, planner.device)
         for axes in forms

@@ -15,7 +15,7 @@ from ..common.integers import divide
 from ..common.pdl import pdl_wait
 from .ranges_kernel import factors_of
 from .transforms_kernel import OUTS, POINTS, Tiles, dot, locate, outer_entry, plus, transformed, zeros
-from .vectors import Vectors, vector_address
+from .vectors import Vectors, evaluate, operand, vector_address
 
 
 class Norm(NamedTuple):
@@ -45,12 +45,6 @@ def _load_points(m: tl.tuple, index: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
     for point in tl.static_range(COUNT):
         tile += (tl.load(first + point * m.strides[5] * m.unit).to(tl.float32),)
     return tile
-
-
-@triton.jit
-def _operand(view: tl.tuple, index: tl.tuple, mask: tl.tensor = None) -> tl.tensor:
-    """What does not vary from pixel to pixel is loaded once: its addresses are the same expression."""
-    return tl.load(vector_address(view, index), mask).to(tl.float32)
 
 
 @triton.jit
@@ -97,19 +91,11 @@ def _values(
         value = combine(
             sums[i] * high * low,
             epilogue,
-            None if epilogue.bias is None else _operand(epilogue.bias, index),
-            None if epilogue.residual is None else _operand(epilogue.residual, index),
+            None if epilogue.bias is None else operand(epilogue.bias, index),
+            None if epilogue.residual is None else operand(epilogue.residual, index),
         )
         indices, masks, values = indices + (index,), masks + (exists & inside,), values + (value.to(DTYPE),)
     return indices, masks, values
-
-
-@triton.jit
-def _evaluate(expression: tl.tuple, value: tl.tensor, index: tl.tuple, mask: tl.tensor, shared: tl.tuple) -> tl.tensor:
-    operands = (value.to(tl.float32),)
-    for i in tl.static_range(len(expression.operands)):
-        operands += (_operand(expression.operands[i], index, mask),)
-    return expression.function(operands + shared)[0]
 
 
 @triton.jit
@@ -126,7 +112,7 @@ def _normalise(
     for first in tl.static_range(0, tl.constexpr(N.channels), tl.constexpr(N.width)):
         c = first + tl.arange(0, N.width)[None, :]
         indices, reals = indices + ((sample, c) + at,), reals + (c < N.channels,)
-        chunks += (_operand(source, (sample, c) + at, c < N.channels),)
+        chunks += (operand(source, (sample, c) + at, c < N.channels),)
     sums, results = (), ()
     for i in tl.static_range(len(expression.terms)):
         total = tl.where(reals[0], expression.terms[i]((chunks[0],) + sums)[0], 0.0)
@@ -135,7 +121,7 @@ def _normalise(
         sums += (tl.sum(total, 1, keep_dims=True),)
     shared = expression.per_pixel(sums)
     for j in tl.static_range(len(chunks)):
-        results += (_evaluate(expression, chunks[j], indices[j], reals[j], shared).to(y.pointer.dtype.element_ty),)
+        results += (evaluate(expression, chunks[j], indices[j], reals[j], shared).to(y.pointer.dtype.element_ty),)
     for j in tl.static_range(len(chunks)):
         tl.store(vector_address(y, indices[j]), results[j], exists & reals[j])
 
@@ -161,11 +147,9 @@ def winograd_output(
     pdl_wait(PDL)
     if N is None:
         indices, masks, values = _values(m, tiles, scales, epilogue, (sample, block, plane), DTYPE, F)
-        results = values
-        if expression.function is not None:
-            results = ()
-            for i in tl.static_range(len(values)):
-                results += (_evaluate(expression, values[i], indices[i], None, ()),)
+        results = ()
+        for i in tl.static_range(len(values)):
+            results += (evaluate(expression, values[i], indices[i], None, ()),)
         for i in tl.static_range(len(values)):
             if expression.skip is not None:
                 tl.store(vector_address(expression.skip, indices[i]), values[i], masks[i])

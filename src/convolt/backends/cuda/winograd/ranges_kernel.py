@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..common.epilogue import Strided, address
 from ..common.pdl import pdl_wait
-from .vectors import Vectors, vector_address
+from .vectors import PrologueParams, Vectors, evaluate, vector_address
 
 BIAS = tl.constexpr(126)
 HEADROOM = tl.constexpr(5)  # binades over the largest value seen: more would cost the small values their precision
@@ -50,14 +50,19 @@ def larger_finite(magnitude: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def winograd_guess(x: Strided, sizes: tl.tuple, exponents: tl.tensor, PDL: tl.constexpr) -> None:
+def winograd_guess(
+    x: Strided, prologue: PrologueParams | None, sizes: tl.tuple, exponents: tl.tensor, PDL: tl.constexpr
+) -> None:
     """A block probes one sample. Its two `exponents` are the guess, and the bound that the transform may raise."""
     sample, probe = tl.program_id(0), tl.arange(0, PROBES).to(tl.int64)
     index = (sample,)
     for axis in tl.static_range(4):
         index += ((((probe * STEPS[axis]) & 0xFFFFFFFF) * sizes[axis]) >> 32,)
     pdl_wait(PDL)
-    largest = tl.max(larger_finite(0.0, tl.load(address(x, index)).to(tl.float32)))
+    values = tl.load(address(x, index)).to(tl.float32)
+    if prologue is not None:
+        values = evaluate(prologue, values, index[:2], None, ())
+    largest = tl.max(larger_finite(0.0, values))
     tl.store(exponents + 2 * sample + tl.arange(0, 2), tl.maximum(exponent_of(largest) + HEADROOM, LOWEST))
 
 

@@ -18,7 +18,7 @@ import triton.language as tl
 from ..common.integers import Divisor, divide
 from ..common.pdl import pdl_wait
 from .ranges_kernel import exponent_of, factors_of, larger_finite, two_to
-from .vectors import Vectors, vector_address
+from .vectors import PrologueParams, Vectors, evaluate, vector_address
 
 POINTS, OUTS = tl.constexpr(6), tl.constexpr(4)
 
@@ -112,8 +112,8 @@ def transformed(tile: tl.tuple, LINE: tl.constexpr, SPAN: tl.constexpr, F: tl.co
 
 
 @triton.jit
-def _load_pixels(x: tl.tuple, corner: tl.tuple, extent: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """A box of pixels, with zeros outside the image."""
+def _load_pixels(x: tl.tuple, prologue: tl.tuple, corner: tl.tuple, extent: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """A box of pixels through the prologue, if there is one, with zeros outside the image."""
     first, tile = vector_address(x, corner), ()
     for i in tl.static_range(tl.constexpr(F.shape[0])):
         in_d = (corner[2] + i).to(tl.uint32) < extent[0].to(tl.uint32)
@@ -122,7 +122,10 @@ def _load_pixels(x: tl.tuple, corner: tl.tuple, extent: tl.tuple, F: tl.constexp
             for k in tl.static_range(tl.constexpr(F.shape[2])):
                 inside = in_h & ((corner[4] + k).to(tl.uint32) < extent[2].to(tl.uint32))
                 step = (i * x.strides[2] + j * x.strides[3] + k * x.strides[4]) * x.unit
-                tile += (tl.load(first + step, inside, 0).to(tl.float32),)
+                value = tl.load(first + step, inside, 0).to(tl.float32)
+                if prologue is not None:
+                    value = tl.where(inside, evaluate(prologue, value, corner[:2], None, ()), 0.0)
+                tile += (value,)
     return tile
 
 
@@ -144,7 +147,14 @@ def plus(tile: tl.tuple, factor: tl.tensor, other: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _block_to_points(
-    x: tl.tuple, v: tl.tuple, tiles: tl.tuple, sample: tl.tensor, block: tl.tensor, factors: tl.tuple, F: tl.constexpr
+    x: tl.tuple,
+    prologue: tl.tuple,
+    v: tl.tuple,
+    tiles: tl.tuple,
+    sample: tl.tensor,
+    block: tl.tensor,
+    factors: tl.tuple,
+    F: tl.constexpr,
 ) -> tl.tensor:
     """Returns the largest finite magnitude that it scaled by the `factors`."""
     c, d, h, w, exists = locate(block if F.outer is None else block // POINTS, tiles, F)
@@ -155,14 +165,14 @@ def _block_to_points(
     )
     if F.outer is None:
         plane = 0
-        tile = _load_pixels(x, (sample, c, front, top, left), tiles.extent, F)
+        tile = _load_pixels(x, prologue, (sample, c, front, top, left), tiles.extent, F)
     else:
         plane = block % POINTS
         tile = zeros(F.shape[1] * F.shape[2], F)
         for i in range(len(F.outer[0])):
             factor = outer_entry(plane, i, F)
             if factor != 0:
-                tile = plus(tile, factor, _load_pixels(x, (sample, c, front + i, top, left), tiles.extent, F))
+                tile = plus(tile, factor, _load_pixels(x, prologue, (sample, c, front + i, top, left), tiles.extent, F))
 
     scaled, largest = (), tl.zeros_like(tile[0])
     for i in tl.static_range(len(tile)):
@@ -185,18 +195,25 @@ def winograd_filter(
     """The samples are the filter's output channels, and each has `blocks` blocks."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     pdl_wait(PDL)
-    _block_to_points(x, v, tiles, sample, block, factors_of(F.shift - tl.load(exponents + sample)), F)
+    _block_to_points(x, None, v, tiles, sample, block, factors_of(F.shift - tl.load(exponents + sample)), F)
 
 
 @triton.jit
 def winograd_input(
-    x: Vectors, v: Vectors, tiles: Tiles, exponents: tl.tensor, blocks: tl.tensor, F: tl.constexpr, PDL: tl.constexpr
+    x: Vectors,
+    prologue: PrologueParams | None,
+    v: Vectors,
+    tiles: Tiles,
+    exponents: tl.tensor,
+    blocks: tl.tensor,
+    F: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Scales by each sample's guess, and raises its bound to any value beyond that."""
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     pdl_wait(PDL)
     guess = tl.load(exponents + 2 * sample)
-    found = exponent_of(tl.max(_block_to_points(x, v, tiles, sample, block, (two_to(F.shift - guess),), F)))
+    found = exponent_of(tl.max(_block_to_points(x, prologue, v, tiles, sample, block, (two_to(F.shift - guess),), F)))
     if found > guess:
         tl.atomic_max(exponents + 2 * sample + 1, found, sem="relaxed")
 
@@ -204,6 +221,7 @@ def winograd_input(
 @triton.jit
 def winograd_input_again(
     x: Vectors,
+    prologue: PrologueParams | None,
     v: Vectors,
     tiles: Tiles,
     exponents: tl.tensor,
@@ -218,4 +236,4 @@ def winograd_input_again(
     bound = tl.load(exponents + 2 * sample + 1)
     if bound != tl.load(exponents + 2 * sample):
         for block in range(first, blocks, programs):
-            _block_to_points(x, v, tiles, sample, tl.cast(block, tl.int32), (two_to(F.shift - bound),), F)
+            _block_to_points(x, prologue, v, tiles, sample, tl.cast(block, tl.int32), (two_to(F.shift - bound),), F)

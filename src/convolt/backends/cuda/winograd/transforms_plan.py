@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ....planning import NoFit, Planner, Schedule, chain
 from ....planning.rewrites.relayout import LAST
-from ....problem import Buffer, Epilogue, Gather, View, cdiv, round_up, temporary
+from ....problem import Buffer, Epilogue, Gather, Prologue, View, cdiv, round_up, temporary
 from ....problem.expression import Expression, Op
 from ....problem.views import Shape
-from ....problem.winograd import FilterTransform, Matrix, Minimal, matrix_of
+from ....problem.winograd import F43, FilterTransform, Matrix, matrix_of
 from ..common.epilogue import ExpressionParams, epilogue_params, strided
-from ..common.expression import function_of
+from ..common.expression import function_of, instructions
 from ..common.integers import divisor, power_of_two
 from ..common.store.channel_sums_plan import stages
 from ..costs.winograd import WinogradRates, transform_time
@@ -22,9 +22,8 @@ from ..jit.launch import LAUNCH_COST, Const, Launch, Written
 from .output_kernel import Norm, winograd_output
 from .ranges_kernel import BIAS, winograd_filter_norm, winograd_guess
 from .transforms_kernel import Form, Tiles, winograd_filter, winograd_input, winograd_input_again
-from .vectors import vectors
+from .vectors import PrologueParams, vectors
 
-F43 = Minimal(4, 3)
 Axes = tuple[int, ...]
 """The spatial axes that are transformed, of 0, 1 and 2."""
 
@@ -92,25 +91,33 @@ def _launch(
     return Launch(kernel, (samples * blocks,), arguments, registers=form.registers, pdl=pdl)
 
 
-def _to_points(kernel: Any, x: View, v: View, exponents: Any, before: Shape, form: Form, gpu: Gpu) -> Launch:
-    views = {"x": vectors(x, form.vector), "v": vectors(v, form.vector, written=True)}
-    return _launch(kernel, x, v, before, form, gpu, exponents=exponents, **views)
+def _to_points(kernel: Any, x: View, v: View, before: Shape, form: Form, gpu: Gpu, **arguments: Any) -> Launch:
+    views: dict[str, Any] = {"x": vectors(x, form.vector), "v": vectors(v, form.vector, written=True)}
+    return _launch(kernel, x, v, before, form, gpu, **views, **arguments)
 
 
-def input_transform(x: View, v: View, exponents: View, before: Shape, axes: Axes, gpu: Gpu) -> Schedule:
+def input_transform(
+    x: View, prologue: Prologue | None, v: View, exponents: View, before: Shape, axes: Axes, gpu: Gpu
+) -> Schedule:
     """Channels-last x into v (n, c, tiles..., points), and each sample's two `exponents`."""
     samples, pdl, b = x.shape[0], gpu.sm >= 90, matrices().image
-    probing = {"x": strided(x), "sizes": x.shape[1:], "exponents": Written(exponents), "PDL": pdl}
     outer = tuple(tuple(entry / 2**OUTER_SHRINK for entry in row) for row in b)
     form = _form(axes, F43.points, b, outer, _image_top(axes) + BIAS.value, INPUT_THREAD_MAPS[len(axes)])
-    first = _to_points(winograd_input, x, v, Written(exponents), before, form, gpu)
+    shared: dict[str, Any] = {"exponents": Written(exponents), "prologue": None}
+    expression = _lean(prologue.expression, x.dtype) if prologue else None
+    if prologue:
+        tables = tuple(vectors(view, form.vector) for view in prologue.operands)
+        shared["prologue"] = PrologueParams(tables, Const(function_of(expression)))
+    probing = {"x": strided(x), "sizes": x.shape[1:], "PDL": pdl, **shared}
+    first = _to_points(winograd_input, x, v, before, form, gpu, **shared)
     few = min(first.arguments["blocks"], cdiv(REDO_BLOCKS * gpu.multiprocessors, samples))
     arguments = {**first.arguments, "exponents": exponents, "programs": few}
     again = replace(first, kernel=winograd_input_again, grid=(samples * few,), arguments=arguments, registers=255)
     steps = Launch(winograd_guess, (samples,), probing, pdl=pdl), first, again
     # The frames that two tiles share have left L2 before the second comes.
     read = x.nbytes * max(v.shape[2] * F43.points / x.shape[2], 1) if 0 in axes else x.nbytes
-    return Schedule(steps, len(steps) * LAUNCH_COST + transform_time(read + v.nbytes, len(axes), gpu))
+    time = transform_time(read + v.nbytes, len(axes), gpu, v.size * instructions(expression))
+    return Schedule(steps, len(steps) * LAUNCH_COST + time)
 
 
 def _lean(expression: Expression, dtype: str) -> Expression:
@@ -150,7 +157,8 @@ def output_transform(
     form = _form(axes, F43.outs, tuple((row[0], row[1], row[3], row[5]) for row in a), a, shift, THREAD_MAPS[len(axes)])
     norm = _norm(y.shape[1], form) if epilogue.sums_channels else None
     read, written = (partial(vectors, vector=8 if norm else form.vector, written=written) for written in (False, True))
-    time = transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu)
+    further = y.size * instructions(epilogue.expression and _lean(epilogue.expression, y.dtype))
+    time = transform_time(m.nbytes + y.nbytes + epilogue.bytes, len(axes), gpu, further)
     added: dict[str, Any] = {name: view and read(view) for name, view in zip(("bias", "residual"), epilogue[:2])}
     views = tuple(map(read, epilogue.operands)), epilogue.skip and written(epilogue.skip)
     arguments = {
@@ -187,7 +195,7 @@ def propose_filter(problem: FilterTransform, planner: Planner[Gpu]) -> Iterator[
     form = _form(axes, F43.taps, matrices().filter, matrices().filter, FILTER_TOP + BIAS.value, THREAD_MAPS[len(axes)])
     steps = (
         Launch(winograd_filter_norm, (k,), norm, pdl=gpu.sm >= 90),
-        _to_points(winograd_filter, w, u, exponents, (0, 0, 0), form, gpu),
+        _to_points(winograd_filter, w, u, (0, 0, 0), form, gpu, exponents=exponents),
     )
     rates = gpu.rates[WinogradRates]
     main = Schedule(steps, rates.filter_latency + rates.filter * (problem.bytes + w.nbytes) / gpu.bandwidth)

@@ -1,4 +1,4 @@
-"""Views that kernels access a vector of channels at a time."""
+"""Views that kernels access a vector of channels at a time, and expressions over them."""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +19,13 @@ class Vectors(NamedTuple):
     unit: Any
 
 
+class PrologueParams(NamedTuple):
+    """A kernel argument: a `Prologue`, with these two fields as in `ExpressionParams`."""
+
+    operands: tuple[Vectors, ...]
+    function: Const
+
+
 def vectors(view: View, vector: int, written: bool = False) -> Vectors:
     (low, high), unit = view.reach, min(view.vector(1), vector) or 1
     strides = [
@@ -35,3 +42,20 @@ def vector_address(view: tl.tuple, index: tl.tuple) -> tl.tensor:
     for i in tl.static_range(2, len(index)):
         offset = offset + index[i] * view.strides[i]
     return view.pointer + (offset * view.unit + index[1] * view.strides[1])
+
+
+@triton.jit
+def operand(view: tl.tuple, index: tl.tuple, mask: tl.tensor = None) -> tl.tensor:
+    """What does not vary from pixel to pixel is loaded once: its addresses are the same expression."""
+    return tl.load(vector_address(view, index), mask).to(tl.float32)
+
+
+@triton.jit
+def evaluate(expression: tl.tuple, value: tl.tensor, index: tl.tuple, mask: tl.tensor, shared: tl.tuple) -> tl.tensor:
+    """An `ExpressionParams` at these coordinates, or `value` if it is empty. `shared` are its last operands."""
+    if expression.function is not None:
+        operands = (value.to(tl.float32),)
+        for i in tl.static_range(len(expression.operands)):
+            operands += (operand(expression.operands[i], index, mask),)
+        value = expression.function(operands + shared)[0]
+    return value
