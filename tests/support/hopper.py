@@ -49,11 +49,14 @@ def mechanisms(schedule):
         "runs": getattr(arguments.get("scheduler"), "run", None) is not None,
         "tail": "rows are split along k" in why,
         "skips": getattr(params, "padding", None) is not None,
-        "merged": patch.merged > 1 if patch else "block-diagonal" in why,
+        "merged": patch.merged > 1 if hasattr(patch, "merged") else "block-diagonal" in why,
         "repaired": any(step.kernel.__name__ == "recompute" for step in schedule.steps),
         "copies": any(buffer.name.endswith((" aligned", " last")) for step in schedule.steps for buffer in step.writes),
     }
-    return found | {name: getattr(config, name, None) for name in ("pieces", "promotes", "height")} | schedule.tiles
+    if found["kernel"] == "rs_wgrad":
+        found |= {"x_last": config.a.channels_last, "taps": config.a.taps, "stacked": patch.stacked}
+    names = "pieces", "promotes", "height", "transposes"
+    return found | {name: getattr(config, name, None) for name in names} | schedule.tiles
 
 
 def run_with_pieces(program, arrays):

@@ -82,17 +82,30 @@ def test_every_candidate_writes_each_gradient_and_reads_only_what_exists(seed):
 @pytest.mark.parametrize(
     ("input", "weight", "arguments"),
     [
-        ((128, 64, 56, 56), (64, 64, 3, 3), {"padding": 1}),
-        ((128, 128, 56, 56), (128, 128, 3, 3), {"padding": 1, "stride": 2}),
+        ((128, 64, 58, 58), (64, 64, 3, 3), {"padding": 1}),
+        ((128, 128, 58, 58), (128, 128, 3, 3), {"padding": 1, "stride": 2}),
         ((128, 512, 7, 7), (512, 512, 3, 3), {"padding": 1}),
-        ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {"padding": 1}),
-        ((2, 32, 128, 128, 128), (64, 32, 3, 3, 3), {"padding": 1, "stride": 2}),
-        ((32, 256, 32, 32), (256, 128, 4, 4), {"padding": 1, "stride": 2, "transposed": True}),
+        ((2, 32, 128, 128, 126), (32, 32, 3, 3, 3), {"padding": 1}),
+        ((2, 32, 128, 128, 126), (64, 32, 3, 3, 3), {"padding": 1, "stride": 2}),
+        ((32, 256, 30, 30), (256, 128, 4, 4), {"padding": 1, "stride": 2, "transposed": True}),
     ],
 )
 def test_large_layers_read_dy_and_x_once(input, weight, arguments, wanted):
+    """TMA cannot address these rows."""
     call, output = backward(input, weight, wanted, **arguments)
     specs = *(Spec(shape, "bfloat16") for shape in (input, weight, output)), None, None
     schedule = Program(call, specs, settings.current(), "sm_90").schedule
     assert readers(schedule, "grad_output") == ["copy_and_sum" if "bias" in wanted else "gather"]
     assert readers(schedule, "input") == ["gather"]
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "stride"),
+    [((128, 64, 56, 56), (64, 64, 3, 3), 1), ((2, 32, 128, 128, 128), (64, 32, 3, 3, 3), 2)],
+)
+def test_thin_layers_with_aligned_rows_copy_neither(input, weight, stride):
+    call, output = backward(input, weight, ALL[:2], padding=1, stride=stride)
+    specs = *(Spec(shape, "bfloat16") for shape in (input, weight, output)), None, None
+    schedule = Program(call, specs, settings.current(), "sm_90").schedule
+    assert sorted(readers(schedule, "grad_output")) == ["halo", "pipeline"]
+    assert readers(schedule, "input") == ["pipeline"]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from ...problem import Conv, Gather, SummedCopy, Together, View, temporary
+from ...problem import Conv, Gather, SummedCopy, Together, View, cdiv, temporary
 from ..planner import Algorithm, Planner, Schedule, chain
+from .pieces import extents, fitted
 
-USUAL_OVER_FLOOR = 1.35  # what a good kernel takes
 FEW_CHANNELS = 32  # below this a weight gradient is too small for its layout to matter
+LARGEST_RESULT = 1 << 29  # bytes; a batch with a larger copy goes in chunks, which is as fast
 LAST, FIRST = (0, 2, 3, 4, 1), (0, 1, 2, 3, 4)
 
 
@@ -19,12 +20,14 @@ def arranged(view: View, order: tuple[int, ...]) -> View:
     return temporary(f"{view.buffer.name} last", view.shape, view.dtype, order, 16 // view.itemsize)
 
 
+def _may_pay(problem: Conv, changes: dict[str, View], planner: Planner) -> bool:
+    copying = sum(2 * view.nbytes for view in changes.values()) / planner.device.bandwidth
+    return copying + planner.device.floor(problem) < planner.ceiling
+
+
 def _staged(problem: Conv, changes: dict[str, View], planner: Planner) -> Iterator[Schedule]:
     copies = tuple(view.buffer.name for view in changes.values())
-    if not planner.allows(copies):
-        return
-    copying = sum(2 * view.nbytes for view in changes.values()) / planner.device.bandwidth
-    if copying + USUAL_OVER_FLOOR * planner.device.floor(problem) > planner.ceiling:
+    if not (planner.allows(copies) and _may_pay(problem, changes, planner)):
         return
     inner, before, after = planner.beside(*changes.values()).without("relayout"), [], []
     for name, view in changes.items():
@@ -49,7 +52,12 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
         if operands:
             yield from _staged(problem, operands, planner)
         if changes != operands:
-            yield from _staged(problem, changes, planner)
+            most = max(LARGEST_RESULT * problem.batch // problem.result.nbytes, 1)
+            if problem.batch <= most:
+                yield from _staged(problem, changes, planner)
+            elif _may_pay(problem, changes, planner):
+                shape = cdiv(problem.batch, cdiv(problem.batch, most)), *extents(problem)[1:]
+                yield fitted(problem, planner, lambda part, room: room.best(part), [shape])
 
 
 def propose_shared(problem: Together, planner: Planner) -> Iterator[Schedule]:

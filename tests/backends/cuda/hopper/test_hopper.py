@@ -12,7 +12,7 @@ from support.problems import passes
 
 import convolt
 from convolt import settings
-from convolt.backends.cuda.common import accumulation
+from convolt.backends.cuda.common import accumulation, tile_costs
 from convolt.problem import ConvCall
 
 SITE = SITES["hopper"]
@@ -157,6 +157,58 @@ def test_halo(wanted, problem):
         check("halo", wanted | {"kernel": "halo"}, problem)
 
 
+FIRST = {"layout": "first", "fused": True, "spoil": BAD}
+
+
+@cases(
+    ("three axes", {"height": 8, "march": "d"}, L((1, 16, 7, 19, 11), (16, 16, 3, 3, 3), fused=True, **HALVE)),
+    ("lines", {"height": 1, "march": "h"}, L((2, 24, 12, 70), (8, 24, 4, 5), stride=(3, 2), padding=(4, 1), spoil=BAD)),
+    ("long filter", {"height": 1}, L((2, 12, 700), (24, 12, 16), dtype=F32, stride=4, padding=6)),
+)
+def test_halo_with_strides(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("halo", wanted | {"kernel": "halo", "transposes": False}, problem)
+
+
+@cases(
+    ("lines", {"height": 1, "march": "d"}, L((1, 32, 4, 3, 72), (16, 32, 3, 3, 3), **FIRST, **SAME)),
+    ("patches", {"height": 8}, L((2, 72, 11, 16), (8, 72, 3, 3), "input", F16, "first", dilation=2, padding=2)),
+    ("strided", {"height": 1, "march": "h"}, L((1, 72, 7, 136), (24, 72, 3, 3), **FIRST, **HALVE)),
+    ("tf32", {"m_tiles": 1}, L((1, 20, 300), (8, 20, 4), dtype=F32, **FIRST, **HALVE)),
+    ("phases", {"phases": "interleaved"}, L((1, 16, 5, 8), (16, 3, 4, 4), transposed=True, **FIRST, **HALVE)),
+)
+def test_halo_reads_channels_first_in_place(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("halo", wanted | {"kernel": "halo", "transposes": True, "copies": False}, problem)
+
+
+W = partial(L, want="weight", spoil=BAD)
+WF = partial(W, layout="first")
+IN_PLACE = {"x_last": False, "copies": False}
+
+
+@cases(
+    (
+        "stacked",
+        IN_PLACE | {"taps": (2, 1, 3), "stacked": 3},
+        WF((2, 24, 3, 5, 24), (12, 24, 2, 3, 3), padding=1),
+    ),
+    ("strided", IN_PLACE | {"taps": (1, 3, 3)}, WF((2, 20, 9, 48), (40, 20, 3, 3), dtype=F16, **HALVE)),
+    (
+        "thin dy",
+        IN_PLACE | {"split": True},
+        WF((3, 40, 1000), (3, 40, 5), dtype=F32, dilation=2, **SAME),
+    ),
+    ("tf32", {"x_last": True, "stacked": 3}, W((2, 64, 6, 9), (10, 64, 3, 3), dtype=F32, stride=1, **SAME)),
+    ("groups", {"x_last": True}, W((2, 48, 9, 11), (32, 24, 2, 3), dtype=F32, groups=2, stride=(1, 3), padding=2)),
+    ("ldmatrix", {"x_last": True, "transposed": "b"}, W((1, 32, 5, 7, 35), (72, 32, 3, 3, 3), **HALVE)),
+    ("many taps", {"x_last": False, "rows": 128}, WF((2, 1, 400), (8, 1, 200)), slow),
+)
+def test_weight_gradient_from_registers(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("halo", wanted | {"kernel": "rs_wgrad"}, problem)
+
+
 @cases(
     ("split", {"split": True}, L((4, 24, 23, 25), (16, 24, 2, 1), "weight", **HALVE)),
     ("groups", {"split": False}, L((1, 16, 3, 4, 5), (48, 8, 2, 2, 3), "weight", F16, "first", groups=2), slow),
@@ -204,6 +256,17 @@ def test_runs_of_a_long_sum(wanted, problem, monkeypatch):
 )
 def test_space_to_depth(wanted, problem):
     assert "stride phases become channels" in check("folded", wanted, problem).why
+
+
+@pytest.mark.parametrize(("input", "channels", "dtype"), [((2, 8, 13, 21), 72, F16), ((1, 8, 131), 12, F32)])
+def test_a_copy_into_odd_planes_stores_whole_sectors(input, channels, dtype, monkeypatch):
+    def choose(program):
+        return [next(s for s in program.candidates(exhaustive=True) if s.steps[-1].kernel.__name__ == "realign")]
+
+    monkeypatch.setattr(tile_costs, "CACHED", 0)
+    function, args, _ = layer(input, (channels, 8, *[3] * (len(input) - 2)), "output", dtype, "first", **SAME)
+    with convolt.options(algorithm="pipeline"):
+        check_chosen(SITE, choose, function, *args)
 
 
 def test_pixels_in_pairs():

@@ -75,6 +75,7 @@ class GatherPlan:
         self.among = (M, N, K) if tiling.counts[K] > 1 else (M, N)
         self.transposes = tiling.distance(_largest(space), M) < tiling.distance(_largest(space), N)
         self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (M, N))
+        self.stored_bytes = costs.stored_bytes(space.result, self.transposes)
         self._loads: dict[Shape, list[costs.Traffic]] = {}
 
     def shaped(self, area: int, depth: int) -> GatherTile:
@@ -118,7 +119,7 @@ class GatherPlan:
     def cost(self, tile: GatherTile) -> float:
         r = self.gpu.rates[PortableRates]
         gpu, blocks, k_blocks, extents = self.gpu, self.blocks(tile) * tile.splits, self.k_blocks(tile), (1, *tile[:3])
-        moved, issued = self.space.result.nbytes * self.stores.waste(extents), self.stores.work(extents)
+        moved, issued = self.stored_bytes * self.stores.waste(extents), self.stores.work(extents)
         for operand, load in zip(self.space.operands, self.loads(tile)):
             moved += operand.view.nbytes * load.waste(extents)
             issued += k_blocks * (load.work(extents) + (load.indexing(extents, THREADS) if K in self.among else 0))

@@ -155,6 +155,12 @@ def packed(values: Value, kind: Any, _semantic: Any = None) -> Value:
 
 
 @builtin
+def joined(low: Value, high: Value, _semantic: Any = None) -> Value:
+    """Two 16-bit registers as one."""
+    return _asm(_semantic, "mov.b32 {0}, <<{1}, {2}>>;", [low, high], [tl.int32], pure=True)[0]
+
+
+@builtin
 def store(pointer: Value, values: Value, mask: Value, _semantic: Any = None) -> None:
     """One, two or four registers to global memory in one access."""
     text = f"@{{1}} st.global{_access([v.dtype for v in values])} [{{0}}], {_list(2, len(values))};"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ....planning import Planner
-from ....problem import total
+from ....problem import View, total
 from ....problem.symbols import least, most
 from ..costs.portable import PortableRates
 from ..device import Gpu
@@ -17,6 +17,8 @@ LINE, SECTOR = 128, 32  # bytes that the first-level cache serves at once, and t
 # Instructions: for one access, for its test against a bound or its folding back, for one division of an index,
 # and as many as would issue while L1 serves one line.
 ACCESS, TEST, FOLD, DIVISION, LINE_TIME = 7, 2, 6, 8, 2.5
+CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave L2
+UNALIGNED = 2.8  # measured on 262 MB in rows of an odd length
 FINALISTS = 3  # the tiles of one kernel that tuning tries
 HOPELESS = 1.6  # a tile whose estimate is this many times the best is not even worth timing
 
@@ -63,6 +65,18 @@ def split_k_time(gpu: Gpu, size: int, splits: int) -> float:
     """What splitting a sum adds: its parts are written, mostly to the cache, and another kernel reads them."""
     r = gpu.rates[PortableRates]
     return LAUNCH_COST + r.latency + r.partials * size * splits / gpu.bandwidth if splits > 1 else 0
+
+
+def stored_bytes(result: View, transposes: bool = False) -> float:
+    """What memory moves for a result. It reads a sector that is written only in part, unless the cache still holds it:
+    every sector of a result with gaps, and both ends of each store of a copy that `transposes` into unaligned rows."""
+    steps = [abs(s) * result.itemsize for n, s in zip(result.shape, result.strides) if n > 1 and s]
+    if not steps or (result.reach[1] - result.reach[0]) * result.itemsize < CACHED:
+        return result.nbytes
+    if (gap := least(*steps, SECTOR)) > result.itemsize:
+        return 2 * gap * result.size
+    channels_first = transposes and len(result.shape) > 2 and result.strides[-1] == 1
+    return result.nbytes * (UNALIGNED if channels_first and result.strides[1] * result.itemsize % 8 else 1)
 
 
 class Traffic:

@@ -35,6 +35,8 @@ class HopperRates(NamedTuple):
     wide_operands: float = 0.4  # and that the pipeline waits for a megabyte of its sums' operands in long rows
     plane: float = 100  # the halo kernel's time for each plane, beside its products and stores
     moving: float = 0.314  # and for each column of its accumulators
+    transposition: float = 150  # and to transpose a channels-first plane
+    transposing: float = 48  # bytes of it that a warpgroup moves in a clock
     refetch: float = 825  # from releasing a stage to having it full again
     filter: float = 200  # bytes in a clock while all multiprocessors load their filters
     narrow: float = 9.37  # bytes that memory wastes on each row that is only part of a pixel

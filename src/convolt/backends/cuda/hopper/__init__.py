@@ -1,9 +1,12 @@
-"""Kernels for sm_90, on TMA and wgmma. They read channels-last activations, and copy others first.
+"""Kernels for sm_90, on TMA and wgmma. They read activations where they lie if they can, or else copy them.
 
 Each `x_kernel.py` is device code, and `x_plan.py` beside it chooses its tiles and makes its arguments.
 
-    pipeline    the persistent main loop, with its mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad, winograd
+    pipeline    the persistent main loop, with its mainloop policies: gemm, im2col, im2col_wgrad, halo_wgrad, rs_wgrad
+                and winograd
     halo        a sliding window for thin layers, with the filter resident in shared memory
+    transposer  its channels-first planes; fragments gathers rs_wgrad's operand into registers
+    realign     a copy into channels-first planes of an odd size
     stages      the ring of stages and its barriers, for both
     operands    layouts in shared memory; precision cuts float32 into bfloat16 pieces
 
@@ -27,7 +30,16 @@ from ....problem.views import FLOAT8S
 from ....problem.winograd import FilterTransform
 from ..common.store import statistics_plan
 from ..device import Gpu
-from . import gemm_plan, halo_plan, halo_wgrad_plan, im2col_plan, im2col_wgrad_plan, winograd_plan
+from . import (
+    gemm_plan,
+    halo_plan,
+    halo_wgrad_plan,
+    im2col_plan,
+    im2col_wgrad_plan,
+    realign_plan,
+    rs_wgrad_plan,
+    winograd_plan,
+)
 from .precision_plan import pieces_for, serves
 
 __all__ = ["ALGORITHMS"]
@@ -51,6 +63,7 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if _serves(problem, planner.device) and problem.dtype not in FLOAT8S:  # it cannot promote its sums
         if problem.role == "wgrad":
             yield from halo_wgrad_plan.schedules(problem, planner)
+            yield from rs_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
             yield from halo_plan.schedules(problem, planner)
 
@@ -121,5 +134,6 @@ ALGORITHMS = (
     Algorithm("folded", Conv, _paired),
     Algorithm("winograd", Conv, winograd_plan.schedules, takes_channel_sums=True),
     Algorithm("winograd", FilterTransform, winograd_plan.propose_filter),
+    Algorithm("gather", Gather, realign_plan.schedules),
     Algorithm("statistics", WithStatistics, _with_statistics, wraps=True),
 )

@@ -7,6 +7,8 @@ from ..costs.hopper import HopperRates
 from ..costs.overlap import blended
 from ..device import Gpu
 
+A_CLOCKS = 16  # in which shared memory gives a wgmma its first operand
+
 
 class TmaRows(NamedTuple):
     """What TMA brings to a stage: `rows` of `width` bytes, which may be `straddling` lines or an edge."""
@@ -19,10 +21,10 @@ class TmaRows(NamedTuple):
         return self.rows * max(r.row, self.width / r.cache) * r.straddling**self.straddling
 
 
-def _wgmma_clocks(r: HopperRates, count: float, n: int, tma_bytes: float) -> float:
+def _wgmma_clocks(r: HopperRates, count: float, n: int, tma_bytes: float, a_clocks: int = A_CLOCKS) -> float:
     """A wgmma takes the tensor cores n / 2 clocks. Shared memory moves 128 bytes in a clock: 32 for each of its
     64 + n rows, and the stage's own bytes."""
-    return blended(r.wgmma_blend, count * n / 2, r.shared * (count * (16 + n / 4) + tma_bytes / 128))
+    return blended(r.wgmma_blend, count * n / 2, r.shared * (count * (a_clocks + n / 4) + tma_bytes / 128))
 
 
 def _microseconds(r: HopperRates, clocks: float, nbytes: float, gpu: Gpu) -> float:
@@ -48,10 +50,11 @@ class PipelineCounts(NamedTuple):
     partial_bytes: int
     im2col: bool = True
     idle: float = 0  # the share of the multiprocessors that a weight gradient leaves without a tile
+    a_clocks: int = A_CLOCKS
 
     def time(self, gpu: Gpu) -> float:
         r = gpu.rates[HopperRates]
-        multiplying = _wgmma_clocks(r, self.wgmmas, self.block_n, self.stage_bytes)
+        multiplying = _wgmma_clocks(r, self.wgmmas, self.block_n, self.stage_bytes, self.a_clocks)
         if self.num_consumers == 1 and not self.two_blocks:  # no other warpgroup fills the gaps
             multiplying += r.stage + self.promotes * (r.promotion + self.block_n)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.num_stages - 1) / (1 + self.two_blocks)
@@ -71,7 +74,8 @@ class PipelineCounts(NamedTuple):
 
 
 class HaloCounts(NamedTuple):
-    """The busiest warpgroup of the halo kernel takes `planes` planes."""
+    """The busiest warpgroup of the halo kernel takes `planes` planes; or with a stride along the slide, as many
+    strides."""
 
     planes: float
     wgmmas: int  # for a plane
@@ -80,6 +84,8 @@ class HaloCounts(NamedTuple):
     num_consumers: int
     copies: TmaRows
     num_stages: int
+    stages_per_plane: int
+    transposed_bytes: float
     store_clocks: float
     filter_bytes: int
     nbytes: float
@@ -88,10 +94,14 @@ class HaloCounts(NamedTuple):
 
     def time(self, gpu: Gpu) -> float:
         r = gpu.rates[HopperRates]
-        multiplying = _wgmma_clocks(r, self.wgmmas, self.wgmma_n, self.copies.rows * self.copies.width)
+        through_shared = self.copies.rows * self.copies.width + 2 * self.transposed_bytes
+        multiplying = _wgmma_clocks(r, self.wgmmas, self.wgmma_n, through_shared)
         storing = r.storing * self.store_clocks
-        alone = multiplying + r.plane + r.moving * self.acc_columns + storing
+        alone = multiplying + r.plane * self.stages_per_plane + r.moving * self.acc_columns + storing
+        if self.transposed_bytes:
+            alone += r.transposition * self.stages_per_plane + self.transposed_bytes / r.transposing
+        refetch = r.refetch * self.stages_per_plane / (self.num_stages - 1)
         together = (self.num_consumers * clocks for clocks in (multiplying, self.copies.clocks(r), storing))
-        plane = blended(r.softness, *together, alone, r.refetch / (self.num_stages - 1))
+        plane = blended(r.softness, *together, alone, refetch)
         moved = self.nbytes + r.narrow * self.sliced_rows + r.overlap * self.reloaded_bytes
         return _microseconds(r, self.planes * plane + self.filter_bytes / r.filter, moved, gpu)

@@ -6,21 +6,21 @@ addresses. The taps along the slide are extra columns of one wide wgmma, so each
 it; then the oldest is stored and the rest move down. So few channels still fill the tensor cores, and L2 serves a
 pixel once where im2col asks for it at every tap. Warpgroups are independent, with a ring of stages each, so one
 stores while the others multiply.
+
+A stride along w gives each phase a box of its own, and one along the slide takes that many planes for each output.
+A channels-first input is read where it lies, and transposed in shared memory.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 
-from ....problem import cdiv, round_up
 from ..common import ptx
 from ..common.integers import divide
 from ..common.store.coords_kernel import OutputMap, map_output
 from ..common.store.epilogue_kernel import (
     Output,
-    StoreConfig,
     Subtile,
     WarpContext,
     prefetch_rows,
@@ -28,14 +28,10 @@ from ..common.store.epilogue_kernel import (
     store_subtile,
 )
 from ..common.store.statistics_kernel import StatisticsSchedule, empty_statistics, part_of, store_statistics
-from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .stages_kernel import (
     BARRIER_PAIR,
-    BARRIER_REGION,
     GLUON_BYTES,
-    WARP_ROLES,
     PipelineState,
-    WarpRoles,
     advance,
     consumer_wait,
     descriptor_address,
@@ -44,139 +40,18 @@ from .stages_kernel import (
     prologue,
     start_state,
 )
+from .transposer_kernel import transpose_plane
 
-MAX_UNROLLED_TAPS = 7  # along w, in a filter of one row
 RING_BARRIERS = tl.constexpr(32)  # where they start: after Gluon's bytes and the filter's barrier
-
-
-@dataclass(frozen=True)
-class HaloConfig:
-    """`axes` names which of (batch, d, h) is the outer axis, the slide and the patch's height; `taps` and
-    `dilations` are along the last two and w. A warpgroup has `m_tiles` side by side, each `height` x 64 / `height`.
-
-    A thread block serves `filter_blocks` diagonal blocks of the filter, which start `channels` input channels apart,
-    read `k_steps` wgmma steps of them and write `block_n` columns each. Input rows are `swizzle` bytes.
-    """
-
-    dtype: str
-    itemsize: int
-    axes: tuple[int, ...]
-    taps: tuple[int, ...]
-    dilations: tuple[int, ...]
-    num_consumers: int
-    height: int
-    m_tiles: int
-    filter_blocks: int
-    channels: int
-    k_steps: int
-    block_n: int
-    swizzle: int
-    store: StoreConfig
-    num_stages: int = 2
-
-    @property
-    def tile_width(self) -> int:
-        return 64 // self.height
-
-    @property
-    def columns(self) -> int:
-        """That a thread block writes."""
-        return self.filter_blocks * self.block_n
-
-    @property
-    def box(self) -> tuple[int, int]:
-        """The patch with its halo."""
-        sides = zip((self.height, self.m_tiles * self.tile_width), self.taps[1:], self.dilations[1:])
-        height, width = (side + (taps - 1) * dilation for side, taps, dilation in sides)
-        return height, width
-
-    @property
-    def num_boxes(self) -> int:
-        """The TMA copies that bring a plane's channels."""
-        nbytes = (self.filter_blocks - 1) * self.channels * self.itemsize + self.k_steps * WGMMA_K_BYTES
-        return cdiv(nbytes, self.swizzle)
-
-    @property
-    def box_bytes(self) -> int:
-        return self.box[0] * self.box[1] * self.swizzle
-
-    @property
-    def box_pitch(self) -> int:
-        """Each box starts a swizzle pattern of 8 rows."""
-        return round_up(self.box_bytes, 8 * self.swizzle)
-
-    @property
-    def stage_bytes(self) -> int:
-        return self.num_boxes * self.box_pitch
-
-    @property
-    def wgmma_n(self) -> int:
-        return self.taps[0] * self.block_n
-
-    @property
-    def num_acc(self) -> int:
-        """A thread's accumulators."""
-        return self.m_tiles * self.filter_blocks * self.wgmma_n // 2
-
-    @property
-    def tap_bytes(self) -> int:
-        return self.k_steps * WGMMA_K_BYTES * self.wgmma_n
-
-    @property
-    def filter_block_bytes(self) -> int:
-        return self.taps[1] * self.taps[2] * self.tap_bytes
-
-    @property
-    def filter_offset(self) -> int:
-        """Shared memory holds the barriers, the filter, the staging buffers and then each consumer's stages."""
-        return BARRIER_REGION
-
-    @property
-    def staging_offset(self) -> int:
-        return self.filter_offset + round_up(self.filter_blocks * self.filter_block_bytes, BARRIER_REGION)
-
-    @property
-    def stages_offset(self) -> int:
-        return self.staging_offset + self.num_consumers * self.store.nbytes
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages_offset + self.num_consumers * self.num_stages * self.stage_bytes
-
-    @property
-    def roles(self) -> WarpRoles:
-        return WARP_ROLES[self.num_consumers]
-
-    @property
-    def a(self) -> SmemLayout:
-        """The next 8 pixels lie further along the row, or in a patch 8 wide, a row of the box down."""
-        return SmemLayout(self.dtype, self.swizzle, False, (8 if self.height == 1 else self.box[1]) * self.swizzle)
-
-    @property
-    def b(self) -> SmemLayout:
-        """Unswizzled core matrices of 8 columns by 16 bytes."""
-        return SmemLayout(self.dtype, 16, False, 8 * 16, 16 * self.wgmma_n)
-
-    @property
-    def tap_loops(self) -> tuple[int, int, int]:
-        """The plane's taps as a loop around an unrolled one: both counts, and the rows that an outer turn shifts."""
-        if self.taps[1] == 1 and self.taps[2] > MAX_UNROLLED_TAPS:
-            return self.taps[2], 1, self.dilations[2]
-        return self.taps[1], self.taps[2], self.dilations[1] * self.box[1]
-
-    def a_offset(self, m_tile: int, block: int, tap: int, k_step: int) -> int:
-        box, within = divmod(block * self.channels * self.itemsize + k_step * WGMMA_K_BYTES, self.swizzle)
-        pixel = m_tile * self.tile_width + tap * self.dilations[2]
-        return (box * self.box_pitch + pixel * self.swizzle + within) // 16
-
-    def b_offset(self, block: int, tap: int, k_step: int) -> int:
-        return (block * self.filter_block_bytes + tap * self.tap_bytes + k_step * WGMMA_K_BYTES * self.wgmma_n) // 16
 
 
 class SlidingWindow(NamedTuple):
     """A kernel argument. Thread blocks take turns at the filter's `slices`, `workers` for each; each `parts` of the
     slices read the same channels. A slice's `num_tiles` count (outer, segment, patch row, patch column), and a
-    segment has `length` of the `positions` along the slide."""
+    segment has `length` of the `positions` along the slide.
+
+    `befores` is the padding along the slide, in whole strides, then along the height, then along w for each map.
+    `slide_shift` is the rest of the first."""
 
     slices: Any
     parts: Any
@@ -188,6 +63,7 @@ class SlidingWindow(NamedTuple):
     length: int
     positions: int
     befores: tuple[int, ...]
+    slide_shift: Any
     negative_zero: float  # see `_shift_accumulators`
     output: OutputMap
     statistics: StatisticsSchedule | None = None
@@ -203,15 +79,16 @@ class Patch(NamedTuple):
 
 @gluon.jit
 def _get_tile(window: SlidingWindow, index: tl.tensor, n: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A tile's patch at its first output, and the input planes that it takes. Those before the input add nothing."""
+    """A tile's patch at its first output, and the steps that it takes, of a stride each. Those before the input add
+    nothing."""
     index, left = divide(index, window.across)
     index, top = divide(index, window.down)
     outer, segment = divide(index, window.segments)
     start = segment * window.length
     first = start - window.befores[0]
-    last = tl.minimum(start + window.length, window.positions) - window.befores[0] + (C.taps[0] - 1)
+    last = tl.minimum(start + window.length, window.positions) - window.befores[0] + (C.slots - 1)
     patch = Patch(outer, start, top * C.height, left * (C.m_tiles * C.tile_width), n)
-    return patch, tl.minimum(tl.maximum(first, 0), first + (C.taps[0] - 1)), last
+    return patch, tl.minimum(tl.maximum(first, 0), first + (C.slots - 1)), last
 
 
 @gluon.jit
@@ -225,16 +102,16 @@ def _output_coords(
 
 
 @gluon.jit
-def _multiply_plane(acc: tl.tuple, a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _multiply_plane(acc: tl.tuple, a: tl.tensor, b: tl.tensor, PHASE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     acc = ptx.wgmma_fence(acc)
     for _ in range(C.tap_loops[0]):
         for i in tl.static_range(tl.constexpr(C.tap_loops[1] * C.k_steps)):
-            issued = ()
             for j in tl.static_range(tl.constexpr(C.m_tiles * C.filter_blocks)):
-                a_desc = a + C.a_offset(j // C.filter_blocks, j % C.filter_blocks, i // C.k_steps, i % C.k_steps)
-                b_desc = b + C.b_offset(j % C.filter_blocks, i // C.k_steps, i % C.k_steps)
-                issued = issued + ptx.wgmma(ptx.part(acc, j * C.wgmma_n // 2, C.wgmma_n // 2), a_desc, b_desc, True, C)
-            acc = issued
+                for age in tl.static_range(tl.constexpr(C.num_wgmmas(PHASE))):
+                    a_desc = a + C.a_offset(j, i // C.k_steps, i % C.k_steps)
+                    b_desc = b + C.b_offset(j, i // C.k_steps, i % C.k_steps, PHASE, age)
+                    sums = ptx.wgmma(ptx.part(acc, C.acc_start(j, age), C.wgmma_n // 2), a_desc, b_desc, True, C)
+                    acc = ptx.spliced(acc, C.acc_start(j, age), sums)
         a += C.tap_loops[2] * C.swizzle // 16
         b += C.tap_loops[1] * C.tap_bytes // 16
     ptx.effect("wgmma.commit_group.sync.aligned;")
@@ -246,7 +123,7 @@ def _shift_accumulators(acc: tl.tuple, negative_zero: tl.tensor, C: tl.constexpr
     """By additions that the assembler cannot see through: ptxas 12.8 hoists plain copies above the wgmma wait."""
     shifted = ()
     for j in tl.static_range(tl.constexpr(C.m_tiles * C.filter_blocks)):
-        kept = ptx.part(acc, (j * C.wgmma_n + C.block_n) // 2, (C.wgmma_n - C.block_n) // 2)
+        kept = ptx.part(acc, (j * C.acc_n + C.block_n) // 2, (C.acc_n - C.block_n) // 2)
         shifted = shifted + ptx.added(kept, negative_zero) + ptx.filled(C.block_n // 2, 0.0)
     return shifted
 
@@ -260,6 +137,7 @@ def _consume(
     first_tile: tl.tensor,
     n: tl.tensor,
     filter_desc: tl.tensor,
+    transposed: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     nan_probe, statistics = 0.0, empty_statistics(C.columns, C)
@@ -268,20 +146,26 @@ def _consume(
         acc = ptx.filled(C.num_acc, 0.0)
         for plane in range(first_plane, end_plane):
             if C.store.stages_residual or out.expression.function is not None:
-                due = Patch(patch.outer, plane + window.befores[0] - (C.taps[0] - 1), patch.top, patch.left, n)
+                due = Patch(patch.outer, plane + window.befores[0] - (C.slots - 1), patch.top, patch.left, n)
                 if due.plane >= patch.plane:
                     prefetch_rows(out, ptx.named(Subtile, window.output, due, 0), ctx, C.columns, C, _output_coords)
-            empty_barrier = consumer_wait(state)
-            plane_desc = descriptor_address(state.buffers) + state.stage * (C.stage_bytes // 16)
-            acc = _multiply_plane(acc, plane_desc, filter_desc, C)
-            ptx.barrier_arrive(empty_barrier, ctx.lane, 1)
-            state = advance(state, C.num_stages)
-            finished = plane + window.befores[0] - (C.taps[0] - 1)  # the output whose last tap this plane was
+            for phase in tl.static_range(tl.constexpr(C.strides[0])):
+                empty_barrier = consumer_wait(state)
+                if C.transposes:
+                    transpose_plane(state.buffers + state.stage * C.stage_bytes, transposed, ctx, C)
+                    ptx.barrier_arrive(empty_barrier, ctx.lane, 1)
+                    acc = _multiply_plane(acc, descriptor_address(transposed), filter_desc, phase, C)
+                else:
+                    plane_desc = descriptor_address(state.buffers) + state.stage * (C.stage_bytes // 16)
+                    acc = _multiply_plane(acc, plane_desc, filter_desc, phase, C)
+                    ptx.barrier_arrive(empty_barrier, ctx.lane, 1)
+                state = advance(state, C.num_stages)
+            finished = plane + window.befores[0] - (C.slots - 1)  # the output whose last tap this plane was
             if finished >= patch.plane:
                 for m in tl.static_range(tl.constexpr(C.m_tiles)):
                     oldest = ()
                     for j in tl.static_range(tl.constexpr(C.filter_blocks)):
-                        oldest = oldest + ptx.part(acc, (m * C.filter_blocks + j) * C.wgmma_n // 2, C.block_n // 2)
+                        oldest = oldest + ptx.part(acc, (m * C.filter_blocks + j) * C.acc_n // 2, C.block_n // 2)
                     if out.nan_flags is not None:
                         nan_probe += ptx.total(oldest)
                     at = Patch(patch.outer, finished, patch.top, patch.left, n)
@@ -308,7 +192,7 @@ def _consume(
 @gluon.jit
 def _produce(
     window: SlidingWindow,
-    tensor_map: tl.tensor,
+    maps: tl.tuple,
     state: PipelineState,
     lane: tl.tensor,
     first_tile: tl.tensor,
@@ -317,18 +201,25 @@ def _produce(
 ) -> None:
     for index in range(first_tile, window.num_tiles, window.workers * C.num_consumers):
         patch, first_plane, end_plane = _get_tile(window, index, 0, C)
-        for plane in range(first_plane, end_plane):
-            full_barrier = producer_acquire(state, C.num_boxes * C.box_bytes, lane == 0)
-            for i in tl.static_range(tl.constexpr(C.num_boxes)):
-                corner = patch.outer, plane, patch.top - window.befores[1], patch.left - window.befores[2]
-                to = state.buffers + state.stage * C.stage_bytes + i * C.box_pitch
-                ptx.tma_load(tensor_map, corner + (channel + i * C.swizzle // C.itemsize,), to, full_barrier)
+        top = patch.top * C.strides[1] - window.befores[1]
+        for plane in range(first_plane * C.strides[0], end_plane * C.strides[0]):
+            full_barrier = producer_acquire(state, C.tma_bytes, lane == 0)
+            corner, to = (patch.outer, plane - window.slide_shift, top), state.buffers + state.stage * C.stage_bytes
+            if C.transposes:
+                left = patch.left * C.strides[2] - window.befores[2]
+                ptx.tma_load(maps[0], corner + (channel, left), to, full_barrier)
+            else:
+                for i in tl.static_range(tl.constexpr(C.num_boxes)):
+                    left = patch.left - window.befores[2 + i // C.channel_boxes]
+                    at = corner + (left, channel + i % C.channel_boxes * C.swizzle // C.itemsize)
+                    ptx.tma_load(maps[i // C.channel_boxes], at, to + i * C.box_pitch, full_barrier)
             state = advance(state, C.num_stages)
 
 
 @gluon.jit
 def halo(maps: tl.tuple, window: SlidingWindow, out: Output, C: tl.constexpr) -> None:
-    """`maps` are the input's, (outer, slide, height, w, channels), and the packed filter's.
+    """`maps` are the input's, (outer, slide, height, w, channels), one for each phase along w, and then the packed
+    filter's. A channels-first input has one, which ends in (channels, w).
 
     Producer warp i feeds consumer i, and the warp after those loads the filter.
     """
@@ -350,15 +241,17 @@ def halo(maps: tl.tuple, window: SlidingWindow, out: Output, C: tl.constexpr) ->
         ptx.set_registers(C.roles.consumer)
         ptx.barrier_wait(filter_barrier, 0)  # for this block's slice of the filter, which is loaded once
         ctx = WarpContext(consumer, warp & 3, lane, smem + C.staging_offset + consumer * C.store.nbytes)
-        _consume(window, out, state, ctx, first_tile, n, descriptor_address(filter), C)
+        transposed = smem + C.planes_offset + consumer * C.plane_bytes
+        _consume(window, out, state, ctx, first_tile, n, descriptor_address(filter), transposed, C)
     else:
         ptx.set_registers(C.roles.producer)
         if consumer < C.num_consumers:
             channel = divide(slice, window.parts)[0] * (C.filter_blocks * C.channels)
-            _produce(window, maps[0], state, lane, first_tile, channel, C)
+            _produce(window, maps, state, lane, first_tile, channel, C)
         elif consumer == C.num_consumers:
             ptx.barrier_expect(filter_barrier, C.filter_blocks * C.filter_block_bytes, lane == 0)
             for i in tl.static_range(tl.constexpr(C.filter_blocks)):
                 for tap in range(C.taps[1] * C.taps[2]):
                     at = tap * (2 * C.k_steps), 0, (n + i * C.block_n) // 8, 0
-                    ptx.tma_load(maps[1], at, filter + i * C.filter_block_bytes + tap * C.tap_bytes, filter_barrier)
+                    to = filter + i * C.filter_block_bytes + tap * C.tap_bytes
+                    ptx.tma_load(maps[len(maps) - 1], at, to, filter_barrier)

@@ -21,9 +21,10 @@ from ..common.store.coords_plan import output_map, phased_output_map
 from ..common.store.epilogue_plan import choose_store, expression_registers, nan_flags, output
 from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
-from ..jit.launch import Launch, TensorMap
+from ..jit.launch import Const, Launch, TensorMap, tma_addressable
 from .costs import HaloCounts, TmaRows
-from .halo_kernel import HaloConfig, SlidingWindow, halo
+from .halo_config import HaloConfig
+from .halo_kernel import SlidingWindow, halo
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import MAX_BOX, swizzles_for
 from .pipeline_plan import MAX_BLOCK_N
@@ -35,6 +36,7 @@ MAX_UNROLLED_WGMMAS = 84  # bounds the code's size and the time to compile it
 MAX_MERGED_GROUPS = 16  # depthwise groups of 16-bit values that fill a wgmma's depth
 ENOUGH_CHANNELS = 40  # merging further would add more zero products than whole sectors save
 MAX_SUM, MAX_COLUMNS = 8192, 1024  # past these, a slice of the filter that fits in shared memory is too narrow
+MAX_STRIDE = 8  # each phase along w has a tensor map, and each along the slide its own code
 TILE_START = 0.5  # what starting a tile costs, in planes
 WARPGROUP_SHAPES = ((3, 1), (3, 2), (2, 1), (2, 2))  # consumers, and 64-pixel tiles for each
 
@@ -82,22 +84,24 @@ def _best_length(positions: int, patches: int, warpgroups: int, warm_up: int) ->
 
 
 class HaloPlanner:
-    """The candidates for one form of a problem and one merging of its groups."""
+    """The candidates for one form of a problem and one merging of its groups. One that `transposes` reads a
+    channels-first input where it lies."""
 
-    def __init__(self, problem: Conv, form: Correlation, merge: MergedGroups, gpu: Gpu) -> None:
+    def __init__(self, problem: Conv, form: Correlation, merge: MergedGroups, transposes: bool, gpu: Gpu) -> None:
         self.problem, self.form, self.merge, self.gpu = problem, form, merge, gpu
         batch = Window(problem.batch, problem.batch, 1, 1, 1, 0)
         self.windows = (batch, *form.windows)
         self.num_filter_blocks = cdiv(problem.groups, merge.groups)
+        self.lead = -form.windows[2].before % (16 // form.source.itemsize) if transposes else None
         self.result, self.epilogue = form.result, form.epilogue
         self.columns_are_channels = form.phases == 1 and merge.pitch == form.result.shape[5]
         if self.columns_are_channels:
             self.result, self.epilogue = _ungrouped(form.result), form.epilogue.map(_ungrouped)
 
-    def _slicings(self, slide_taps: int) -> Iterator[tuple[int, int]]:
+    def _slicings(self, slots: int) -> Iterator[tuple[int, int]]:
         """(filter_blocks, block_n): a block in the fewest slices or a few more, or several blocks in one input line."""
         merge, nbytes = self.merge, self.merge.channels * self.form.source.itemsize
-        fewest = cdiv(merge.columns, MAX_BLOCK_N // slide_taps // 8 * 8)
+        fewest = cdiv(merge.columns, MAX_BLOCK_N // slots // 8 * 8)
         for block_n in {round_up(cdiv(merge.columns, parts), 8) for parts in range(fewest, fewest + 4)}:
             if self.num_filter_blocks == 1 or merge.columns % block_n == 0:
                 yield 1, block_n
@@ -110,14 +114,15 @@ class HaloPlanner:
         k_steps = cdiv(merge.channels * source.itemsize, WGMMA_K_BYTES)
         for axes in itertools.permutations(range(3)):
             outer, slide, down = (self.windows[axis] for axis in axes)
-            if outer.taps > 1 or outer.before or outer.size < outer.positions or slide.taps > MAX_BLOCK_N // 8:
+            idle = outer.taps == outer.stride == 1 and outer.before == 0 and outer.positions <= outer.size
+            if not idle or slide.taps > MAX_BLOCK_N // 8:
                 continue
             unwanted = axes[0] != 0 if by_sample else slide.positions == 1 and outer.positions > 1
             if unwanted or (slide.dilation > 1 and slide.taps > 1):
                 continue
-            taps, dilations = zip(*((w.taps, w.dilation) for w in (slide, down, self.windows[3])))
+            taps, dilations, strides = zip(*((w.taps, w.dilation, w.stride) for w in (slide, down, self.windows[3])))
             heights = (1, 8) if down.positions > 2 else (1,) if down.taps > 1 or axes[0] < axes[2] else ()
-            for (blocks, block_n), height in itertools.product(self._slicings(slide.taps), heights):
+            for (blocks, block_n), height in itertools.product(self._slicings(cdiv(slide.taps, slide.stride)), heights):
                 if not planner.allows((axes, blocks, block_n, height)):
                     continue
                 nbytes = (blocks - 1) * merge.channels * source.itemsize + k_steps * WGMMA_K_BYTES
@@ -129,7 +134,8 @@ class HaloPlanner:
                     if not planner.allows((consumers, m_tiles, swizzle)):
                         continue
                     shape = consumers, height, m_tiles, blocks, merge.channels, k_steps, block_n, swizzle
-                    config = HaloConfig(source.dtype, source.itemsize, axes, taps, dilations, *shape, store)
+                    geometry = axes, taps, dilations, strides, self.lead
+                    config = HaloConfig(source.dtype, source.itemsize, *geometry, *shape, store)
                     if config.num_acc + SPARE_REGISTERS + expression_registers(store) <= config.roles.consumer:
                         yield config
 
@@ -142,28 +148,37 @@ class HaloPlanner:
         room = self.gpu.shared_bytes - GLUON_BYTES.value - c.stages_offset
         num_stages = min(room // (c.num_consumers * c.stage_bytes), MAX_STAGES)
         per_tap = c.m_tiles * c.filter_blocks * c.k_steps  # wgmmas
-        if num_stages < 2 or max(*c.box, 2 * c.k_steps) > MAX_BOX or per_tap * c.tap_loops[1] > MAX_UNROLLED_WGMMAS:
+        per_tap *= c.filter_n // c.wgmma_n
+        buffers = num_stages + c.transposes  # a stage is free again once its plane is transposed
+        if buffers < 2 or max(*_tma_box(c), 2 * c.k_steps) > MAX_BOX or per_tap * c.tap_loops[1] > MAX_UNROLLED_WGMMAS:
             return None
         slices = cdiv(self.num_filter_blocks, c.filter_blocks) * cdiv(self.merge.columns, c.block_n)
         patches, slide = math.prod(self._patches(c)), self.windows[c.axes[1]]
         workers = min(max(self.gpu.multiprocessors // slices, 1), patches * slide.positions)
-        warm_up = c.taps[0] - 1
+        warm_up = c.slots - 1
         work = slide.positions, patches, workers * c.num_consumers, warm_up
         length = apply(_best_length, *work)
         columns, source = c.m_tiles * c.columns, self.form.source
         outputs = self.form.phases * self.problem.result.shape[1]
+        if c.transposes:
+            copies = TmaRows(c.strides[0] * c.tma_bytes // c.raw_pitch, c.raw_pitch)
+        else:
+            straddling = source.shape[1] * c.itemsize % c.swizzle != 0
+            copies = TmaRows(c.strides[0] * c.tma_bytes // c.swizzle, c.swizzle, straddling)
         counts = HaloCounts(
             planes=_planes(*work, length) * cdiv(slices, self.gpu.multiprocessors),
             wgmmas=per_tap * c.taps[1] * c.taps[2],
             wgmma_n=c.wgmma_n,
-            acc_columns=columns * c.taps[0],
+            acc_columns=columns * c.slots,
             num_consumers=c.num_consumers,
-            copies=TmaRows(c.num_boxes * c.box[0] * c.box[1], c.swizzle, source.shape[1] * c.itemsize % c.swizzle != 0),
-            num_stages=num_stages,
+            copies=copies,
+            num_stages=buffers,
+            stages_per_plane=c.strides[0],
+            transposed_bytes=copies.rows * copies.width * c.transposes,
             store_clocks=c.store.clocks * min(columns, c.m_tiles * outputs),
             filter_bytes=c.filter_blocks * c.filter_block_bytes,
             nbytes=self.problem.bytes,
-            sliced_rows=self.problem.bytes / (c.num_boxes * c.swizzle) * (self.num_filter_blocks > c.filter_blocks),
+            sliced_rows=self.problem.bytes / (c.channel_boxes * c.swizzle) * (self.num_filter_blocks > c.filter_blocks),
             reloaded_bytes=source.nbytes * warm_up / length * least(slide.positions - length, 1),
         )
         return Candidate(counts.time(self.gpu), counts, replace(c, num_stages=num_stages), slices, workers, length)
@@ -214,15 +229,25 @@ class HaloPlanner:
         shape = (c.taps[1] * c.taps[2] * 2 * c.k_steps, c.taps[0], math.prod(columns) // 8, 8 * run)
         return Gather(form.w, packed, (*own, *taps)), packed.restrided((packed.size,), (1,)).split(0, *shape)
 
+    def _input_maps(
+        self, c: HaloConfig, planner: Planner[Gpu]
+    ) -> tuple[tuple[TensorMap, ...], list[int], tuple[Schedule, ...]]:
+        """The maps, each one's padding along w, and the copy that they read if there is one."""
+        along, box, tf32 = self.windows[3], (1, 1, *_tma_box(c)), c.itemsize == 4
+        source = self.form.source.permute(0, 2, 3, 4, 1)
+        if c.lead is not None:
+            return (TensorMap(source.permute(*c.axes, 4, 3), box, tf32=tf32),), [along.before + c.lead], ()
+        (source,), copies = prepared(source, range(5), 1, planner)
+        shifts, firsts = zip(*(divmod(phase - along.before, along.stride) for phase in range(along.stride)))
+        views = (source.narrow(3, first, cdiv(along.size - first, along.stride), along.stride) for first in firsts)
+        maps = tuple(TensorMap(view.permute(*c.axes, 3, 4), box, c.swizzle, tf32=tf32) for view in views)
+        return maps, [-shift for shift in shifts], copies
+
     def schedule(self, candidate: Candidate, to_repair: Conv | None, planner: Planner[Gpu]) -> Schedule:
         c, form, merge = candidate.config, self.form, self.merge
         packing, packed = self._packing(c)
-        (source,), copies = prepared(form.source.permute(0, 2, 3, 4, 1), range(5), 1, planner)
-        source = source.permute(*c.axes, 3, 4)
-        maps = (
-            TensorMap(source, (1, 1, *c.box, c.swizzle // c.itemsize), c.swizzle, tf32=c.itemsize == 4),
-            TensorMap(packed, (2 * c.k_steps, c.taps[0], c.block_n // 8, packed.shape[3]), tf32=c.itemsize == 4),
-        )
+        maps, lefts, copies = self._input_maps(c, planner)
+        maps += (TensorMap(packed, (2 * c.k_steps, c.taps[0], c.block_n // 8, packed.shape[3]), tf32=c.itemsize == 4),)
         outer, down, across = self._patches(c)
         slide = self.windows[c.axes[1]]
         segments = cdiv(slide.positions, candidate.length)
@@ -240,7 +265,8 @@ class HaloPlanner:
             segments=divisor(segments),
             length=candidate.length,
             positions=slide.positions,
-            befores=tuple(self.windows[axis].before for axis in (*c.axes[1:], 3)),
+            befores=(slide.before // slide.stride, self.windows[c.axes[2]].before, *lefts),
+            slide_shift=slide.before % slide.stride if slide.stride > 1 else Const(0),
             negative_zero=-0.0,
             output=mapping,
             statistics=candidate.statistics,
@@ -255,11 +281,30 @@ class HaloPlanner:
         tiles = {"march": "ndh"[c.axes[1]], "patch": f"{c.height}x{c.m_tiles * c.tile_width}", "columns": c.block_n}
         tiles |= {"blocks": c.filter_blocks, "width": c.swizzle, "consumers": c.num_consumers, "stages": c.num_stages}
         why = "the filter stays in shared memory and each input row is loaded once"
+        why += "; planes are transposed in shared memory" * c.transposes
         why += f"; {merge.groups} groups to a block-diagonal tile" * (merge.groups > 1)
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
         main = Schedule((launch,), candidate.cost, why, tiles, route=planner.chose(*_choices(c)))
         after = [repair(to_repair, flags, planner)] if to_repair else []
         return chain(planner.best(packing), *copies, main, *after, main=main)
+
+
+def _tma_box(c: HaloConfig) -> tuple[int, int, int]:
+    if c.transposes:
+        return c.box[0], c.num_runs * 16 // c.itemsize, c.raw_width
+    return *c.box, c.swizzle // c.itemsize
+
+
+def _takes_stride(w: Window) -> bool:
+    """Every phase must hold a pixel and meet a tap."""
+    return w.stride == 1 or (w.stride <= min(w.taps, w.size, MAX_STRIDE) and w.dilation == 1)
+
+
+def _ways_to_read(problem: Conv, source: View) -> tuple[bool, ...]:
+    """Whether to transpose. Where that can be done, `relayout` offers the copy, unless there is a single channel."""
+    if problem.groups > 1 or source.shape[4] == 1 or not tma_addressable(source):
+        return (False,)
+    return (True, False) if source.shape[1] == 1 else (True,)
 
 
 def _choices(c: HaloConfig) -> tuple[Hashable, Hashable]:
@@ -285,12 +330,12 @@ def schedules(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None = Non
     With `sets`, the schedules are those of `HaloPlanner.with_statistics`.
     """
     for form in side_by_side(problem):
-        if form.phases > MAX_BLOCK_N or any(w.stride > 1 for w in form.windows):
+        if form.phases > MAX_BLOCK_N or not all(map(_takes_stride, form.windows)):
             return
-        for merge in merges(form):
-            way = merge, form.interleaved
+        for merge, transposes in itertools.product(merges(form), _ways_to_read(problem, form.source)):
+            way = merge, form.interleaved, transposes
             if planner.allows(way) and merge.channels * form.taps <= MAX_SUM and merge.columns <= MAX_COLUMNS:
-                plans = HaloPlanner(problem, form, merge, planner.device)
+                plans = HaloPlanner(problem, form, merge, transposes, planner.device)
                 estimate = partial(plans.with_statistics, sets=sets) if sets else plans.candidate
                 candidates = list(filter(None, map(estimate, plans.configs(planner, sets > 1))))
                 rivals = [] if planner.guide else _rivals(candidates)

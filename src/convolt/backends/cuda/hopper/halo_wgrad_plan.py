@@ -131,10 +131,14 @@ class HaloWgradPolicy(MainloopPolicy):
         )
 
     def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig:
-        contiguous = abs(result.strides[4]) == 1 or self.conv.c == 1
-        r = gpu.rates[StoreClocks]
-        clocks = r.wgrad_contiguous / result.itemsize if contiguous else r.wgrad_scattered
-        return StoreConfig(staged=False, m_major=False, vector=1, plain=epilogue == Epilogue(), clocks=clocks)
+        return gradient_store(gpu, result, epilogue)
+
+
+def gradient_store(gpu: Gpu, result: View, epilogue: Epilogue) -> StoreConfig:
+    """Element by element, for a tile whose rows run through the result's input channels."""
+    r, contiguous = gpu.rates[StoreClocks], abs(result.strides[4]) == 1 or result.shape[4] == 1
+    clocks = r.wgrad_contiguous / result.itemsize if contiguous else r.wgrad_scattered
+    return StoreConfig(staged=False, m_major=False, vector=1, plain=epilogue == Epilogue(), clocks=clocks)
 
 
 def _shifted_views(

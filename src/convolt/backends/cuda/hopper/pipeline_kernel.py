@@ -64,7 +64,7 @@ class TileConfig:
     truncate theirs, and keep only 14 bits for float8.
     """
 
-    a: SmemLayout
+    a: Any  # a `SmemLayout`, or whatever the policy's SUM_RUN reads
     b: SmemLayout
     num_consumers: int
     m_tiles: int

@@ -18,7 +18,8 @@ from ..common.store.epilogue_plan import expression_registers, nan_flags, output
 from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
 from ..jit.launch import Launch, TensorMap
-from .costs import PipelineCounts, TmaRows
+from .costs import A_CLOCKS, PipelineCounts, TmaRows
+from .fragments_kernel import PatchLayout
 from .operands_kernel import SmemLayout
 from .pipeline_kernel import TileConfig, pipeline, sum_run
 from .stages_kernel import BARRIER_REGION, GLUON_BYTES, MAX_STAGES, WARP_ROLES
@@ -43,7 +44,7 @@ class Tiling(NamedTuple):
     m_tiles: int
     block_n: int
     cluster_size: int
-    a: SmemLayout
+    a: SmemLayout | PatchLayout
     b: SmemLayout
     tma_bytes: int
     copies: tuple[TmaRows, ...]
@@ -55,6 +56,7 @@ class Tiling(NamedTuple):
     num_tails: int = 0
     density: float = 1.0
     num_producers: int = 1
+    a_clocks: int = A_CLOCKS
     detail: Any = None  # for the policy's own `arguments`
 
     @property
@@ -265,6 +267,7 @@ class MainloopPolicy(ABC):
             partial_bytes=4 * self.result.size * splits * (splits > 1),
             im2col=isinstance(self.problem, Conv),
             idle=1 - t.num_tiles * splits / gpu.multiprocessors if is_wgrad else 0,
+            a_clocks=t.a_clocks,
         )
 
     def _schedule(self, candidate: Candidate, planner: Planner[Gpu]) -> Schedule:

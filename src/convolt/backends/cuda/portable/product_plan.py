@@ -104,6 +104,7 @@ class ProductPlan:
         self.pipelined = gpu.sm >= 80 and all(load.width * load.itemsize >= 4 for load in self.loads)
         gathers = any(load.width == 1 for load in self.loads)
         self.unrolled = tiling.fixed == K and gathers and tiling.counts[K] <= UNROLLED
+        self.stored_bytes = costs.stored_bytes(space.result)
         self.least_bytes = space.epilogue.bytes + sum(operand.view.nbytes for operand in space.operands)
 
     def _traffic(self, operand: Operand, side: int) -> costs.Traffic:
@@ -237,7 +238,7 @@ class ProductPlan:
         )
         sharing = min(resident, turns)
         working = (busy**sharing + waiting**sharing) ** (1 / sharing)
-        moved = self.least_bytes + self.space.result.nbytes * self.stores.waste(extents)
+        moved = self.least_bytes + self.stored_bytes * self.stores.waste(extents)
         time = costs.overlapped(r, r.product_busy * working, r.product_memory * moved / gpu.bandwidth)
         return LAUNCH_COST + r.product_start + time + costs.split_k_time(gpu, self.space.result.size, tile.splits)
 

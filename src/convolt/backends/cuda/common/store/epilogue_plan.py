@@ -10,11 +10,11 @@ from ...device import Gpu
 from ...jit.launch import Const, TensorMap, Written, tma_addressable
 from ..epilogue import ExpressionParams, Strided, epilogue_params, strided, without_scales
 from ..expression import function_of, instructions
+from ..tile_costs import CACHED
 from .channel_sums_plan import stages
 from .epilogue_kernel import Output, StoreConfig
 
 SECTOR = 32  # bytes; a store that covers only part of one is very slow, unless the rest follows while it is in L2
-CACHED = 16 << 20  # bytes of a result whose sectors are completed before they leave L2
 EXPRESSION_REGISTERS = 16  # for a row of 8 values and its addresses
 
 
