@@ -22,7 +22,7 @@ class Block(nn.Module):
 
 
 def test_replayed_plans_compute_the_same_network(compiled, monkeypatch):
-    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    monkeypatch.setattr(sizes, "WORTH_RECORDING", 1)
     monkeypatch.setattr(sizes, "_recordings", kept := recordings.Recordings())
     found, replay = [], kept.replay
     monkeypatch.setattr(kept, "replay", lambda *arguments: found.append(replay(*arguments)) or found[-1])
@@ -48,7 +48,7 @@ class Decoder(nn.Module):
 
 
 def test_a_recording_lowers_other_sizes_unless_they_lead_elsewhere(compiled, monkeypatch):
-    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    monkeypatch.setattr(lowerer, "WORTH_RECORDING", 1)
     lowered, original = [], lowerer.Lowered
     monkeypatch.setattr(lowerer, "Lowered", lambda *arguments: lowered.append(1) or original(*arguments))
     plain = randomised(Decoder())

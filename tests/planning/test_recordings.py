@@ -57,10 +57,10 @@ def replayed(function, numbers):
     kept, found = Recordings(), {}
     for n in numbers:
         result, place = kept.replay("key", [n])
-        if result is None:
-            kept.missed(place, [n], function)
-        else:
+        if result is not None:
             found[n] = result
+        elif kept.count(place) == sizes.WORTH_RECORDING:
+            kept.record(place, [n], function)
     return found
 
 
@@ -77,11 +77,21 @@ def test_what_cannot_be_recorded_is_left_to_the_caller(function, monkeypatch):
     assert not replayed(function, range(10))
 
 
+def test_code_that_tells_a_symbol_from_a_number_is_not_replayed():
+    def function(n):
+        return (n + (type(n) is int),)
+
+    kept = Recordings()
+    kept.record("key", [5], function, expected=function(5))
+    assert kept.replay("key", [6])[0] is None
+
+
 def test_recordings_are_bounded(monkeypatch):
     monkeypatch.setattr(recordings, "MOST_RECORDINGS", 4)
     kept = Recordings()
     for key in [key for key in range(50) for _ in range(3)] + [*range(50, 200)]:
-        kept.missed(key, [key], lambda n: (n,))
+        if kept.count(key) == 2:
+            kept.record(key, [key], lambda n: (n,))
         assert len(kept._made) <= 4
         assert len(kept._misses) <= 32
 
@@ -148,7 +158,7 @@ def searches(monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_new_length_gets_the_planner_s_program_without_planning(name, backward, searches, monkeypatch):
-    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    monkeypatch.setattr(sizes, "WORTH_RECORDING", 1)
     for last, dtype, target in (False, "bfloat16", "sm_90"), (True, "float32", "sm_90" if backward else "sm_80"):
         replays = 0
         for length in 9001, 9009, 9017, 9017, 9321:
@@ -164,7 +174,7 @@ def test_a_new_length_gets_the_planner_s_program_without_planning(name, backward
 @pytest.mark.parametrize("wanted", [("output",), ("input", "weight", "bias")])
 @pytest.mark.parametrize(("depth", "stride"), [((), 1), ((), 2), ((4,), 1)])
 def test_images_and_videos_are_replayed_too(depth, stride, wanted, last, searches, monkeypatch):
-    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    monkeypatch.setattr(sizes, "WORTH_RECORDING", 1)
     rank, replays = 2 + len(depth), 0
     call, w = ConvCall.parse("conv", rank, False, stride, 1), Spec((64, 64, *[3] * rank), "bfloat16")
     for size in ((400 + 32 * (i % 2), 528 + 16 * (i // 2)) for i in range(8)):
@@ -218,7 +228,7 @@ def test_no_symbol_outlives_its_recording(monkeypatch):
         gc.collect()
         return [thing for thing in gc.get_objects() if type(thing) is symbols.Symbol]
 
-    monkeypatch.setattr(recordings, "WORTH_RECORDING", 1)
+    monkeypatch.setattr(sizes, "WORTH_RECORDING", 1)
     before = alive()  # another test's traceback may hold some
     for name, backward, length in itertools.product(LAYERS, (False, True), (5001, 5009, 5017)):
         runtime.Program(*call_of(name, length, backward=backward), Options(), "sm_90")

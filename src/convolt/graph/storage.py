@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ..problem.symbols import distinct
 from .epilogues import Fused, fused_convolutions
 from .values import INLINE, REDUCTIONS, VIEWS, Value, ancestors
 
@@ -78,10 +79,12 @@ class Storage:
     def _settle(self, value: Value, first_use: dict[Value, int]) -> None:
         """Note what a pass that computes the value reads and how many channels it spans; store it if that pays."""
         args, own = self.inline_args(value), value.shape[1] if len(value.shape) > 1 else 1
-        spans = {own, *(arg.shape[1] if arg in self.stored else self.channels[arg] for arg in args if arg.shape[1:])}
-        if len(spans - {1}) > 1 or value.op in REDUCTIONS:  # a sum over channels that this pass would not span
+        spans = [own, *(arg.shape[1] if arg in self.stored else self.channels[arg] for arg in args if arg.shape[1:])]
+        if (
+            len(distinct([1, *spans])) > 2 or value.op in REDUCTIONS
+        ):  # a sum over channels that this pass would not span
             self.stored.update(arg for arg in args if arg.shape[1:] and self.channels[arg] != arg.shape[1])
-            spans = {own}
+            spans = [own]
         self.channels[value] = max(spans)
         reads = [{arg} if arg in self.stored else self.leaves[arg] for arg in args]
         leaves = self.leaves[value] = frozenset({value} if value.op == "take" else ()).union(*reads)

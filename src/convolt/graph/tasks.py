@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..backends import backend
 from ..errors import ArgumentError
 from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
+from ..planning.outlines import SPATIAL
 from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Conv, Epilogue, Gather, Gemm, Index, Problem, View
@@ -96,13 +97,15 @@ def _algorithms(frozen: bool) -> tuple[Algorithm, ...]:
 
 @lru_cache(MOST_PLANS)
 def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule, Planner]:
+    if isinstance(problem, Gemm):  # attention's, whose sizes follow the image's: an outline needs two batch axes
+        problem = mapped(problem, lambda view: view.insert(0, *[1] * (4 - len(view.shape))))
     convolves = isinstance(problem, Conv | ConvPass)
     limit = workspace_limit(options, device) if convolves or isinstance(problem, Gemm) else Limit(2**62)
     planner = Planner(device, _algorithms(options.frozen), limit.of(problem.bytes))
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
             planner = Planner(device, planner.algorithms, planner.limit, forced)
-            return schedule_for(problem, planner, limit), planner
+            return schedule_for(problem, planner, limit, (*SPATIAL, Gemm)), planner
         except NoFit:
             continue
     raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={planner.limit}")

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..problem import Conv, Gather, Together, View, round_up
+from ..problem import Conv, Gather, Gemm, Together, View, round_up
 from ..problem.passes import ConvPass, Pass
 from ..problem.views import Shape
 
 SPATIAL = (Conv, ConvPass, Pass, Gather, Together)
-"""The problems that have an outline. The axes of their views from the third on are space, except in a filter."""
+"""The problems that have an outline. The axes of their views from the third on are space, except in a filter. A GEMM
+with two batch axes and a plain epilogue has one too, in which m, n and k stand for space."""
 
 
 class Strides(NamedTuple):
@@ -48,6 +49,8 @@ def _changed(problem: Any, change: Any) -> Any:
         operands = tuple([view(x) if type(x) is View else change.number(x) for x in problem.operands])
         outputs = tuple([view(x) if type(x) is View else x for x in problem.outputs])
         return problem._replace(shape=change.shape(problem.shape), operands=operands, outputs=outputs)
+    if kind is Gemm:
+        return problem._replace(a=view(problem.a), b=view(problem.b), result=view(problem.result))
     if kind is Together:
         return Together(tuple([_changed(part, change) for part in problem.parts]))
     source, result, over = problem.source and view(problem.source), view(problem.result), problem.over

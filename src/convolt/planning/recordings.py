@@ -15,7 +15,6 @@ from ..problem.symbols import Line, Symbol, TooLong, Trace, plain
 
 Replay = Callable[..., tuple[int, Any]]
 MOST_RECORDINGS = 2048
-WORTH_RECORDING = 5  # misses at one place; a recording takes about eight times as long as planning
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:
@@ -132,7 +131,14 @@ class Recordings:
             key = recording, guard, value
         return None, key
 
-    def missed(
+    def count(self, place: Hashable) -> int:
+        """Note a miss, and say how many there have been."""
+        if len(self._made) >= MOST_RECORDINGS or len(self._misses) >= 8 * MOST_RECORDINGS:
+            self._made, self._misses = {}, {}
+        self._misses[place] = misses = self._misses.get(place, 0) + 1
+        return misses
+
+    def record(
         self,
         place: Hashable,
         numbers: Sequence[int],
@@ -140,19 +146,15 @@ class Recordings:
         expected: Any = None,
         refusals: tuple[type[Exception], ...] = (),
     ) -> None:
-        """Record `function(*numbers)` if this place is in demand. It must depend on the numbers and the key alone.
+        """Record `function(*numbers)`, which must depend on the numbers and the key alone.
 
         Code that asks for a number's very `type` can tell a symbol from it. Where that may happen, give the `expected`
         result, and the `refusals` that it may raise.
         """
-        if len(self._made) >= MOST_RECORDINGS or len(self._misses) >= 8 * MOST_RECORDINGS:
-            self._made, self._misses = {}, {}
-        self._misses[place] = misses = self._misses.get(place, 0) + 1
-        if misses == WORTH_RECORDING:
-            # What is too long, or asks more of a number than a symbol can do, is simply planned each time.
-            with closing(Trace()) as trace, suppress(TooLong, TypeError, AttributeError, *refusals):
-                inputs = [Symbol(trace, number) for number in numbers]
-                result = _Rebuilder(trace)(function(*inputs))
-                replay = _compiled(trace.lines, inputs, result)
-                if expected is None or repr(replay(*numbers)) == repr((0, expected)):
-                    self._made[place] = replay
+        # What is too long, or asks more of a number than a symbol can do, is simply planned each time.
+        with closing(Trace()) as trace, suppress(TooLong, TypeError, AttributeError, *refusals):
+            inputs = [Symbol(trace, number) for number in numbers]
+            result = _Rebuilder(trace)(function(*inputs))
+            replay = _compiled(trace.lines, inputs, result)
+            if expected is None or repr(replay(*numbers)) == repr((0, expected)):
+                self._made[place] = replay

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..problem import Axis, Conv, Gather, Together, View, parts_of, round_up
+from ..problem import Axis, Conv, Gather, Gemm, Together, View, parts_of, round_up
 from ..problem.passes import ConvPass, Pass
 from ..problem.views import Shape
 from .outlines import SPATIAL, Apart, Filled
@@ -15,6 +15,7 @@ from .planner import Algorithm, NoFit, Planner, Route, Schedule
 from .recordings import Recordings
 
 MOST_ROUTES = 4096
+WORTH_RECORDING = 5  # misses at one place; a recording takes about eight times as long as planning
 MOST_RECORDED_STEPS = 32  # a plan of many chunks would only outgrow its trace
 SHORTEST, FEWEST = (
     16,
@@ -99,6 +100,9 @@ def _main_part(problem: Any) -> Conv | Gather:
 
 def _representative(problem: Any, apart: Apart) -> Shape | None:
     """The `sizes` of the member that is searched for a problem's class."""
+    if type(problem) is Gemm:
+        sizes = tuple(n if n < WIDE or n == _range(n, 1)[1] else _range(n, 1)[0] + n % 8 for _, n in apart.sizes)
+        return sizes if sizes != tuple(n for _, n in apart.sizes) else None
     main = _main_part(problem)
     if isinstance(main, Conv):
         views, axes = (main.x, main.y), main.axes
@@ -135,18 +139,19 @@ def _route(outline: Any, sizes: Shape, device: Any, algorithms: Sequence[Algorit
 
 def guide(problem: Any, planner: Planner, limit: Limit, apart: Apart | None = None) -> Route | None:
     """The choices made for a problem's class of sizes, if it has one."""
-    if type(problem) not in SPATIAL or type(problem) is Pass or planner.forced:
+    if not (apart or type(problem) in SPATIAL) or type(problem) is Pass or planner.forced:
         return None
     sizes = _representative(problem, apart := apart or Apart(problem))
     return _route(apart.outline, sizes, planner.device, planner.algorithms, limit) if sizes else None
 
 
-def schedule_for(problem: Any, planner: Planner, limit: Limit) -> Schedule:
-    """The planner's best within the `guide`; quickly, once the layer has met sizes like these.
+def schedule_for(problem: Any, planner: Planner, limit: Limit, varying: tuple[type, ...] = SPATIAL) -> Schedule:
+    """The planner's best within the `guide`; quickly, once the layer has met sizes like these. A problem of none of
+    the `varying` kinds is searched.
 
     A layer is known by its buffers too, so they must be the same objects from one size to the next.
     """
-    if type(problem) not in SPATIAL or planner.forced:
+    if type(problem) not in varying or planner.forced:
         return planner.best(problem)
     apart = Apart(problem)
     route = guide(problem, planner, limit, apart)
@@ -164,9 +169,12 @@ def schedule_for(problem: Any, planner: Planner, limit: Limit) -> Schedule:
         return schedule
 
     numbers = planner.limit, *apart.numbers
-    schedule, place = _recordings.replay((apart.outline, route, device, algorithms), numbers)
+    schedule, place = _recordings.replay(key := (apart.outline, route, device, algorithms), numbers)
     if schedule is None:
         schedule = planned(*numbers)
-        if len(schedule.steps) <= MOST_RECORDED_STEPS:
-            _recordings.missed(place, numbers, planned)
+        # Once a layer's sizes keep changing, the call that had to search for a route pays for its recording too.
+        misses, changing = _recordings.count(place), _recordings.count(apart.outline) > 1
+        due = misses == WORTH_RECORDING or (changing and place is key and misses <= 2)
+        if due and len(schedule.steps) <= MOST_RECORDED_STEPS:
+            _recordings.record(place, numbers, planned)
     return schedule

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from ...problem import cdiv, round_up
+from ...problem.symbols import least
 from ..values import Value, resized
 from .reductions import MOST_CHANNELS, summed
 
@@ -19,7 +20,7 @@ LEAST = -3e38  # stands for the maximum of scores that are all masked, so that t
 def _slabs(size: int, most: int) -> Iterator[tuple[int, int]]:
     """(start, count) of about equal slabs, which start on whole tiles."""
     step = round_up(cdiv(size, cdiv(size, most)), 128)
-    return ((start, min(step, size - start)) for start in (i * step for i in range(cdiv(size, step))))
+    return ((start, least(step, size - start)) for start in (i * step for i in range(cdiv(size, step))))
 
 
 def _product(a: Value, b: Value, precision: str) -> Value:
@@ -47,7 +48,7 @@ def attend(q: Value, k: Value, v: Value, bias: Value | None, scale: float, preci
     """softmax(scale * q @ k.T + bias) @ v, of (heads, tokens, channels) and a (heads or 1, queries, keys) bias."""
     q, v, bias = q.permute(SWAP), v.permute(SWAP), bias and bias.permute(SWAP).in_memory
     (heads, keys, _), results = k.shape, []
-    for rows in _slabs(q.shape[2], cdiv(SCORES, heads * min(keys, MOST_CHANNELS))):
+    for rows in _slabs(q.shape[2], cdiv(SCORES, heads * least(keys, MOST_CHANNELS))):
         queries, terms = q.narrow(2, *rows), bias and bias.narrow(2, *rows)
         parts = [
             _part(queries, k.narrow(1, *cut), v.narrow(2, *cut), terms and terms.narrow(1, *cut), scale, precision)

@@ -16,6 +16,7 @@ from ...problem.views import Shape, dense_strides
 from .examples import gradient_order
 from .interpreter import Interpreter
 
+WORTH_RECORDING = 2  # misses at one place; a recording takes about four times as long as lowering
 Precisions = tuple[str, ...]
 
 
@@ -72,5 +73,6 @@ class Lowerer:
         if work is None:
             lower = partial(self._work, arrays, precisions)
             work = lower(*numbers)
-            self._recordings.missed(place, numbers, lower, work, (Unsupported,))
+            if self._recordings.count(place) == WORTH_RECORDING:
+                self._recordings.record(place, numbers, lower, work, (Unsupported,))
         return work
