@@ -7,7 +7,11 @@ from support.checking import operands, run
 
 import convolt
 from convolt import reference
+from convolt.planning import Planner
+from convolt.problem import ConvCall, Spec
 from convolt.settings import Options
+from convolt.verification import fused
+from convolt.verification.fused_tasks import FusedCall
 
 FORCED = Options("fastest", "winograd")
 BOUNDS = {"bfloat16": 4e-3, "float16": 5e-4}  # the manual has 3.2e-3 and 4e-4, on normal data
@@ -85,3 +89,15 @@ def test_a_nan_stays_within_its_pairs():
     assert np.isnan(got[np.isnan(exact)].astype(np.float32)).all()
     clean = ~np.isnan(exact[0, 0])
     assert_near(got[..., clean], exact[..., clean])
+
+
+@pytest.mark.parametrize(("recipe", "pooled"), [("rms norm and silu", True), ("statistics", False)])
+def test_norms_ride_in_its_epilogue(recipe, pooled):
+    conv = ConvCall.parse("conv2d", 2, False, padding=1)._replace(channels_last=True)
+    specs = *(Spec(shape, "bfloat16", channels_last=True) for shape in ((2, 32, 19, 21), (48, 32, 3, 3))), *[None] * 3
+    site = SITES["hopper"].program(conv, specs, FORCED)
+    problem = FusedCall(recipe, conv, pooled, True).resolve(specs, "fastest").problem
+    found = Planner(site.device, site.backend.ALGORITHMS, 2**30, "winograd").candidates(problem)
+    schedule = next(s for s in found if "epilogue" in s.why)
+    assert schedule.tiles["axes"] == "w fused"
+    fused.verify(site, problem, schedule.steps)

@@ -1,6 +1,7 @@
 """Winograd on tensor cores, at precision="fastest"."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,12 +20,14 @@ from convolt.graph.executable import Executable
 from convolt.planning import Planner, sizes
 from convolt.planning.memory import hoist
 from convolt.plans import request
-from convolt.problem import Prologue, Spec, View
+from convolt.problem import ConvCall, Prologue, Spec, View
 from convolt.problem.winograd import FilterTransform
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import fused, guarded, spot_check
+from convolt.verification.fused_tasks import FusedCall
 
+FORM_AXES = (0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)
 FORCED = Options("fastest", "winograd")
 
 
@@ -298,3 +301,20 @@ def test_the_check_before_first_use_knows_a_prologue():
     fused.verify(program, right, steps)
     with pytest.raises(guarded.WrongResult):
         fused.verify(program, wrong, steps)
+
+
+@pytest.mark.parametrize(("axes", "channels", "kept"), [("w", 16, False), ("dw", 72, True), ("dhw", 64, False)])
+def test_a_block_normalises_the_pixels_that_it_stored(axes, channels, kept):
+    """Over several blocks, with ragged tiles, and chunks of channels that are not all full."""
+    conv = ConvCall.parse("conv3d", 3, False)._replace(channels_last=True)
+    shapes = (4 - len(axes), 16, 9, 9, 9), (channels, 16, 3, 3, 3)
+    specs = *(Spec(shape, "float16", channels_last=True) for shape in shapes), *[None] * 3
+    site = SITES["portable"].program(conv, specs, FORCED)
+    problem = FusedCall("rms norm and silu", conv, True, kept).resolve(specs, "fastest").problem
+    planner = Planner(site.device, site.backend.ALGORITHMS, 2**30, "winograd")
+    route = next(s for s in planner.candidates(problem) if "epilogue" in s.why).route
+    wanted = tuple(map("dhw".index, axes))
+    guide = frozenset((subject, wanted if choice in FORM_AXES else choice) for subject, choice in route)
+    schedule = replace(planner, guide=guide).best(problem)
+    assert schedule.tiles["axes"] == axes and schedule.steps[-1].arguments["N"]
+    fused.verify(site, problem, schedule.steps)
