@@ -53,6 +53,8 @@ def mechanisms(schedule):
         "repaired": any(step.kernel.__name__ == "recompute" for step in schedule.steps),
         "copies": any(buffer.name.endswith((" aligned", " last")) for step in schedule.steps for buffer in step.writes),
     }
+    if found["kernel"] == "stem":
+        found |= {"in_words": config.a.in_words}
     if found["kernel"] == "rs_wgrad":
         found |= {"x_last": config.a.channels_last, "taps": config.a.taps, "stacked": patch.stacked}
     names = "pieces", "promotes", "height", "transposes"

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...problem import Axis, Conv, Epilogue, Gather, Index, View, accumulator, cdiv, temporary
 
@@ -97,3 +97,23 @@ def paired_pixels(problem: Conv) -> Rearranged | None:
         epilogue=Epilogue(),
     )
     return Rearranged((), paired, (Gather.copy(filter.narrow(5, shift, a.taps), w, problem.epilogue),), False)
+
+
+def flat_rows(problem: Conv) -> Conv | None:
+    """The opposite, with no copy: a dense channels-last row is one channel, with as many times the taps and stride."""
+    x, c, along = problem.x, problem.c, problem.axes[2]
+
+    def flat(view: View) -> View | None:
+        """For views that end in (channels, d, h, w)."""
+        rank = len(view.shape)
+        merged = view.permute(*range(rank - 4), rank - 3, rank - 2, rank - 1, rank - 4).merge(rank - 2, rank)
+        return merged and merged.insert(rank - 4, 1)
+
+    views = x, problem.w, *(problem.epilogue.views if problem.role == "wgrad" else ())
+    if c == 1 or problem.groups > 1 or along.dilation > 1 or x.strides[1] != 1 or not all(map(flat, views)):
+        return None
+    changes: dict[str, Any] = {"x": flat(x), "w": flat(problem.w)}
+    if problem.role == "wgrad":
+        changes["epilogue"] = problem.epilogue.map(lambda view: flat(view) or view)
+    stride, before = (*problem.stride[:2], along.stride * c), (*problem.before[:2], along.before * c)
+    return problem._replace(stride=stride, before=before, **changes)

@@ -182,6 +182,18 @@ def test_halo_reads_channels_first_in_place(wanted, problem):
         check("halo", wanted | {"kernel": "halo", "transposes": True, "copies": False}, problem)
 
 
+@cases(
+    ("pairs of taps", {"in_words": True}, L((2, 3, 19, 40), (24, 3, 7, 7), stride=2, padding=3, **FIRST)),
+    ("three axes", {"in_words": False}, L((2, 1, 3, 5, 24), (16, 1, 3, 3, 3), dtype=F16, spoil=BAD, **SAME)),
+    ("flat rows", {"store": "staged"}, L((1, 3, 11, 40), (72, 3, 3, 3), fused=True, spoil=BAD, **HALVE)),
+    ("boxes", {"rows": 128}, L((2, 2, 900), (9, 2, 10), dtype=F32, stride=5, dilation=2, padding=7, **FIRST)),
+    ("flipped", {"rows": 256}, L((1, 16, 4, 9, 16), (3, 16, 2, 3, 3), "input", layout="first", padding=(0, 1, 1))),
+)
+def test_stem(wanted, problem):
+    with convolt.options(precision="fast"):
+        check("halo", wanted | {"kernel": "stem", "copies": False, "repaired": False}, problem)
+
+
 W = partial(L, want="weight", spoil=BAD)
 WF = partial(W, layout="first")
 IN_PLACE = {"x_last": False, "copies": False}
@@ -202,6 +214,7 @@ IN_PLACE = {"x_last": False, "copies": False}
     ("tf32", {"x_last": True, "stacked": 3}, W((2, 64, 6, 9), (10, 64, 3, 3), dtype=F32, stride=1, **SAME)),
     ("groups", {"x_last": True}, W((2, 48, 9, 11), (32, 24, 2, 3), dtype=F32, groups=2, stride=(1, 3), padding=2)),
     ("ldmatrix", {"x_last": True, "transposed": "b"}, W((1, 32, 5, 7, 35), (72, 32, 3, 3, 3), **HALVE)),
+    ("flat rows", IN_PLACE | {"taps": (1, 3, 9)}, W((2, 3, 9, 32), (16, 3, 3, 3), **HALVE)),
     ("many taps", {"x_last": False, "rows": 128}, WF((2, 1, 400), (8, 1, 200)), slow),
 )
 def test_weight_gradient_from_registers(wanted, problem):

@@ -38,6 +38,7 @@ from . import (
     im2col_wgrad_plan,
     realign_plan,
     rs_wgrad_plan,
+    stem_plan,
     winograd_plan,
 )
 from .precision_plan import pieces_for, serves
@@ -66,6 +67,7 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
             yield from rs_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
             yield from halo_plan.schedules(problem, planner)
+            yield from stem_plan.schedules(problem, planner)
 
 
 def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
@@ -115,6 +117,7 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
         Algorithm("pipeline", Gemm, partial(gemm_plan.schedules_with_statistics, sets=sets)),
         Algorithm("pipeline", Conv, partial(im2col_plan.schedules, sets=sets)),
         Algorithm("halo", Conv, partial(halo_plan.schedules, sets=sets)),
+        Algorithm("halo", Conv, partial(stem_plan.schedules, sets=sets)),
         Algorithm("folded", Conv, partial(_space_to_depth, sets=sets)),
         Algorithm("winograd", Conv, partial(winograd_plan.schedules, sets=sets)),
     ]

@@ -38,7 +38,7 @@ ENOUGH_CHANNELS = 40  # merging further would add more zero products than whole 
 MAX_SUM, MAX_COLUMNS = 8192, 1024  # past these, a slice of the filter that fits in shared memory is too narrow
 MAX_STRIDE = 8  # each phase along w has a tensor map, and each along the slide its own code
 TILE_START = 0.5  # what starting a tile costs, in planes
-WARPGROUP_SHAPES = ((3, 1), (3, 2), (2, 1), (2, 2))  # consumers, and 64-pixel tiles for each
+WARPGROUP_SHAPES = ((3, 1), (3, 2), (2, 1), (2, 2), (1, 1))  # consumers, and 64-pixel tiles for each
 
 
 class MergedGroups(NamedTuple):

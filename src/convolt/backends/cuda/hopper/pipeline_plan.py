@@ -19,7 +19,6 @@ from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
 from ..jit.launch import Launch, TensorMap
 from .costs import A_CLOCKS, PipelineCounts, TmaRows
-from .fragments_kernel import PatchLayout
 from .operands_kernel import SmemLayout
 from .pipeline_kernel import TileConfig, pipeline, sum_run
 from .stages_kernel import BARRIER_REGION, GLUON_BYTES, MAX_STAGES, WARP_ROLES
@@ -44,7 +43,7 @@ class Tiling(NamedTuple):
     m_tiles: int
     block_n: int
     cluster_size: int
-    a: SmemLayout | PatchLayout
+    a: Any  # as in `TileConfig`
     b: SmemLayout
     tma_bytes: int
     copies: tuple[TmaRows, ...]
@@ -57,6 +56,7 @@ class Tiling(NamedTuple):
     density: float = 1.0
     num_producers: int = 1
     a_clocks: int = A_CLOCKS
+    held: int = 0  # registers that the main loop takes beside the accumulators
     detail: Any = None  # for the policy's own `arguments`
 
     @property
@@ -66,7 +66,7 @@ class Tiling(NamedTuple):
     @property
     def free_registers(self) -> int:
         """What a consumer has left for a larger epilogue."""
-        return WARP_ROLES[self.num_consumers].consumer - self.block_n * self.m_tiles // 2 - SPARE_REGISTERS
+        return WARP_ROLES[self.num_consumers].consumer - self.block_n * self.m_tiles // 2 - SPARE_REGISTERS - self.held
 
 
 class Candidate(NamedTuple):

@@ -6,20 +6,21 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ....planning import Planner, Schedule
+from ....planning.rewrites.space_to_depth import flat_rows
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
 from ..common.integers import divisor
 from ..common.store.epilogue_kernel import StoreConfig
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, tma_addressable
 from .costs import TmaRows
-from .fragments_kernel import PatchLayout, sum_run
+from .fragments_kernel import fragment_registers
 from .halo_wgrad_plan import gradient_store
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD, SWIZZLES, mn_major, straddles, swizzle_for
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MAX_BLOCK_N, SPARE_REGISTERS, MainloopPolicy, Tiling
 from .precision_plan import pieces_for, prepared
-from .rs_wgrad_kernel import DyPatch, RsWgradParams, get_tile, load_tile, output_coords
+from .rs_wgrad_kernel import DyPatch, PatchLayout, RsWgradParams, get_tile, load_tile, output_coords, sum_run
 from .stages_kernel import WARP_ROLES
 
 WARPGROUP_SHAPES = ((1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (2, 3), (3, 3))  # consumers, and 64-row tiles for each
@@ -152,8 +153,8 @@ class RsWgradPolicy(MainloopPolicy):
             rows = math.prod(self.taps) * c
             if (block_m > 128 and rows < LEAST_FILL * round_up(rows, block_m)) or (block_m == 128 and rows <= 64):
                 continue
-            fragments = 8 * max(m_tiles, 2) + 2 * m_tiles  # two sets of them, and their addresses
-            widest = min((WARP_ROLES[num_consumers].consumer - SPARE_REGISTERS - fragments) * 2 // m_tiles, MAX_BLOCK_N)
+            accumulators = WARP_ROLES[num_consumers].consumer - SPARE_REGISTERS - fragment_registers(m_tiles)
+            widest = min(2 * accumulators // m_tiles, MAX_BLOCK_N)
             k = _evenly(self.conv.k, widest // self.stacked, 8)
             if k * self.stacked <= widest and self.allows(shape := (num_consumers, m_tiles, k * self.stacked, 1)):
                 yield shape, c, k
@@ -260,6 +261,7 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if not _is_worth_trying(problem):
         return
     ways = [problem, _exchanged(problem)] if max(problem.stride) == 1 and problem.k != problem.c else [problem]
+    ways = [(conv.c * conv.x.itemsize < SWIZZLES[0] and flat_rows(conv)) or conv for conv in ways]
     for way, conv in enumerate(ways):
         if not planner.allows(("exchanged", way)):
             continue
