@@ -47,6 +47,18 @@ def test_each_missing_kernel_compiles_once_with_one_line_of_progress(cold, tmp_p
     compile_programs(programs)
 
 
+def test_a_head_start_begins_with_the_second_kernel_and_is_waited_for(cold, tmp_path):
+    begin, (first, second) = ahead.HeadStart(80), (columns(dtype).schedule.steps for dtype in ("float32", "float16"))
+    for _ in range(2):
+        begin(first)
+    assert not cold.futures
+    begin(second)
+    assert len(cold.futures) == 2
+    for steps in first, second:
+        ahead.compile_launches(steps, 80)
+    assert set(tmp_path.rglob("*.kernel")) == set(cold.futures)
+
+
 SOURCE = """
 import triton
 import triton.language as tl

@@ -17,13 +17,13 @@ from convolt.backends import backend
 from convolt.graph import tasks
 from convolt.graph.executable import Executable
 from convolt.planning import Planner
-from convolt.problem import Conv, ConvCall
+from convolt.problem import Conv, ConvCall, Gemm
 from convolt.problem.expression import ELEMENTWISE, Expression, Op
 from convolt.problem.passes import ConvPass, Pass
 from convolt.runtime import pool
 from convolt.settings import Options
-from convolt.torch.graph import region
-from convolt.verification import fused, graphs, intervals, verdicts
+from convolt.torch.graph import region, translation
+from convolt.verification import fused, graphs, intervals, stand_ins, verdicts
 from convolt.verification.buffers import WrongResult
 from convolt.verification.fused_tasks import RECIPES, FusedCall
 from convolt.verification.intervals import Interval
@@ -184,6 +184,19 @@ def test_a_filter_transform_is_checked_with_its_convolution(checked, launched):
     gpu = region.target_for(torch.empty(0, device=DEVICE).device).device
     assert "winograd_filter" in {step.kernel.__name__ for step in launched}
     assert {verdicts.find(gpu, {kernel}) for kernel in verdicts.kernels_of(launched, gpu)} == {""}
+
+
+@pytest.mark.filterwarnings("error:convolt")
+def test_the_products_of_attention_are_checked_at_a_smaller_size(checked, monkeypatch):
+    def forward(net, x):
+        tokens = net.conv(x).transpose(1, 2)
+        return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    monkeypatch.setattr(translation, "WIDEST_FLASH_HEAD", 8)
+    monkeypatch.setattr(stand_ins, "SMALL", 4096)
+    assert_fuses_alike(Net(forward, conv=nn.Conv1d(4, 16, 1)), (1, 4, 80), backward=False)
+    products = [problem for problem in checked if isinstance(problem, Gemm)]
+    assert products and all(gemm.result.size < 80 * 80 for gemm in products)
 
 
 def test_a_schedule_that_fails_is_replaced(checked, compiled, monkeypatch):

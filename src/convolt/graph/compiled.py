@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..arrays import Library
 from ..problem import Buffer, Spec
+from ..runtime.heap import uncollected
 from ..settings import Options
 from .executable import Executable, Target
 from .prologues import with_prologues
@@ -33,16 +34,17 @@ class Compiled:
         self.problems, self.differentiable = work.problems, [spec is not None for spec in self.usual]
         self._given, self._weights = work.given, set(work.weights)
         constants = self._weights.intersection(work.given[i] for i in frozen)
-        self._target, self._tasks = target, Tasks(target.device, options._replace(frozen=bool(constants)))
+        self._target, self._tasks = target, Tasks(target.device, options._replace(frozen=bool(constants)), target.begin)
         self._backwards: dict[Hashable, Backward] = {}
         self._lock = threading.Lock()
 
         later, reached = self._backward_work(self.usual) if any(self.usual) else (None, [])
         while True:
-            self._packs, items = from_constants(self._items(work), constants)
-            forward = batched(items, self._weights, (), self._tasks)
-            backward = self._backward_tasks(later) if later else []
-            packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
+            with uncollected():
+                self._packs, items = from_constants(self._items(work), constants)
+                forward = batched(items, self._weights, (), self._tasks)
+                backward = self._backward_tasks(later) if later else []
+                packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
             if self._tasks.vetting.passed(target):
                 break
         target.compile([step for task in (*forward, *packing, *backward) for step in task.steps])

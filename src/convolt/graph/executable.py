@@ -9,7 +9,7 @@ from ..arrays import Library
 from ..backends import Runner, Slots, backend
 from ..planning import Step, lay_out
 from ..problem import Buffer, Spec
-from ..runtime import compile_launches
+from ..runtime.ahead import HeadStart, compile_launches
 from .tasks import Task
 
 SMALL = 4 << 20  # temporaries of fewer bytes share one allocation: allocating each would outlast their kernels
@@ -25,19 +25,22 @@ def _in_turn(runners: Sequence[Runner]) -> Runner:
 
 class Target(NamedTuple):
     """Where a graph runs: the device to plan for, and how to compile launches ahead, load them and make one runner of
-    several. With a `backend`, kernels are checked before their first use if that says so."""
+    several. With a `backend`, kernels are checked before their first use if that says so. `begin` hears of
+    launches early, while others are still being planned."""
 
     device: Any
     compile: Callable[[list[Any]], None]
     load: Callable[[Sequence[Step], Slots], Runner]
     backend: Any = None
     join: Callable[[Sequence[Runner]], Runner] = _in_turn
+    begin: Callable[[Sequence[Step]], None] = lambda launches: None
 
     @classmethod
     def of(cls, place: str) -> "Target":
         cuda: Any = backend("cuda")
         gpu = cuda.device(place, None, None)
-        return cls(gpu, partial(compile_launches, sm=gpu.sm), partial(cuda.load, gpu=gpu), cuda, cuda.join)
+        compile, load = partial(compile_launches, sm=gpu.sm), partial(cuda.load, gpu=gpu)
+        return cls(gpu, compile, load, cuda, cuda.join, HeadStart(gpu.sm))
 
 
 class _Stage(NamedTuple):

@@ -116,10 +116,10 @@ def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule
 
 
 class Tasks:
-    """Plans for one device."""
+    """Plans for one device, and hands launches to `begin` as soon as it knows of them."""
 
-    def __init__(self, device: Any, options: Options) -> None:
-        self.device, self.options, self.vetting = device, options, Vetting()
+    def __init__(self, device: Any, options: Options, begin: Callable[[Sequence[Step]], None]) -> None:
+        self.device, self.options, self.vetting, self._begin = device, options, Vetting(), begin
 
     def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
         if loosen and isinstance(problem, Gather):
@@ -145,6 +145,7 @@ class Tasks:
         run: list[Step] = []
         for step in (*steps, None):
             if run and (step is None or isinstance(step, Loose)):
+                self._begin(run)
                 yield Task(tuple(run), binding)
                 run = []
             if isinstance(step, Loose):

@@ -33,10 +33,28 @@ def compile_launches(launches: Iterable[Any], sm: int) -> None:
     from . import pool  # which needs Triton
 
     missing = pool.missing(launches, sm)
-    if len(missing) == 1:  # quicker than to start a worker
+    if len(missing) == 1 and not pool.shared().has(missing[0], sm):  # quicker than to start a worker
         pool.build(missing[0], sm)
     elif missing:
         watch(dict.fromkeys(pool.shared().submit(missing, sm), 1))
+
+
+class HeadStart:
+    """Starts on the kernels of launches as they are planned, and does not wait."""
+
+    def __init__(self, sm: int) -> None:
+        self._sm, self._met, self._held = sm, set[str](), list[Any]()
+
+    def __call__(self, launches: Iterable[Any]) -> None:
+        from . import pool
+
+        new = {name: launch for launch in launches if (name := pool.variant(launch, self._sm)) not in self._met}
+        if new:
+            self._met.update(new)
+            self._held = pool.missing([*self._held, *new.values()], self._sm)
+            if self._held[1:]:  # one alone is not worth a worker
+                pool.shared().submit(self._held, self._sm)
+                self._held = []
 
 
 def watch(futures: Mapping[Future[Any], int], checking: bool = False) -> None:

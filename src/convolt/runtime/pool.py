@@ -167,6 +167,10 @@ class Pool:
                 threading.Thread(target=self._feed, args=(core,), daemon=True).start()
             return [self.futures[job.path] for job in jobs]
 
+    def has(self, launch: Launch, sm: int) -> bool:
+        """Whether its kernel has been submitted."""
+        return cache_file(launch, sm) in self.futures
+
     def _feed(self, core: int) -> None:
         while True:
             with _claimed(f"core {core} of {platform.node()}") as free:

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from ..arrays.torch import PLAIN
+from ..runtime.heap import uncollected
 
 # Dynamo's defaults trade exactness for speed in ways that a user who never asked for a compiler would not expect.
 _SETTINGS = {
@@ -82,6 +83,7 @@ class _Converter:
         skipped, tensors = dynamo.variables.SkipFunctionVariable, dynamo.variables.TensorVariable
         with (
             dynamo.convert_frame.compile_lock,
+            uncollected(),
             dynamo.config.patch(_SETTINGS | _for_ddp()),
             mock.patch.object(functions, "call_function", _leave_to_autograd),
             mock.patch.object(skipped, "call_function", _knowing_isinstance(skipped.call_function)),
@@ -98,9 +100,10 @@ def _for_ddp() -> dict[str, Any]:
 
 
 def compiled(function: Callable[..., Any], backend: Callable[..., Any]) -> Any:
-    import torch._dynamo
+    with uncollected():
+        import torch._dynamo
 
-    context: Any = torch._dynamo.optimize(backend)
+        context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # or Dynamo is switched off
         context.callback = _Converter(context.callback)
     return context(function)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,11 @@ def _holds_layers(module: nn.Module) -> bool:
     return any(_is_layer(child) or _holds_layers(child) for child in module.children())
 
 
+def _loops_and_builds(code: CodeType) -> tuple[bool, ...]:
+    steps = [step.opname for step in dis.get_instructions(code)]
+    return tuple(any(word in step for step in steps) for word in ("BACKWARD", "STORE_ATTR"))
+
+
 def _methods(module: nn.Module) -> tuple[str, ...]:
     """`forward`, and the other methods that call layers themselves. One that loops around larger parts, as over a
     video's frames or an image's tiles, is left out: those parts are captured once, where the loop would be unrolled."""
@@ -48,10 +54,10 @@ def _methods(module: nn.Module) -> tuple[str, ...]:
         method = inspect.getattr_static(type(module), name)
         if inspect.isfunction(method) and name != "forward" and not name.startswith("__"):
             code = inspect.unwrap(method).__code__
-            names, steps = set(code.co_names), list(dis.get_instructions(code))
-            loops, builds = (any(word in step.opname for step in steps) for word in ("BACKWARD", "STORE_ATTR"))
-            if names & layers and code.co_argcount > 1 and not builds and not (loops and names & parts):
-                found.append(name)
+            if not layers.isdisjoint(code.co_names) and code.co_argcount > 1:
+                loops, builds = _loops_and_builds(code)
+                if not builds and not (loops and parts.intersection(code.co_names)):
+                    found.append(name)
     return tuple(found)
 
 

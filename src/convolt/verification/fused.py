@@ -151,7 +151,7 @@ def _faults(site: Site, problem: Any, steps: Sequence[Step]) -> Iterator[str]:
 
 
 def verify(site: Site, problem: Any, steps: Sequence[Step]) -> None:
-    """Raises `WrongResult` unless the steps solve this `Conv`, `Gather`, `Gathers`, `Pass` or `ConvPass`.
+    """Raises `WrongResult` unless the steps solve this `Conv`, `Gemm`, `Gather`, `Gathers`, `Pass` or `ConvPass`.
 
     Its views start at their buffers' first elements, and only a `ConvPass`'s pass reads what it writes.
     """

@@ -1,9 +1,10 @@
 """Smaller versions of a fused graph's problems. Layouts and alignments stay, so that their kernels may too."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from ..problem import Conv, Gather, View, cdiv
+from ..problem import Conv, Gather, Gemm, View, cdiv
 from ..problem.passes import ConvPass, Gathers, Moments, Pass, Sums
 from .shrinking import halved
 
@@ -71,10 +72,23 @@ def _smaller_gather(gather: Gather, small: int) -> Gather | None:
     return None
 
 
+def _smaller_gemm(gemm: Gemm) -> Gemm | None:
+    """The longer side of its result is cut. An epilogue's operands lie as the result does."""
+    axis = len(gemm.result.shape) - 1 - (gemm.m > gemm.n)
+    size = halved(gemm.result.shape[axis])
+    if gemm.result.nbytes <= SMALL or size == gemm.result.shape[axis]:
+        return None
+    cut = partial(_cut, axis=axis, size=size)
+    a, b = (cut(gemm.a), gemm.b) if gemm.m > gemm.n else (gemm.a, cut(gemm.b))
+    return gemm._replace(a=a, b=b, result=cut(gemm.result), epilogue=gemm.epilogue.map(cut))
+
+
 def _smaller(problem: Any) -> Any:
     """About half of it, or None."""
     if isinstance(problem, Gather):
         return _smaller_gather(problem, SMALL)
+    if isinstance(problem, Gemm):
+        return _smaller_gemm(problem)
     if isinstance(problem, Gathers):
         parts = tuple(_smaller_gather(part, SMALL // len(problem.parts)) or part for part in problem.parts)
         return Gathers(parts) if parts != problem.parts else None
