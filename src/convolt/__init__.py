@@ -3,7 +3,8 @@
 import importlib
 from types import ModuleType
 
-from . import grad, runtime, verification
+from . import grad, runtime, settings, verification
+from .autodiff import checkpoints
 from .columns import col2im, im2col
 from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, depthwise_conv2d
 from .errors import ArgumentError, ArgumentTypeError, DeviceError, Error, MissingExtraError
@@ -40,6 +41,7 @@ __all__ = [
 ]
 
 runtime.Program.checker = verification.vet
+settings.before_blocks.append(checkpoints.follow)
 
 
 def __getattr__(name: str) -> ModuleType:

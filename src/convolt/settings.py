@@ -1,7 +1,7 @@
 """The options in force for a call, and where compiled kernels are kept."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -55,6 +55,7 @@ def _checked(name: str, value: Any) -> Any:
 
 _options = ContextVar("convolt.options", default=Options())  # noqa: B039 (immutable)
 current = _options.get
+before_blocks: list[Callable[[], None]] = []  # the package's `__init__` hands these in
 
 
 @contextmanager
@@ -78,6 +79,8 @@ def options(**changes: Any) -> AbstractContextManager[None]:
     threads: the most CPU threads a call may use.
     tune: time the candidates once and save the winner for later runs.
     """
+    for prepare in before_blocks:
+        prepare()
     return using(current().updated(**changes))
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ..torch.dropin import Observation, observe
 from . import timing
-from .tally import MOST_KINDS, PYTORCH, Tally, Words
+from .tally import FUSED, MOST_KINDS, PYTORCH, Tally, Words
 
 _for_good = ExitStack()
 
@@ -23,7 +23,7 @@ def _words(seen: Observation, place: str) -> Words:
         layer += f" stride {'x'.join(map(str, call.stride))}"
     wanted = "forward" if call.wanted == ("output",) else "grad " + "+".join(call.wanted)
     algorithm = f"{PYTORCH} ({seen.handed_back})" if seen.handed_back else program.schedule.algorithm
-    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, algorithm, place)
+    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, FUSED if seen.fused else algorithm, place)
 
 
 class Observer:
@@ -41,7 +41,7 @@ class Observer:
         # The folder goes when the program ends, which a process that it left behind must survive.
         with self.lock, suppress(FileNotFoundError):
             self.tally = self.tally or Tally(self.folder)
-            slot = self.tally.count((seen.program.call, seen.program.specs))
+            slot = self.tally.count((seen.program.call, seen.program.specs, seen.fused))
             if slot < MOST_KINDS and not self.timed.get(slot):
                 self._describe(self.tally, slot, seen)
 

@@ -15,6 +15,7 @@ from . import report
 MOST_KINDS = 500  # in a process; a program that meets a new size on every call is not slowed without end
 LISTED = 60
 PYTORCH = "PyTorch"  # begins the algorithm of a layer that was handed back
+FUSED = "fused"  # stands for the algorithm of a layer in a fused region
 NOTICEABLE = 0.05  # of the time in convolutions
 
 
@@ -87,6 +88,7 @@ def _duration(us: float) -> str:
 def advice(kinds: Sequence[Kind]) -> list[str]:
     total = sum(kind.ours_us for kind in kinds)
     found = ["model = convolt.torch.fuse(model) also takes over the norms and activations between the convolutions."]
+    found = [] if any(kind.words.algorithm == FUSED for kind in kinds) else found
     if sum(k.ours_us for k in kinds if (k.words.dtype, k.words.place) == ("float32", "cuda")) > total / 2:
         found.append(
             "Most of this time is in float32; torch.autocast halves the bytes and doubles the tensor cores' rate."
@@ -100,7 +102,7 @@ def advice(kinds: Sequence[Kind]) -> list[str]:
 
 def show(console: Console, kinds: Sequence[Kind]) -> None:
     if not kinds:
-        return console.print("enable() served no convolution. Fused layers and direct calls are not counted.")
+        return console.print("enable() served no convolution. Direct calls are not counted.")
     table = report.table("convolution", "pass", "type", "algorithm", "calls", "torch us", "ours us", "", words=4)
     for kind in kinds[:LISTED]:
         cells = [f"{us / kind.timed:.1f}" for us in (kind.theirs_us, kind.ours_us) if kind.timed]
@@ -114,6 +116,8 @@ def show(console: Console, kinds: Sequence[Kind]) -> None:
             f"{sum(kind.calls for kind in handed_back)} calls went to PyTorch's deterministic kernel, because that is "
             "faster here or ours is unchecked. Their time under 'ours' is that kernel's."
         )
+    if any(kind.words.algorithm == FUSED for kind in kinds):
+        console.print("A fused layer is timed alone, channels-last; what fusing saves around it comes on top.")
     ours, theirs = sum(kind.ours_us for kind in kinds), sum(kind.theirs_us for kind in kinds)
     if ours:
         console.print(
@@ -123,4 +127,5 @@ def show(console: Console, kinds: Sequence[Kind]) -> None:
             "not counting compiles and this report's own timing.",
             sep="\n",
         )
-    console.print("To try next:", *advice(kinds), sep="\n- ")
+    if steps := advice(kinds):
+        console.print("To try next:", *steps, sep="\n- ")

@@ -31,6 +31,7 @@ class Observation(NamedTuple):
     """One convolution or backward call. `ours()` and `theirs()` run it again, unobserved, on the same tensors.
 
     If it is `handed_back`, as "faster" or "unchecked", PyTorch's deterministic kernel serves it, and `ours()` too.
+    One that is `fused` has no `operands`: the rest describes and runs the same layer alone, on random tensors.
     """
 
     program: Program
@@ -38,11 +39,12 @@ class Observation(NamedTuple):
     ours: Callable[[], Any]
     theirs: Callable[[], Any]
     handed_back: str = ""
+    fused: bool = False
 
 
 _options: Options | None = None
 _threads: set[int] = set()  # that have convolved
-_observers: list[Callable[[Observation], None]] = []
+observers: list[Callable[[Observation], None]] = []
 
 
 def _serve(
@@ -81,10 +83,10 @@ def _serve(
             runtime.remember(found, program)
     if type(program) is HandedBack:
         served = partial(deterministic, program.program, original, arguments)
-        for observer in _observers:
+        for observer in observers:
             observer(Observation(program.program, operands, served, partial(original, *arguments), program.why))
         return served()
-    for observer in _observers:
+    for observer in observers:
         again = partial(repeat, program, LIBRARY, like, addresses.copy())
         observer(Observation(program, operands, again, partial(original, *arguments)))
     return program.run(LIBRARY, like, addresses)
@@ -126,11 +128,16 @@ hide_from_dynamo(_forward)
 hide_from_dynamo(_backward)
 
 
+def _registered(name: str, key: Any) -> Callable[..., Any]:
+    return partial(torch.library.get_kernel(f"aten::{name}", key).call_boxed, torch.DispatchKeySet(key))
+
+
 class _Override:
     """Puts our kernels into PyTorch's dispatcher, and takes them out. The dispatcher has no lock for its readers."""
 
     def __init__(self) -> None:
         self.library: Any = None
+        self.natives: dict[tuple[str, Any], Callable[..., Any]] = {}
         self.retired: deque[Any] = deque(maxlen=1024)  # a thread that waits for the GIL may be about to run one
 
     def install(self) -> None:
@@ -141,10 +148,8 @@ class _Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key in torch.DispatchKey.CPU, torch.DispatchKey.CUDA:
                 for name, kernel in ("_convolution", _forward), ("convolution_backward", _backward):
-                    native = torch.library.get_kernel(f"aten::{name}", key)
-                    self.library.impl(
-                        name, partial(kernel, partial(native.call_boxed, torch.DispatchKeySet(key))), key.name
-                    )
+                    self.natives[name, key] = _registered(name, key)
+                    self.library.impl(name, partial(kernel, self.natives[name, key]), key.name)
                     self.retired.append(torch.library.get_kernel(f"aten::{name}", key))
 
     def remove(self) -> None:
@@ -215,6 +220,13 @@ def disable() -> None:
     _Switch(None)
 
 
+def native(name: str, like: Tensor) -> Callable[..., Any]:
+    """PyTorch's own kernel for one of the two operators, whether or not ours stands in for it."""
+    key = torch.DispatchKey.CUDA if like.is_cuda else torch.DispatchKey.CPU
+    with _lock:
+        return _override.natives[name, key] if _override.library else _registered(name, key)
+
+
 def in_force() -> Options | None:
     """The options given to `enable`, unless it is off."""
     return _options
@@ -222,9 +234,10 @@ def in_force() -> Options | None:
 
 @contextmanager
 def observe(observer: Callable[[Observation], None]) -> Iterator[None]:
-    """Call `observer` just before each convolution that `enable()` serves, on the thread that runs it."""
-    _observers.append(observer)
+    """Call `observer` just before each convolution that `enable()` serves or a GPU's fused region holds, on the thread
+    that runs it."""
+    observers.append(observer)
     try:
         yield
     finally:
-        _observers.remove(observer)
+        observers.remove(observer)

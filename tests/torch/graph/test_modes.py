@@ -1,13 +1,15 @@
 """A fused model under autograd's and PyTorch's other modes."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support.fusing import DEVICE, assert_fuses_alike, assert_same, assert_step, block, observed, pair, residual
-from support.tensors import needs_gpu
+from support.tensors import GPU, needs_gpu
 from torch import nn
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import convolt
@@ -123,6 +125,34 @@ def dropped(net, x):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
+def test_a_repeated_forward_pass_has_the_options_of_the_first(compiled, reentrant, inside):
+    model = block(lambda net, x: checkpoint(dropped, net, x, use_reentrant=reentrant) if inside else dropped(net, x))
+    convolt.torch.fuse(model.to(DEVICE))
+    x = torch.randn(SHAPE, device=DEVICE, requires_grad=True)
+    with convolt.options(workspace_limit=12345):
+        y = model(x) if inside else checkpoint(model, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert {region._tasks.options.workspace_limit for region in compiled} == {12345}
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_an_observer_sees_each_fused_layer_and_can_run_it_alone(compiled, enabled):
+    layers = {"first": nn.Conv2d(4, 8, 3, padding="same", bias=False), "last": nn.ConvTranspose2d(8, 8, 1)}
+    model, seen = convolt.torch.fuse(block(**layers).to(DEVICE)), []
+    x = torch.randn(SHAPE, device=DEVICE)
+    with convolt.torch.enable(precision="full") if enabled else nullcontext(), convolt.torch.observe(seen.append):
+        model(x).sum().backward()
+        state = torch.get_rng_state()
+        for layer in list(seen):
+            ours, theirs = ([y for y in pytree.tree_leaves(run()) if y is not None] for run in layer[2:4])
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0.05 if GPU else 1e-4)  # cuDNN may use TF32
+    assert torch.equal(state, torch.get_rng_state()) and all(layer.fused for layer in seen)
+    wanted = [("output",), ("output",), ("input", "weight", "bias"), ("weight",)]
+    assert [layer.program.call.wanted for layer in seen] == wanted
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
 def test_checkpointing(compiled, reentrant, inside):
     """The second forward pass draws the same numbers and, as it does unfused, moves the running statistics again."""
 
@@ -137,7 +167,7 @@ def test_checkpointing(compiled, reentrant, inside):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         around(convolt.torch.fuse(copy.deepcopy(model)))(torch.randn(SHAPE, device=DEVICE, requires_grad=True))
     assert max(x.numel() for x in saved) == torch.Size(SHAPE).numel()
-    convolt.torch.fuse(model, precision="full")  # no `options` block reaches a forward pass on autograd's thread
+    convolt.torch.fuse(model)
     assert_step(around(model), model, exact, exact_run=around(exact))
     assert compiled and not convolt.torch.explain(model).left_out
 

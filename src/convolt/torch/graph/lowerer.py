@@ -28,19 +28,25 @@ class Lowerer:
         self._graph, self._orders, self._symbolic = graph, orders, symbolic
         self._recordings = Recordings()
 
-    def _lowered(
-        self, specs: Sequence[Spec], sizes: Sequence[int], gradients: Sequence[Spec | None], precisions: Precisions
-    ) -> Lowered:
+    def translated(
+        self, specs: Sequence[Spec], sizes: Sequence[int], needs: Sequence[bool], precisions: Precisions
+    ) -> dict[fx.Node, Any]:
+        """The value of each node, from the first placeholder on."""
         interpreter, placeholders = Interpreter(*precisions), self._graph.find_nodes(op="placeholder")
-        operands = [
-            Operand(interpreter.tensor(node, spec.shape, spec.dtype, gradient is not None), spec, gradient)
-            for node, spec, gradient in zip(placeholders, specs, gradients)
-        ]
+        for node, spec, need in zip(placeholders, specs, needs):
+            interpreter.tensor(node, spec.shape, spec.dtype, need)
         interpreter.values.update(zip(placeholders[len(specs) :], sizes))
         for node in self._graph.nodes:
             if "dtype" in node.meta:
                 interpreter.run(node, node.meta["dtype"])
-        variables = [interpreter.values[node] for node in self._graph.output_node().all_input_nodes]
+        return interpreter.values
+
+    def _lowered(
+        self, specs: Sequence[Spec], sizes: Sequence[int], gradients: Sequence[Spec | None], precisions: Precisions
+    ) -> Lowered:
+        values = self.translated(specs, sizes, list(map(bool, gradients)), precisions)
+        operands = list(map(Operand, values.values(), specs, gradients))
+        variables = [values[node] for node in self._graph.output_node().all_input_nodes]
         results = [Spec(v.shape, v.dtype, dense_strides(v.shape, order)) for v, order in zip(variables, self._orders)]
         return Lowered(operands, list(zip(variables, results)))
 

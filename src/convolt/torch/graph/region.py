@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -23,6 +23,7 @@ from ...problem.views import Shape
 from ...settings import Options
 from .. import aten, dropin
 from ..autograd import intercepted, ordinary
+from . import observation
 from .examples import autocast_at, example, memories, order_of, tensors_of
 from .interpreter import name_of
 from .lowerer import Lowerer, Precisions
@@ -160,10 +161,16 @@ class Region:
             with self._lock:
                 if len(self._compiled) >= MOST_SHAPES:
                     del self._compiled[next(iter(self._compiled))]
-                if isinstance(needs, bool):
-                    needs = [needs and array.requires_grad for array in arrays]
+                needs = _each(needs, arrays)
                 self._compiled[key] = self._compile(arrays, sizes, needs, target, options, precisions, aligned)
-        return self._compiled.get(key), addresses
+        compiled = self._compiled.get(key)
+        if dropin.observers and compiled:
+            specs = list(map(tensors.spec, arrays))
+            translate = partial(self._lowerer.translated, specs, sizes, _each(needs, arrays), precisions)
+            observation.show_forward(
+                compiled, translate, str(arrays[0].device), options._replace(precision=precisions[0])
+            )
+        return compiled, addresses
 
     def _compile(
         self,
@@ -225,6 +232,10 @@ class Region:
         return dict(zip(wanted, found))
 
 
+def _each(needs: bool | Sequence[bool], arrays: Sequence[Tensor]) -> Sequence[bool]:
+    return [needs and array.requires_grad for array in arrays] if isinstance(needs, bool) else needs
+
+
 @cache
 def _changed(options: Options, *changes: tuple[str, Any]) -> Options:
     return options._replace(**dict(changes))
@@ -235,6 +246,8 @@ def run_backward(compiled: Compiled, saved: list[Tensor], given: Sequence[Tensor
     present = [tensors.plain(gradient) for gradient in given if gradient is not None]
     if not present:
         return {}
+    if dropin.observers:
+        observation.show_backward(compiled)
     layouts = iter(present)
     specs = tuple(None if gradient is None else _spec(next(layouts)) for gradient in given)
     try:
