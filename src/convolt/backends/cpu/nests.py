@@ -8,13 +8,13 @@ DEEPEST = 72  # more axes than an array can have
 
 
 class Nest:
-    """The outermost loop comes first."""
+    """The outermost loop comes first. With more `strides` than two, loops can only be appended and run."""
 
-    def __init__(self) -> None:
-        self.rows, self.depth = Rows.local(DEEPEST, 3), Variable(0)
+    def __init__(self, strides: int = 2) -> None:
+        self.rows, self.depth = Rows.local(DEEPEST, 1 + strides), Variable(0)
 
-    def append(self, count: Int, first: Int, second: Int) -> None:
-        self.rows[self.depth.value] = count, first, second
+    def append(self, count: Int, *strides: Int) -> None:
+        self.rows[self.depth.value] = count, *strides
         self.depth.value += 1
 
     def insert(self, count: Int, first: Int, second: Int) -> None:
@@ -66,19 +66,20 @@ class Nest:
             best.value, merit.value = select(own >= merit.value, i, best.value), maximum(own, merit.value)
         return best.value
 
-    def offsets(self) -> Iterator[tuple[Int, Int]]:
-        """Run the loops, yielding both offsets."""
-        counters, first, second, left = Rows.local(DEEPEST, 1), Variable(0), Variable(0), Variable(1)
+    def offsets(self) -> Iterator[list[Int]]:
+        """Run the loops, yielding an offset for each stride."""
+        counters, left = Rows.local(DEEPEST, 1), Variable(1)
+        offsets = [Variable(0) for _ in range(self.rows.width - 1)]
         for i in loop(self.depth.value):
             counters[i] = [0]
             left.value *= self.rows[i][0]
         for _ in loop(left.value):
-            yield first.value, second.value
+            yield [offset.value for offset in offsets]
             level = Variable(self.depth.value - 1)
             with repeat(lambda: level.value >= 0):  # noqa: B023 (traced at once)
-                (count, one, two), (done,) = self.rows[level.value], counters[level.value]
+                (count, *strides), (done,) = self.rows[level.value], counters[level.value]
                 for wraps in either(done + 1 == count):
                     store(counters.at(level.value), 0 if wraps else done + 1)
-                    first.value += -done * one if wraps else one
-                    second.value += -done * two if wraps else two
+                    for offset, stride in zip(offsets, strides):
+                        offset.value += -done * stride if wraps else stride
                     level.value = level.value - 1 if wraps else -1

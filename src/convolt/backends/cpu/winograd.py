@@ -7,7 +7,7 @@ over taps that lie a stride apart; these act as further input channels. Data gra
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...planning import Algorithm, Planner, Schedule
 from ...problem import Conv, Epilogue, cdiv, round_up
@@ -20,8 +20,8 @@ from .launch import BYTES_PER_CYCLE, Launch, useful_threads
 from .microkernels import best_tile
 from .product import COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
 from .splitting import whole_or_split
-from .staging import LINE, Layout, Operand, Source, Span, Target
-from .transforms import transform
+from .staging import LINE, Layout, Operand, Source, Span, Target, sums_in_place
+from .transforms import Edge, transform
 from .winograd_kernel import Job, Transform
 
 # After the four that every convolution has, four indices for each spatial axis: blocks of tiles, the tiles that
@@ -32,7 +32,7 @@ FEWEST_CHANNELS = 8
 MOST_POINTS = 216  # rounding error grows with them
 MOST_SCRATCH = 48 << 20
 MOST_KEPT = 12 << 20
-CACHE = 768 << 10
+CACHE = 512 << 10  # half of L2
 
 
 class Tiling(NamedTuple):
@@ -49,16 +49,20 @@ class Tiling(NamedTuple):
         return self.minimal.points * self.spacing * self.shorts * self.blocks * self.runs
 
 
-def _tilings(sweep: Sweep) -> list[Tiling]:
-    """The best tiling of an axis with up to four, six and eight points."""
+def _tilings(sweep: Sweep, alone: bool) -> list[Tiling]:
+    """The best tiling of an axis with up to four, six and eight points.
+
+    A long filter along one axis `alone` may have twelve, which magnify rounding no more than eight on two axes do.
+    """
     shared = math.gcd(sweep.move, sweep.reach)
     spacing, shorts = sweep.reach // shared, sweep.move // shared
     longest = cdiv(sweep.taps, shorts)
     if longest == 1:
         return [Tiling(Minimal(1, 1), 1, 1, sweep.outs, sweep.taps)]
     found = []
-    for most in 4, 6, 8:
-        pairs = [(m, r) for r in range(2, min(longest, 5) + 1) for m in range(2, most + 2 - r)]
+    for most in (6, 8, 12) if alone and longest > 3 else (4, 6, 8):
+        counts = [n for n in (3, 4, 5, 6, 7, 8, 10, 12) if n <= most]
+        pairs = [(n + 1 - r, r) for n in counts for r in range(2, min(longest, n - 1, max(n - 3, 5)) + 1)]
         tilings = [
             Tiling(Minimal(m, r), spacing, shorts, cdiv(sweep.outs, m * spacing), cdiv(longest, r)) for m, r in pairs
         ]
@@ -70,7 +74,7 @@ class _Tensor(NamedTuple):
     """An operand over the sixteen indices."""
 
     name: str
-    operand: Operand  # padded to whole tiles
+    operand: Operand
     lane: int
     moves: dict[int, tuple[int, int]]  # for each other index: the axis that it moves along, and how far
     spacings: list[int]  # between a tile's elements
@@ -91,10 +95,15 @@ def _tensors(conv: Indexed, tilings: Sequence[Tiling]) -> list[_Tensor]:
         for tensor, by in (image, spacing * sweep.move), (filter, shorts), (outputs, spacing):
             tensor.spacings.append(by)
         end = start + (block - 1) * sweep.move + (run - 1) * sweep.reach
-        spans[0].append(Span(BLOCKS[i], block * sweep.move, RUNS[i], run * sweep.reach, start, end, True))
-        spans[1].append(Span(RUNS[i], run, high=run - 1, padded=True))
-        spans[2].append(Span(BLOCKS[i], block, high=block - 1, padded=True))
+        spans[0].append(Span(BLOCKS[i], block * sweep.move, RUNS[i], run * sweep.reach, start, end))
+        spans[1].append(Span(RUNS[i], run, high=run - 1))
+        spans[2].append(Span(BLOCKS[i], block, high=block - 1))
     return [t._replace(operand=Operand(t.operand.view, tuple(s))) for t, s in zip((image, filter, outputs), spans)]
+
+
+def _spills(nbytes: int) -> float:
+    """The share of a working set that does not stay in L2."""
+    return min(max(nbytes / (2 * CACHE) - 0.6, 0), 1)
 
 
 class _Fit:
@@ -125,8 +134,8 @@ class _Fit:
         box.grow(WINDOW, min(max((1 if once else 2) * room // self.panel, 64), 256))
         # Tiles share each trip of the filter's points from memory, or of its gradient's sums.
         pitch = box.volume(WINDOW) + box.extents[FILTER]
-        fewest = 24 if not self.weight and math.prod(box.sizes[i] for i in (FILTER, *WINDOW)) <= 4 * room else 64
-        box.grow(PIXELS, min(max(room // pitch, fewest), 256, max(4 * room // pitch, 16)))
+        fewest = 24 if not self.weight and math.prod(box.sizes[i] for i in (FILTER, *WINDOW)) <= 6 * room else 64
+        box.grow(PIXELS, min(max(room // pitch, fewest), 256, max(6 * room // pitch, 16)))
         threads = cdiv(useful_threads(self.multiplying, self.host.threads), self.parts)
         many = math.prod(box.sizes[i] for i in self.rows) > box.sizes[FILTER] // 2
         box.share([GROUP, *self.rows, FILTER] if many else self.kept, threads)
@@ -136,39 +145,52 @@ class _Fit:
         self.keeps = self.parts == 1 and box.boxes(self.rows) > 1 and self.all_panels <= MOST_KEPT
 
     def _cycles(self) -> float:
-        """The products, and for each vector of points a transform and trips to L2 or, past its size, L3."""
+        """The products, and for each vector of points a transform and any trips to L3. Fitted to timings on Zen 5."""
         box, sizes = self.box, self.box.sizes
         rows, depth = (math.prod(sizes[i] for i in group) for group in (self.rows, self.depth))
         channels, filters = (round_up(sizes[i], self.lanes) / self.lanes for i in (CHANNEL, FILTER))
         a = rows * depth * channels / sizes[CHANNEL] * box.boxes([FILTER])
         b, c = depth * filters, rows * filters
-        held = 4 * self.points * (box.volume(self.rows) * (box.volume(self.depth) + box.extents[FILTER]))
-        trip = (
-            2
-            if held + (self.all_panels if self.keeps else self.panel_bytes) < 1.5 * CACHE
-            else 5
-            if held < 3 * CACHE
-            else 8
-        )
-        each = 1 + 1.5 * sum(t.minimal.points > 1 for t in self.tilings)
-        made = a + c * self.parts + b * (1 if self.keeps else box.boxes(self.rows))
-        passing = a + b * box.boxes(self.rows) * (1 if self.keeps else 0.4) + c * box.boxes(self.depth)
+        held = 4 * self.points * box.volume(self.rows) * (box.volume(self.depth) + box.extents[FILTER])
+        row_boxes, visits = box.boxes(self.rows), box.boxes(self.kept + self.depth)
+        each = 3.4 + 0.6 * sum(t.minimal.points > 1 for t in self.tilings)
+        made = each * (a + c * self.parts) + 4 * b * (1 if self.keeps else row_boxes)
+        with_b = held + (self.all_panels if self.keeps else self.panel_bytes)
+        spilled = 2.2 * a * _spills(held) + 0.45 * b * row_boxes * _spills(with_b)
+        tiles = cdiv(box.volume(self.rows), self.tile.rows) * cdiv(box.extents[FILTER], self.panel) * visits
         moved = sum(operand.view.nbytes for operand in self.conv[2:5]) / BYTES_PER_CYCLE  # type: ignore[union-attr]
-        overhead = 4000 * box.boxes(self.kept + self.depth)
-        return self.multiplying + sizes[GROUP] * self.points * (made * each + passing * trip) + moved + overhead
+        each_point = sizes[GROUP] * (made + spilled) + 40 * tiles
+        return 1.08 * self.multiplying + self.points * each_point + moved + 900 * visits
+
+    def _layout(self, tensor: _Tensor, extents: list[int], written: bool) -> Layout:
+        """A transform works on the array itself if that has whole vectors along the lanes."""
+        view, lane = tensor.operand.view, tensor.operand.axis(tensor.lane)
+        whole = view.strides[lane] == 1 and view.shape[lane] % self.lanes == 0
+        if whole and (not written or sums_in_place(view, self.conv.epilogue, "float32")):
+            return Layout.in_place(view)
+        order = [axis for axis in (0, 3, 4, 5, 1, 2) if axis != lane] if tensor.name == "filter" else [0, 1, 3, 4, 5]
+        return Layout.staged(tensor.operand, extents, [*order, lane], "float32", self.lanes, self.lanes)
 
     def _transform(self, tensor: _Tensor, extents: list[int], back: bool) -> tuple[Layout, Transform, dict[int, int]]:
-        """The operand's staged box, its transform, and the indices' steps among its points."""
-        lane = next(axis for axis, span in enumerate(tensor.operand.spans) if span.i == tensor.lane)
-        order = [axis for axis in (0, 3, 4, 5, 1, 2) if axis != lane] if tensor.name == "filter" else [0, 1, 3, 4, 5]
-        layout = Layout.staged(tensor.operand, extents, [*order, lane], "float32", self.lanes, self.lanes)
+        """Where the operand is, its transform, and the indices' steps among its points."""
+        operand, layout = tensor.operand, self._layout(tensor, extents, back)
+        others = {i: tensor.moves[i] for i in PIXELS + WINDOW if i in tensor.moves}
         steps, step = {tensor.lane: 4}, 4 * round_up(extents[tensor.lane], self.lanes)
-        for i in reversed([i for i in PIXELS + WINDOW if i in tensor.moves]):
+        for i in reversed(others):
             steps[i], step = step, step * extents[i]
-        loops = [(i, layout.strides[axis] * by, steps[i]) for i, (axis, by) in tensor.moves.items()]
-        within = (stride * by for stride, by in zip(layout.strides[3:], tensor.spacings))
+        moves = {GROUP: (0, 1), tensor.lane: (operand.axis(tensor.lane), 1)} | others
+        loops = [
+            (i, steps.get(i, 0), layout.strides[axis] * by, *(by * (axis == a) for a in (3, 4, 5)))
+            for i, (axis, by) in moves.items()
+            if self.box.sizes[i] > 1
+        ]
+        spatial = list(zip(operand.spans[3:], tensor.spacings, operand.view.shape[3:], layout.strides[3:]))
+        edges: Any = tuple(Edge(span.low, by, size, by * stride) for span, by, size, stride in spatial)
+        start = sum(span.low * stride for span, *_, stride in spatial)
+        onward = WINDOW if tensor.name == "filter" else PIXELS
+        ahead = next((by for i, _, by, *_ in reversed(loops) if i in onward and extents[i] > 1), 0)
         kernel = transform(tensor.name, back, tuple(t.minimal for t in self.tilings))
-        return layout, Transform(kernel, tensor.lane, Many(loops), (step | LINE, *within)), steps  # type: ignore[arg-type]
+        return layout, Transform(kernel, tensor.lane, Many(loops), step | LINE, start, edges, ahead), steps
 
     def schedule(self, part_bytes: int) -> Schedule | None:
         box, (image, filter, outputs) = self.box, _tensors(self.conv, self.tilings)
@@ -177,7 +199,7 @@ class _Fit:
         layouts, transforms, steps = zip(
             *(self._transform(t, panel if t is b else box.extents, t is c) for t in tensors)
         )
-        at_a, at_b, at_c = (self.points * t.steps[0] for t in transforms)
+        at_a, at_b, at_c = (self.points * t.point_step for t in transforms)
         all_b = at_b * (cdiv(box.extents[FILTER], self.panel) * box.boxes(self.depth) if self.keeps else 1)
         # The box of c takes the room of a's, which is dead by then.
         sizes = TABLE_BYTES, max(layouts[0].nbytes, layouts[2].nbytes), layouts[1].nbytes, at_a, at_c, all_b
@@ -187,11 +209,10 @@ class _Fit:
         if box.boxes(self.depth) < self.parts:
             return None
         roles = [COLUMN if i == FILTER else SUM if i in self.depth else ROW for i in range(len(box.sizes))]
-        result = c.operand._replace(spans=tuple(span._replace(padded=False) for span in c.operand.spans))
         job = Job(
             Source.of(a.operand, layouts[0]),
             Source.of(b.operand, layouts[1]),
-            Target.of(result, layouts[2], self.conv.epilogue),
+            Target.of(c.operand, layouts[2], self.conv.epilogue),
             transforms,
             multiplier("float32", self.tile, self.host.isa, "float32"),
             Many([(role, *(step.get(i, 0) for step in steps)) for i, role in enumerate(roles)]),
@@ -206,7 +227,7 @@ class _Fit:
         visits, panels = box.boxes(self.kept + self.depth), cdiv(box.extents[FILTER], self.panel)
         staging = layouts[0].cycles + layouts[1].cycles * panels / (box.boxes(self.rows) if self.keeps else 1)
         cycles = self.cycles + visits * staging + job.work.count * layouts[2].cycles
-        launch = Launch.of(job, job.work.count, scratch, cycles, reads, result.view, "Winograd")
+        launch = Launch.of(job, job.work.count, scratch, cycles, reads, c.operand.view, "Winograd")
         outs, taps = ("x".join(map(str, side)) for side in zip(*(t.minimal for t in self.tilings)))
         saving = math.prod(s.outs * s.taps / t.products for s, t in zip(self.conv.sweeps, self.tilings))
         tiles = {
@@ -219,7 +240,7 @@ class _Fit:
 
 def _choices(conv: Indexed) -> Iterator[tuple[Tiling, ...]]:
     """Tilings that save multiplications, with no axis on larger tiles than an axis inside it allows."""
-    options = list(map(_tilings, conv.sweeps))
+    options = [_tilings(sweep, math.prod(s.taps for s in conv.sweeps) == sweep.taps) for sweep in conv.sweeps]
     direct = math.prod(sweep.outs * sweep.taps for sweep in conv.sweeps)
     picks = itertools.combinations_with_replacement(range(3), 3)
     for tilings in dict.fromkeys(tuple(o[min(i, len(o) - 1)] for o, i in zip(options, pick)) for pick in picks):
