@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...planning import Algorithm, Planner, Schedule
-from ...problem import ITEMSIZE, Conv, accumulator, cdiv
+from ...problem import ITEMSIZE, Conv, Epilogue, accumulator, cdiv
 from .boxes import Blocking, Box, Tasks
 from .host import Host
 from .indices import BATCH, CHANNEL, FILTER, GROUP, OUTS, TAPS, Indexed, indexed, served
@@ -17,7 +17,7 @@ from .nests import Nest
 from .splitting import whole_or_split
 from .staging import MOST_STAGED, Layout, Operand, Source, Target, sums_in_place
 
-MOST_TAPS = 32  # along W, which is unrolled
+MOST_TAPS = 96  # along W, which is unrolled
 STAGED_BYTES = 192 << 10
 PIXELS = (BATCH, *OUTS)
 
@@ -59,7 +59,7 @@ class WeightJob(NamedTuple):
     one: Any = 1.0
 
     def tasks(self, numbers: Iterator[Int], scratch: Int) -> None:
-        box, whole, size = Box(), Nest(), self.walk.size
+        box, whole, size = Box(), Nest(), self.walk.sizes[1]
         x, w, y = (scratch + offset for offset in self.stages)
         whole.append(self.subtotal // size, size, size)
         for number in numbers:
@@ -79,10 +79,16 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
     lanes, size, box = host.isa.lanes(dtype), ITEMSIZE[dtype], Blocking(conv.sizes)
     groups, taps = conv.sizes[GROUP], math.prod(conv.sizes[j] for j in TAPS)
 
+    cheap = ("bfloat16", "float16") if host.isa.converts_float16 else ("bfloat16",)  # to convert in registers
+
     def direct(operand: Operand) -> bool:
-        usable = operand.view.dtype == dtype if weight else sums_in_place(operand.view, conv.epilogue, dtype)
-        whole = groups % lanes == 0 or (not weight and box.extents[GROUP] == groups > lanes)
-        return usable and whole and operand.view.strides[0] == 1
+        view = operand.view
+        # Pixels this far apart share one or two of L1's sets, and the filter's rows would evict each other.
+        crowded = operand is conv.image and taps > conv.sizes[TAPS[2]] and view.strides[5] * view.itemsize % 2048 == 0
+        usable = view.dtype in (dtype, *cheap) and not crowded
+        if operand is conv.outputs and not weight:
+            usable = sums_in_place(view, conv.epilogue, dtype) or (view.dtype in cheap and conv.epilogue == Epilogue())
+        return usable and (groups % lanes == 0 or box.extents[GROUP] == groups > lanes) and view.strides[0] == 1
 
     box.grains[GROUP], box.grains[OUTS[2]] = lanes, tile_widths(host.isa, conv.sweeps[2])[0]
     box.grow(TAPS, taps)

@@ -48,7 +48,7 @@ class Walk(NamedTuple):
     single: Any  # a run for each phase, to do the rest
     new_rows: Int  # of the image, that each line brings in from memory
     batch_strides: tuple[Int, Int]
-    size: Int  # of an element
+    sizes: tuple[Int, Int, Int]  # of their elements
 
     def _outputs(self, box: Box, axis: int) -> Iterator[tuple[Phase, Int, Int]]:
         """Each output of the box along an axis: its phase, its first tap's position in the image, and its offset."""
@@ -68,7 +68,7 @@ class Walk(NamedTuple):
 
     def __call__(self, box: Box, origins: tuple[Int, Int, Int]) -> None:
         (group, groups), (first, count), rows = box[GROUP], box[BATCH], Rows.local(MOST_ROWS, 2)
-        image, filter, outputs = (origin + group * self.size for origin in origins)
+        image, filter, outputs = (origin + group * size for origin, size in zip(origins, self.sizes))
         for n in loop(first + count, first):
             for deep, front, plane in self._outputs(box, 0):
                 for high, top, line in self._outputs(box, 1):
@@ -116,7 +116,7 @@ def tile_widths(isa: Isa, sweep: Sweep) -> tuple[int, ...]:
     return (16, 4, 1) if isa.registers == 32 and not short else (8, 4, 1)
 
 
-def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], dtype: str, weight: bool) -> _Run:
+def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], dtypes: tuple[str, ...], weight: bool) -> _Run:
     start, outs = min((phase.start for phase in phases if phase.taps), default=0), phases[-1].outs
     taps = [
         (i, phase.start - start + j * sweep.reach, phase.first_tap + j * sweep.tap_period)
@@ -124,20 +124,20 @@ def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], dtype: st
         for j in range(phase.taps)
     ]
     shape = len(phases), sweep.move, tuple(sorted(taps, key=lambda tap: tap[1]))
-    strips = [_Strip(slide(dtype, weight, n, *shape), n) for n in widths if n <= outs]
+    strips = [_Strip(slide(dtypes, weight, n, *shape), n) for n in widths if n <= outs]
     return _Run(phases[0].first_out, outs, start, sweep.period // len(phases), Many(strips, _Strip(0, 0)))
 
 
 def walk_of(conv: Indexed, layouts: list[Layout], weight: bool, isa: Isa) -> Walk:
-    dtype, sweep = layouts[1].dtype, conv.sweeps[2]
+    dtypes, sweep = tuple(layout.dtype for layout in layouts), conv.sweeps[2]
     axes = [
         _Axis(*s[:5], Many(s.phases), tuple(layout.strides[axis] for layout in layouts))  # type: ignore[call-arg,arg-type]
         for axis, s in enumerate(conv.sweeps, 3)
     ]
     widths, joins = tile_widths(isa, sweep), _joins(isa, sweep)
-    joint = _run(sweep, sweep.phases, widths if joins else (), dtype, weight)
+    joint = _run(sweep, sweep.phases, widths if joins else (), dtypes, weight)
     left = [phase for phase in sweep.phases if not joins or phase.outs > joint.outs]
-    single = Many([_run(sweep, [phase], (1,) if joins else widths, dtype, weight) for phase in left], like=joint)
+    single = Many([_run(sweep, [phase], (1,) if joins else widths, dtypes, weight) for phase in left], like=joint)
     new_rows = 0 if layouts[0].nbytes else conv.sweeps[1].move
     batch_strides = layouts[0].strides[1], layouts[2].strides[1]
-    return Walk(tuple(axes), joint, single, new_rows, batch_strides, ITEMSIZE[dtype])  # type: ignore[arg-type]
+    return Walk(tuple(axes), joint, single, new_rows, batch_strides, tuple(map(ITEMSIZE.get, dtypes)))  # type: ignore[arg-type]
