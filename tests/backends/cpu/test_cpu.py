@@ -83,10 +83,10 @@ class TestManyBoxes:
         check_pass(which, **layer, dtype="bfloat16")
 
     @pytest.mark.parametrize("which", PASSES)
-    @given(layers([32, 19, 5], [1], [1]))
-    def test_depthwise(self, which, layer):
+    @given(layers([32, 19, 5], [1], [1]), st.sampled_from(["float32", "bfloat16", "float16"]))
+    def test_depthwise(self, which, layer, dtype):
         with convolt.options(algorithm="depthwise"):
-            assert "depthwise" in {schedule.algorithm for schedule in check_pass(which, **layer)}
+            assert "depthwise" in {schedule.algorithm for schedule in check_pass(which, **layer, dtype=dtype)}
 
     @pytest.mark.parametrize("which", PASSES)
     @pytest.mark.parametrize(
@@ -96,6 +96,8 @@ class TestManyBoxes:
             ((1, 16, 7, 9, 10), (18, 8, 3, 3, 3), {"padding": 1, "groups": 2, "layout": "last"}),
             ((2, 17, 130), (9, 17, 11), {"padding": 9, "dilation": 3, "layout": "gaps"}),
             ((1, 8, 21, 24), (16, 8, 4, 5), {"padding": 1, "stride": 2}),
+            ((2, 64, 13, 17), (32, 32, 3, 3), {"padding": 2, "groups": 2, "layout": "last"}),  # none is staged
+            ((2, 16, 75), (32, 16, 15), {"padding": 7, "stride": 2, "layout": "last"}),
         ],
     )
     def test_winograd(self, which, x, w, geometry):
@@ -127,7 +129,8 @@ def test_narrower_vectors(isa, monkeypatch):
     for which in PASSES:
         check_pass(which, (2, 19, 9, 21), (35, 19, 3, 3), padding=1, dtype="float16")
         check_pass(which, (2, 19, 9, 21), (35, 19, 3, 3), "last", padding=1, dtype="bfloat16")
-        check_pass(which, (1, 16, 6, 14), (16, 1, 3, 3), "last", padding=1, groups=16)
+        check_pass(which, (1, 8, 9, 21), (2, 8, 3, 3), "last", padding=1)
+        check_pass(which, (1, 19, 6, 14), (19, 1, 3, 3), "last", padding=1, groups=19)
     check_pass("transposed", (1, 16, 5, 31), (16, 1, 3, 3), "last", stride=2, padding=1, groups=16)
     with convolt.options(precision="fast", algorithm="winograd"):
         check(CPU, convolt.conv2d, random((1, 9, 8, 8)), random((10, 9, 3, 3)), padding=1, activation="silu")
@@ -144,6 +147,27 @@ def test_neon_compiles(monkeypatch):
     monkeypatch.setattr(cpu, "native", lambda: NEON)
     x, w = convolt.Spec((1, 32, 20, 20), "float16"), convolt.Spec((32, 32, 3, 3), "float16")
     assert "fmla" in convolt.plan(convolt.conv2d, x, w, padding=1).ptx()
+    x, w = (convolt.Spec(shape, channels_last=True) for shape in ((1, 64, 20, 20), (2, 64, 3, 3)))
+    assert "fmla" in convolt.plan(convolt.conv2d, x, w, stride=2).ptx()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("filters", [1, 3, 20])
+def test_few_filters_share_their_vectors_with_channels(filters, dtype):
+    schedules = check_pass("forward", (2, 32, 7, 9), (filters, 32, 3, 3), "last", dtype, padding=1)
+    lanes = native().lanes("float64" if dtype == "float64" else "float32")
+    assert filters >= lanes or any("of the sum in each" in schedule.why for schedule in schedules)
+
+
+@pytest.mark.parametrize("taps", [12, 31])
+def test_strided_gradient_into_one_channel(taps):
+    assert any("blocks of" in s.why for s in check_pass("transposed", (2, 1, 200), (3, 1, taps), stride=4, padding=2))
+
+
+@pytest.mark.parametrize("which", PASSES)
+def test_long_depthwise_filters(which):
+    with convolt.options(algorithm="depthwise"):
+        check_pass(which, (1, 16, 40), (16, 1, 33), "last", padding=16, groups=16)
 
 
 def test_bfloat16_is_multiplied_in_pairs_only_where_the_processor_can(monkeypatch):
@@ -163,6 +187,7 @@ def test_bfloat16_keeps_subnormals(scales, layout):
     for part, scale in (x[1], scales[0]), (w, scales[1]), (y, scales[1]):
         part[...] = part.astype(np.float64) * 2.0**scale
     check_every_schedule(CPU, convolt.conv2d, x, w, padding=1)
+    check_every_schedule(CPU, convolt.conv2d, x[:, :4], w[:3, :4], padding=1)
     check_every_schedule(CPU, convolt.grad.conv2d_weight, x[1:], w.shape, y[1:], padding=1)
     check_every_schedule(CPU, convolt.gemm, x[1, 0], y[1, 0], trans_b=True, out_dtype="float32")
 
@@ -231,9 +256,9 @@ def test_activations_over_their_whole_range(activation, dtype):
     check(CPU, convolt.gemm, values, np.ones((1, 1), dtype), activation=activation)
 
 
-@pytest.mark.parametrize(("rank", "bound"), [(1, 4e-6), (2, 3e-5), (3, 3e-5)])
-def test_winograd_error_is_as_documented(rank, bound):
-    x, w = random((1, 32, *[12] * rank)), random((32, 32, *[3] * rank), seed=1)
+@pytest.mark.parametrize(("rank", "taps", "bound"), [(1, 3, 4e-6), (1, 7, 3e-5), (2, 3, 3e-5), (3, 3, 3e-5)])
+def test_winograd_error_is_as_documented(rank, taps, bound):
+    x, w = random((1, 32, *[12 if taps == 3 else 600] * rank)), random((32, 32, *[taps] * rank), seed=1)
     convolve = getattr(convolt, f"conv{rank}d")
     exact = convolve(x.astype(np.float64), w.astype(np.float64), padding=1)
     with convolt.options(precision="fast", algorithm="winograd"):

@@ -19,7 +19,7 @@ from .winograd import WINOGRAD
 
 __all__ = ["ALGORITHMS", "device", "load", "seconds", "source"]
 
-ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD, THIN, FIR)
+ALGORITHMS = (*REWRITES, GATHER, GEMM, IMPLICIT_GEMM, DEPTHWISE, WINOGRAD, *THIN, FIR)
 
 
 def device(place: str | None, target: str | None, threads: int | None) -> Host:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from ...planning import Planner, Schedule
 from ...problem import ITEMSIZE, Conv, Epilogue, Gemm, accumulator, cdiv
@@ -14,6 +14,7 @@ from .jit.language import WORD
 from .jit.records import Many
 from .launch import BYTES_PER_CYCLE, CYCLES_PER_US, Launch, cost, useful_threads
 from .microkernels import Tile, best_tile
+from .narrow import spread_out
 from .pairs import in_pairs
 from .placement import Placement
 from .product import BATCH, COLUMN, MOST_ENTRIES, ROW, SUM, TABLE_BYTES, multiplier
@@ -22,6 +23,7 @@ from .staging import LINE, MOST_STAGED, Operand, Source, Target
 
 PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
+RUN_BYTES = 1024  # that repay a trip to memory
 MOST_KEPT = 8 << 20  # of b's panels
 BY_HALVES = Tile(3, 4, words="halves")  # seldom run, so one small tile serves
 
@@ -31,7 +33,8 @@ class Fit:
 
     def __init__(self, problem: Contraction, host: Host, parts: int = 1) -> None:
         self.problem, self.host, self.dtype = problem, host, accumulator(problem.a.view.dtype)
-        self.lanes, self.box = host.isa.lanes(self.dtype), Blocking(problem.sizes)
+        self.span = problem.spread[1] if problem.spread else 1
+        self.lanes, self.box = host.isa.lanes(self.dtype) // self.span, Blocking(problem.sizes)
         self.batch, self.rows, self.columns, self.depth = (problem.having(r) for r in (BATCH, ROW, COLUMN, SUM))
         self.tile, self.multiplying = self._tile()
         self._size_boxes()
@@ -43,8 +46,8 @@ class Fit:
         if self.possible and self._rows_adjoin():
             self.tile = Tile(self.lanes, 1, adjacent=True)
             self.multiplying *= 0.8
-        elif self.tile.columns == 1 and not problem.dot:  # each multiply-add needs a load through its own register
-            self.multiplying *= 1.1
+        elif self.tile.columns == 1 and not problem.dot:  # each multiply-add needs a load
+            self.multiplying *= 1.4
         self.tasks, self.cycles = self.box.boxes(self.kept) * parts, self._cycles() if self.possible else 0
         self.cost = cost(self.cycles, self.tasks, host)
 
@@ -72,12 +75,16 @@ class Fit:
         return tile, cycles / (rows * columns) * share * self._count(range(len(sizes)), sizes)
 
     def _size_boxes(self) -> None:
-        problem, box, size = self.problem, self.box, ITEMSIZE[self.dtype]
+        problem, box, size = self.problem, self.box, ITEMSIZE[self.dtype] * self.span
         box.grains[problem.lane] = self.lanes * (self.tile.columns if problem.paneled else 1)
         if problem.channel is not None and problem.paneled:
-            box.grains[problem.channel] = LINE // size
+            box.grains[problem.channel] = cdiv(LINE, size)
         box.extents = list(map(min, box.grains, box.sizes))
         if problem.paneled:
+            # Groups that alternate in memory go together, so that each line is fetched once.
+            for i in () if problem.rows_are_taps else self.batch[-1:]:
+                apart = [abs(x.view.strides[x.axis(i)]) * x.view.itemsize for x in (problem.a, problem.c)]
+                box.limit(i, cdiv(RUN_BYTES, max(min(apart), 1)))
             box.grow(self.depth, PANEL_BYTES // (box.grains[problem.lane] * size))
             box.grow([problem.lane], 1024 if not problem.zonings else 256)
             self._fill(self.rows, (problem.a, problem.c), 1024, least=256)
@@ -113,7 +120,7 @@ class Fit:
         problem, box, lane = self.problem, self.box, self.problem.lane
         while True:
             self.panel = min(box.extents[lane], box.grains[lane]) if problem.paneled else box.extents[lane]
-            whole = Placement(problem, self.dtype, self.lanes, box.extents)
+            whole = Placement(problem, self.dtype, self.lanes * self.span, box.extents)
             panel = whole._replace(extents=[self.panel if i == lane else n for i, n in enumerate(box.extents)])
             self.layouts = whole.a(), panel.b(briefly=box.volume(self.rows) <= 2 * self.tile.rows), whole.c()
             large = [operand for operand, at in zip(problem.operands, self.layouts) if at.nbytes > MOST_STAGED]
@@ -147,9 +154,11 @@ class Fit:
         # A zone at an edge has few rows, which leave the multipliers waiting.
         sliver = (zones - 1) * box.volume(self.depth + self.batch) * self.tile.columns / 3
         sliver *= self.problem.channel in self.depth
-        tables = 2 * (box.volume(self.rows) + self._count(self.columns, box.extents) / self.panels)
+        tables = box.volume(self.rows) + 2 * self._count(self.columns, box.extents) / self.panels
         each_panel = 300 * zones + sliver + tables + b.cycles / (box.boxes(self.rows) if self.keeps else 1)
-        stores = self._count(self.kept, box.extents) * (8 if self.problem.dot else 1.5)
+        phases = math.prod(span.by_i for span in self.problem.c.spans)
+        each_store = 8 if self.problem.dot else 1.5 + 1.5 * math.log2(self.span)
+        stores = each_store * phases * self._count(self.kept, box.extents)
         moved = sum(operand.view.nbytes for operand in self.problem.operands) / BYTES_PER_CYCLE
         finishing = results * self.parts * c.cycles
         return self.multiplying + visits * (a.cycles + self.panels * each_panel + stores) + finishing + moved
@@ -163,21 +172,25 @@ class Fit:
             everything = Zone((0, 2**62), (0, 2**62), (0, 0, 0))
             yield from [Zoning(0, 0, Many([everything]))] * 3
 
+    def _pairs(self) -> Pairs | tuple[()]:
+        if not self.problem.paired:
+            return ()
+        (index, terms), (_, b, c) = self.problem.paired, self.layouts
+        by_halves = multiplier(self.dtype, BY_HALVES._replace(span=self.span), self.host.isa, c.dtype)
+        return Pairs(index, terms // self.span, scanner(), by_halves, b.nbytes - WORD)  # a stage's last line is spare
+
     def launch(self, text: str, part_bytes: int = 0) -> Launch:
         problem, box, (a, b, c) = self.problem, self.box, self.layouts
         steps = zip(*(layout.steps(operand, len(box.sizes)) for operand, layout in zip(problem.operands, self.layouts)))
         # A product has one batch index; any others are cut into boxes of one.
         roles = [ROW if i in self.batch[:-1] else role for i, role in enumerate(problem.roles)]
         stages = TABLE_BYTES, TABLE_BYTES + a.nbytes + c.nbytes, TABLE_BYTES + a.nbytes
-        isa, pairs = self.host.isa, cast(Any, ())
-        if problem.paired:  # the last word of a stage is slack
-            by_halves = multiplier(self.dtype, BY_HALVES, isa, c.dtype)
-            pairs = Pairs(*problem.paired, scanner(), by_halves, b.nbytes - WORD)
+        tile = self.tile._replace(words="pairs" if problem.paired else "floats", span=self.span)
         job = Job(
             Source.of(problem.a, a),
             Source.of(problem.b, b),
             Target.of(problem.c, c, problem.epilogue),
-            multiplier(self.dtype, self.tile._replace(words="pairs" if problem.paired else "floats"), isa, c.dtype),
+            multiplier(self.dtype, tile, self.host.isa, c.dtype),
             Many(list(map(Index, roles, steps))),
             tuple(self._zonings()),  # type: ignore[arg-type]
             Tasks.of(box, self.kept, self.depth, self.parts, part_bytes),
@@ -186,7 +199,7 @@ class Fit:
             stages,
             b.nbytes if self.keeps else 0,
             box.boxes(self.rows),
-            pairs,
+            self._pairs(),
         )
         reads = problem.a.view, problem.b.view, *problem.epilogue.views
         return Launch.of(job, self.tasks, stages[1] + self.b_bytes, self.cycles, reads, problem.c.view, text)
@@ -207,8 +220,14 @@ class Form(NamedTuple):
     problem: Contraction
     why: str
 
-    def in_pairs(self, indices: list[int], isa: Isa) -> list["Form"]:
-        return [Form(problem, f"{self.why}; bfloat16 in pairs") for problem in in_pairs(self.problem, indices, isa)]
+    def variants(self, isa: Isa, to_pair: Sequence[int], to_spread: int | None) -> Iterator["Form"]:
+        """This form, and those with one of some summed indices in pairs, or one spread over a vector's lanes."""
+        lanes = isa.lanes(accumulator(self.problem.a.view.dtype))
+        for problem in self.problem, *in_pairs(self.problem, to_pair, isa):
+            why = self.why + "; bfloat16 in pairs" * bool(problem.paired)
+            yield Form(problem, why)
+            for spread in () if to_spread is None else spread_out(problem, to_spread, lanes):
+                yield Form(spread, f"{why}; several terms of the sum in each vector")
 
 
 def schedules(forms: Sequence[Form], whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:

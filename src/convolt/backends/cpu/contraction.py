@@ -13,7 +13,7 @@ from .exponents import SAFE, least_exponent
 from .jit.language import Int, Rows, Variable, either, load, loop, maximum, minimum, store, when
 from .moves import Mover
 from .nests import DEEPEST
-from .product import RUN, SUM, Multiplier
+from .product import ROW, RUN, SUM, Multiplier
 from .staging import Operand, Source, Target
 
 
@@ -54,6 +54,7 @@ class Contraction(NamedTuple):
     channel: int | None = None
     across_pixels: bool = False  # b is the image and a the filter, so b is staged whole and not in panels
     paired: tuple[int, int] | None = None  # a summed index that counts pairs of terms, and how many terms there are
+    spread: tuple[int, int] | None = None  # a summed index that counts runs of terms in a vector, and their length
 
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
@@ -66,6 +67,11 @@ class Contraction(NamedTuple):
     @property
     def paneled(self) -> bool:
         return not (self.dot or self.across_pixels)
+
+    @property
+    def rows_are_taps(self) -> bool:
+        """Whether this is the gradient of a filter of several taps, whose rows go over all of a's pixels in turn."""
+        return self.channel in self.having(ROW) and any(self.sizes[zoning.kept] > 1 for zoning in self.zonings)
 
     @property
     def inner_axis_of_c(self) -> int:
@@ -85,7 +91,7 @@ class Pairs(NamedTuple):
     """What a product of bfloat16 pairs needs for the boxes on which the processor's instruction is not exact."""
 
     index: Int  # type: ignore[assignment]
-    terms: Int
+    terms: Int  # in each lane
     scan: Mover
     by_halves: Multiplier
     exponent_at: Int  # where a staged panel of b keeps its least exponent

@@ -1,5 +1,7 @@
 """Tells whether `vdpbf16ps` is exact on two boxes of bfloat16 pairs, from the smallest exponent in each."""
 
+from functools import reduce
+
 from .jit.compiler import routine
 from .jit.language import I64, Int, Rows, Value, Variable, either, load, loop, maximum, minimum, select, store, when
 from .jit.vectors import constant, everywhere, first_lanes, integers, read_bits, total
@@ -20,16 +22,19 @@ def _extremes(
     kind = integers(16, _LANES)
     least, most = Variable(load(found, kind)), Variable(load(found + 2 * _LANES, kind))
 
-    def note(bits: Value) -> None:
-        least.value, most.value = minimum(least.value, bits - 1 & _LARGEST), maximum(most.value, bits & _LARGEST)
+    def note(*vectors: Value) -> None:
+        least.value = minimum(least.value, reduce(minimum, [bits - 1 & _LARGEST for bits in vectors]))
+        most.value = maximum(most.value, reduce(maximum, [bits & _LARGEST for bits in vectors]))
 
     for dense in either(read_step == 4):
         whole, rest = count & -16, first_lanes(count & 15, 16)
         for line in loop(lines):
             at = read_at + line * read_pitch
-            for i in loop(whole, step=16) if dense else ():
-                note(load(at + i * 4, kind))
             if dense:
+                for i in loop(count - 31, step=32):
+                    note(load(at + i * 4, kind), load(at + i * 4 + 64, kind))
+                with when(count & 16 != 0):
+                    note(load(at + whole * 4 - 64, kind))
                 with when(whole < count):
                     note(read_bits(at + whole * 4, integers(32, 16), rest).cast("bitcast", kind))
             for i in () if dense else loop(count):

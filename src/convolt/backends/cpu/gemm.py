@@ -45,7 +45,8 @@ def propose(problem: Gemm, planner: Planner[Host]) -> Iterator[Schedule]:
         Form(_contraction(problem, False), "vectors along n"),
         Form(_contraction(turned, False), "vectors along m"),
     ]
-    forms += [paired for form in forms for paired in form.in_pairs(form.problem.having(SUM), planner.device.isa)]
+    (k,) = forms[0].problem.having(SUM)
+    forms = [variant for form in forms for variant in form.variants(planner.device.isa, [k], k)]
     if min(problem.m, problem.n) < SKINNY:
         forms.append(Form(_contraction(problem if problem.m < problem.n else turned, True), "vectors along k"))
     category = _category(problem, planner.device)

@@ -11,7 +11,7 @@ from .indices import BATCH as SAMPLE
 from .indices import CHANNEL, FILTER, OUTS, TAPS, Indexed, Sweep, indexed, served
 from .product import BATCH, COLUMN, ROW, SUM
 
-MOST_ZONES = 7  # for one phase of one axis; past that, staging zeros is cheaper
+MOST_ZONES = 15  # for one phase of one axis; past that, staging zeros is cheaper
 
 
 def _runs(count: int, step: int, others: int, reach: int, start: int, size: int) -> list[tuple[tuple[int, int], ...]]:
@@ -81,8 +81,8 @@ def propose(problem: Conv, planner: Planner[Host]) -> Iterator[Schedule]:
         forms.append(Form(_contraction(conv, weight, False, (0, 1, 2)), "vectors along the filters"))
     if conv.sweeps[2].move == conv.sweeps[2].period == 1 and conv.sizes[FILTER] < 4 * lanes:
         forms.append(Form(_contraction(conv, weight, True, (0, 1, 2)), "vectors along the last spatial axis"))
-    indices = _to_pair(conv, weight)
-    forms += [paired for form in forms for paired in form.in_pairs(indices, planner.device.isa)]
+    to_pair, to_spread = _to_pair(conv, weight), None if weight else CHANNEL
+    forms = [variant for form in forms for variant in form.variants(planner.device.isa, to_pair, to_spread)]
     yield from schedules(forms, problem, planner, f"implicit GEMM, {problem.role} pass")
 
 

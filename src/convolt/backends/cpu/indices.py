@@ -91,8 +91,11 @@ def indexed(problem: Conv) -> Indexed:
     def grouped(view: View) -> View:
         return view.split(1, problem.groups, view.shape[1] // problem.groups).swap(0, 1)
 
-    image, weight, outputs = problem.x, problem.w, problem.y
-    sweeps = tuple(map(Sweep.backward if problem.role == "dgrad" else Sweep.forward, problem.axes))
+    image, weight, outputs, axes = problem.x, problem.w, problem.y, list(problem.axes)
+    for i, a in enumerate(axes):
+        if a.taps == 1 and not a.padded and problem.role != "dgrad":  # what the stride passes over is never staged
+            image, axes[i] = image.narrow(2 + i, -a.before, a.out, a.stride), a._replace(size=a.out, stride=1, before=0)
+    sweeps = tuple(map(Sweep.backward if problem.role == "dgrad" else Sweep.forward, axes))
     if problem.role == "dgrad":
         image, weight, outputs = outputs, weight.swap(1, 2), image
         for axis in 3, 4, 5:
@@ -100,7 +103,8 @@ def indexed(problem: Conv) -> Indexed:
     read, taps, written = [], [], []
     for sweep, q, j in zip(sweeps, OUTS, TAPS):
         starts = [phase.start for phase in sweep.phases if phase.taps] or [0]
-        read.append(Span(q, sweep.move, j, sweep.reach, min(starts), max(starts)))
+        along_taps = (j, sweep.reach) if sweep.taps > 1 else (0, 0)
+        read.append(Span(q, sweep.move, *along_taps, min(starts), max(starts)))
         taps.append(Span(j, sweep.tap_period, high=sweep.tap_period - 1))
         written.append(Span(q, sweep.period, high=sweep.period - 1))
     return Indexed(

@@ -12,20 +12,24 @@ from typing import Literal, NamedTuple
 from ...problem import ITEMSIZE, cdiv
 from .host import Isa
 from .jit.compiler import routine
-from .jit.language import Int, Rows, Value, Variable, either, load, loop, opaque, when
+from .jit.language import Int, Rows, Value, Variable, either, loop, opaque, when
 from .jit.vectors import (
     broadcast,
     constant,
     first_lanes,
     fma,
     fma_pairs,
-    integers,
+    half_of_pairs,
     prefetch,
     read,
-    total,
+    rounded_normals,
+    totals,
     vector,
     write,
+    write_bits,
 )
+
+LONG_SUM = 24  # steps that give a prefetch of the results time to arrive
 
 
 class Tile(NamedTuple):
@@ -36,6 +40,7 @@ class Tile(NamedTuple):
     dot: bool = False
     adjacent: bool = False  # its rows are neighbours in a, so one address serves them all
     words: Literal["floats", "pairs", "halves"] = "floats"  # bfloat16 pairs are multiplied whole, or a half a step
+    span: int = 1  # neighbouring lanes that hold terms of one sum
 
 
 # Rows and columns that fill so many vector registers without running out of address registers.
@@ -85,8 +90,9 @@ def microkernel(
     """
     wide, size = vector(dtype), ITEMSIZE[dtype]
     row_table, column_table, lanes = Rows(rows, 2), Rows(columns, 3), wide.count
+    span = lanes if tile.dot else tile.span
     for first in loop(row_tiles * tile.rows, step=tile.rows):
-        if not tile.dot:
+        with when(step_count * count >= (2**62 if tile.dot else LONG_SUM)):
             across = [column_table[j][1] for j in range(tile.columns)]
             for line in (c + row_table[first + i][1] for i in range(tile.rows)):
                 for in_c in across:
@@ -96,19 +102,14 @@ def microkernel(
         left = [left[0] + i * size for i in range(tile.rows)] if tile.adjacent else left
         right = [b + column_table[j][0] for j in range(tile.columns)]
 
-        def step(in_a: Int, in_b: Int, mask: Value | None = None) -> None:
-            def from_a(at: Int) -> Value:
-                if tile.dot:
-                    return read(at + in_a, dtype, wide, mask)
-                return broadcast(at + in_a, "bfloat16" if tile.words == "halves" else dtype, wide)
+        def step(in_a: Int, in_b: Int, mask: Value | None = None, half: Value | None = None) -> None:
+            def operand(at: Int, span: int) -> Value:
+                v = read(at, dtype, wide, mask) if span == lanes else broadcast(at, dtype, wide, span)
+                return v if half is None else half_of_pairs(v, half)
 
-            def from_b(at: Int) -> Value:
-                if tile.words == "halves":
-                    return (load(at + in_b, integers(32, lanes)) << 16).cast("bitcast", wide)
-                return read(at + in_b, dtype, wide, mask)
-
-            operands = [partial(from_a, at) for at in left], [partial(from_b, at) for at in right]  # noqa: B023
-            _multiply(sums, *operands, fma_pairs if tile.words == "pairs" else fma)  # noqa: B023
+            from_a = [partial(operand, at + in_a, span) for at in left]  # noqa: B023
+            from_b = [partial(operand, at + in_b, lanes) for at in right]  # noqa: B023
+            _multiply(sums, from_a, from_b, fma_pairs if tile.words == "pairs" else fma)  # noqa: B023
 
         for s in loop(step_count):
             in_a, in_b = map(Variable, Rows(steps, 2)[s])
@@ -121,8 +122,7 @@ def microkernel(
                     step(in_a.value, in_b.value, first_lanes(count & lanes - 1, lanes))
             elif tile.words == "halves":
                 for term in loop(count):
-                    pair, half = term >> 1, (term & 1) * 2
-                    step(in_a.value + pair * a_step + half, in_b.value + pair * b_step + half)
+                    step(in_a.value + (term >> 1) * a_step, in_b.value + (term >> 1) * b_step, half=term & 1)
             else:
                 with when(count >= 8):  # the next tile's rows, which may lie anywhere
                     for i in range(1 if tile.adjacent else tile.rows):
@@ -135,15 +135,19 @@ def microkernel(
         targets = [c + row_table[first + i][1] for i in range(tile.rows)]
         for j in range(tile.columns):
             _, in_c, used = column_table[j]
-            results = [total(row[j].value) if tile.dot else row[j].value for row in sums]
-            _store([at + in_c for at in targets], results, result, used, accumulate)
+            results = [totals(row[j].value, span) for row in sums]
+            _store([at + in_c for at in targets], results, result, used, accumulate, tile.words == "pairs")
 
 
-def _store(targets: list[Int], results: list[Value], dtype: str, used: Int, accumulate: Int) -> None:
-    kind = results[0].type
+def _store(targets: list[Int], results: list[Value], dtype: str, used: Int, accumulate: Int, normal: bool) -> None:
+    """A smaller type than the sums' is only ever written once. `normal` sums are never subnormal."""
+    kind, small = results[0].type, ITEMSIZE[dtype] < 4
     with when(used > 0):
         for full in either(used >= kind.count) if kind.count > 1 else [True]:
             mask = None if full else first_lanes(used, kind.count)
-            for adding in either(accumulate != 0):
+            for adding in [False] if small else either(accumulate != 0):
                 for at, result in zip(targets, results):
-                    write(at, dtype, result + read(at, dtype, kind, mask) if adding else result, mask)
+                    if small and normal and kind.count == 16:
+                        write_bits(at, rounded_normals(result), mask)
+                    else:
+                        write(at, dtype, result + read(at, dtype, kind, mask) if adding else result, mask)

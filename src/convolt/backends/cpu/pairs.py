@@ -8,7 +8,7 @@ The instruction reads subnormal operands as zero and flushes subnormal sums. So 
 box that could meet either goes to a kernel that widens one half at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...problem import cdiv
 from .contraction import Contraction
@@ -38,7 +38,7 @@ def _paired(problem: Contraction, index: int) -> Contraction:
     return problem._replace(sizes=sizes, a=a, b=b, zonings=zonings, paired=(index, terms))
 
 
-def in_pairs(problem: Contraction, indices: list[int], isa: Isa) -> Iterator[Contraction]:
+def in_pairs(problem: Contraction, indices: Sequence[int], isa: Isa) -> Iterator[Contraction]:
     """The contraction with each of these summed indices in pairs, where the processor and the problem allow."""
     if isa.has("avx512bf16") and problem.a.view.dtype == problem.b.view.dtype == "bfloat16" and not problem.dot:
         # A zone that ends within an index might part a pair.

@@ -33,12 +33,15 @@ class Placement(NamedTuple):
         """Its elements are broadcast from where they lie, unless each step of the sum would fall on a new line."""
         problem, a = self.problem, self.problem.a
         inner, direct = a.order()[-1], a.lies_as(self.dtype)
-        if problem.dot:
+        if problem.spread:
+            inner = a.axis(problem.spread[0])
+            direct = direct and a.dense_along(inner)
+        elif problem.dot:
             inner, direct = a.axis(problem.lane), self._gives_vectors(a)
         elif problem.paneled:
             along = a.axis(problem.having(SUM)[-1] if problem.channel is None else problem.channel)
             few = a.view.shape[along] <= 4
-            direct = direct and (a.dense_along(along) or few) and not self._interleaved(a)
+            direct = direct and (a.dense_along(along) or few) and not (problem.rows_are_taps and self._interleaved(a))
             inner = inner if problem.channel is None or few else along
         return Layout.in_place(a.view) if direct else self._staged(a, inner)
 
@@ -47,6 +50,9 @@ class Placement(NamedTuple):
         only if it is already a panel or is used too `briefly` to repay a copy."""
         problem, b, lane = self.problem, self.problem.b, self.problem.lane
         inner, channel = b.axis(lane), problem.channel
+        if problem.spread:
+            summed = b.axis(problem.spread[0])
+            return self._staged(b, summed, inner, summed + 1)
         whole = problem.sizes[lane] % self.lanes == self.extents[lane] % self.lanes == 0
         is_panel = min(b.other_strides(inner), default=0) == self.extents[lane]
         if self._gives_vectors(b) and (problem.dot or (whole and (briefly or is_panel))):

@@ -16,6 +16,7 @@ from .moves import Mover, halves, mover
 from .nests import DEEPEST, Nest
 
 LINE = 64  # bytes of cache
+SCAN = 0.1  # cycles for each pair, to find the least exponent
 MOST_STAGED = 2 << 20  # bytes of one operand
 
 
@@ -127,12 +128,15 @@ def _cycles(operand: Operand, window: Sequence[int], order: Sequence[int], lanes
     axes = [axis for axis in order if window[axis] > 1] or order[-1:]
     inner, dense = axes[-1], next((axis for axis in axes if abs(operand.view.strides[axis]) == operand.unit), None)
     if dense == inner:
-        each = 2.5 / min(window[inner], lanes)
+        run = window[inner]
+        for axis in reversed(axes[:-1]):  # lines that follow each other are moved as one
+            run *= window[axis] if operand.view.strides[axis] == run * operand.unit else 1
+        each = 2.5 / min(run, lanes) if run > 2 else 2.5
     elif dense is None:
         each = 2.5
     else:
         each = min(1.5, 3.5 * lanes / min(window[inner], lanes) / min(window[dense], lanes))
-    return 150 + each * math.prod(window)
+    return 150 + (each + SCAN * bool(operand.partner)) * math.prod(window)
 
 
 class _Axis(NamedTuple):

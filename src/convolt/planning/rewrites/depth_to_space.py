@@ -174,7 +174,12 @@ def propose(problem: Conv, planner: Planner) -> Iterator[Schedule]:
         return
     if not strided and any(max(a.before, a.after) >= a.span for a in problem.axes):  # a window of padding alone
         return
-    problem, planner = problem if strided else _as_dgrad(problem), planner.without("chunks")
+    yield from in_blocks(problem if strided else _as_dgrad(problem), planner)
+
+
+def in_blocks(problem: Conv, planner: Planner) -> Iterator[Schedule]:
+    """Of a data gradient with zero padding."""
+    planner = planner.without("chunks")
     for blocks in filter(planner.allows, _blockings(problem)):
         shapes = itertools.takewhile(lambda shape: count(problem, shape) <= MANY_CHUNKS, halvings(problem))
         yield planner.marked(fitted(problem, planner, partial(_solve, blocks), shapes), blocks)

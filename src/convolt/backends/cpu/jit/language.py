@@ -222,6 +222,8 @@ def loop(stop: Int, start: Int = 0, step: Int = 1) -> Iterator[Value]:
 
 
 def opaque(value: Value) -> Value:
-    """The same integer, hidden from LLVM, which would otherwise turn one offset shared by ten addresses into ten
-    counters."""
-    return Value(builder().asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value.ir], side_effect=False))
+    """The same value, hidden from LLVM, which would otherwise turn one offset shared by ten addresses into ten
+    counters. A vector must fill a register."""
+    kind = value.type
+    register = "r" if kind == I64 else "v" if isa().triple.startswith("x86") else "w"
+    return Value(builder().asm(ir.FunctionType(kind, [kind]), "", f"={register},0", [value.ir], side_effect=False))

@@ -8,7 +8,7 @@ import ml_dtypes
 from llvmlite import ir
 
 from ....problem import ITEMSIZE
-from .language import I32, Int, Value, builder, intrinsic, isa, load, minimum, pointer, raw, select, store
+from .language import I32, Int, Value, builder, intrinsic, isa, load, minimum, opaque, pointer, raw, select, store
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
@@ -63,11 +63,33 @@ def fma_pairs(a: Value, b: Value, c: Value) -> Value:
     return Value(intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", c.type, c.ir, *halves))
 
 
+def half_of_pairs(v: Value, second: Value) -> Value:
+    """The first bfloat16 of each lane as a float32, or if `second` is one, the other."""
+    bits = v.cast("bitcast", integers(32, v.type.count))
+    return (bits >> splat((second * 16).cast("trunc", I32), v.type.count) << 16).cast("bitcast", v.type)
+
+
+def rounded_normals(v: Value) -> Value:
+    """The bfloat16 bits of sixteen float32, in one instruction that flushes subnormals. AVX512-BF16."""
+    rounded = intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_HALVES.element, 16), v.ir)
+    return Value(rounded).cast("bitcast", integers(16, 16))
+
+
 def total(v: Value, join: Callable[[Value, Value], Value] = operator.add) -> Value:
     """The sum of the lanes, by halves, as a vector of one."""
     while (half := v.type.count // 2) > 0:
         v = join(shuffle(v, v, range(half)), shuffle(v, v, range(half, 2 * half)))
     return v
+
+
+def totals(v: Value, span: int) -> Value:
+    """The sum of each `span` neighbouring lanes."""
+    if span == (lanes := v.type.count):
+        return total(v)
+    for level in range(span.bit_length() - 1):
+        # In plain sight this would become x86's horizontal add, which reaches only half of the registers.
+        v = v + opaque(shuffle(v, v, [i ^ 1 << level for i in range(lanes)]))
+    return shuffle(v, v, range(0, lanes, span)) if span > 1 else v
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
@@ -162,17 +184,20 @@ def read_pairs(first: Int, second: Int, kept: Int, kind: ir.VectorType, mask: Va
 
 def write(address: Int, dtype: str, v: Value, mask: Value | None = None) -> None:
     v = _resized(v, vector("float64" if dtype == "float64" else "float32", v.type.count))
-    if ITEMSIZE[dtype] < 4:
-        v = _encoded(v, dtype)
+    write_bits(address, _encoded(v, dtype) if ITEMSIZE[dtype] < 4 else v, mask)
+
+
+def write_bits(address: Int, v: Value, mask: Value | None = None) -> None:
     if mask is None:
         store(address, v)
     else:
         intrinsic(f"llvm.masked.store.{_suffix(v.type)}.p0", ir.VoidType(), v.ir, pointer(address), I32(1), mask.ir)
 
 
-def broadcast(address: Int, dtype: str, kind: ir.VectorType) -> Value:
-    """One element in every lane."""
-    return everywhere(read(address, dtype, ir.VectorType(kind.element, 1)), kind.count)
+def broadcast(address: Int, dtype: str, kind: ir.VectorType, span: int = 1) -> Value:
+    """One element in every lane, or `span` elements over and over."""
+    few = read(address, dtype, ir.VectorType(kind.element, span))
+    return shuffle(few, few, [i % span for i in range(kind.count)])
 
 
 def number(word: Value, kind: ir.VectorType) -> Value:
