@@ -12,7 +12,7 @@ from support.tensors import GPU, assert_near, needs_gpu, normal, widened
 import convolt
 from convolt import Spec, runtime
 from convolt.plans import request
-from convolt.problem import Activation
+from convolt.problem import Activation, ConvCall
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import first_use, guarded, spot_check, tasks, verdicts
@@ -79,7 +79,7 @@ def test_a_kernel_that_fails_is_replaced(product, monkeypatch):
 @pytest.mark.parametrize("alpha", [0.0, float("nan")])
 def test_the_callers_scale_decides_no_verdict(alpha):
     program = convolt.plan(convolt.gemm, Spec((32, 48)), Spec((48, 32)), alpha=alpha, target="sm_80").program
-    assert 0 < first_use._stand_in(program, program.schedule).problem.epilogue.alpha < 1
+    assert 0 < first_use._stand_ins(program, program.schedule)[0].problem.epilogue.alpha < 1
 
 
 def raising(error):
@@ -87,6 +87,17 @@ def raising(error):
         raise error
 
     return fail
+
+
+def test_smaller_problems_launch_a_backward_pass_s_kernels_between_them():
+    x, w = (Spec(shape, "bfloat16", channels_last=True) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
+    call = ConvCall.parse("conv2d", 2, False, padding=1)
+    call = call._replace(wanted=("input", "weight"), input_shape=x.shape, weight_shape=w.shape)
+    program = Program(call, (x, w, x, None, None), Options("full"), "sm_90")
+    stand_ins = first_use._stand_ins(program, program.schedule)
+    launched = [step for other in stand_ins for step in other.schedule.steps]
+    assert verdicts.kernels_of(launched, program.device) == verdicts.kernels_of(program.schedule.steps, program.device)
+    assert min(other.problem.flops for other in stand_ins) < program.problem.flops / 8
 
 
 def test_a_lack_of_memory_is_announced_and_not_remembered(product, monkeypatch, tmp_path):

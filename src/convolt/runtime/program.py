@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
@@ -10,6 +11,7 @@ from ..backends import Runner, backend
 from ..backends.staging import Remote, staged
 from ..errors import ArgumentError, ArgumentTypeError, DeviceError
 from ..planning import NoFit, Planner, Schedule, Step, lay_out, names_of
+from ..planning.planner import Route
 from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Call, ConvCall, Operands, Problem, Spec, View
@@ -72,9 +74,9 @@ class Program:
             return [schedule_for(problem, planner, workspace_limit(self.options, self.device))]
         return planner.candidates(problem)
 
-    def candidates(self, exhaustive: bool = False) -> list[Schedule]:
-        """The schedules within the options, cheapest first; with `exhaustive`, one for every tile."""
-        return self._found(Planner.candidates, exhaustive)
+    def candidates(self, exhaustive: bool = False, guide: Route | None = None) -> list[Schedule]:
+        """The schedules within the options and the `guide`, cheapest first; with `exhaustive`, one for every tile."""
+        return self._found(lambda planner, problem: replace(planner, guide=guide).candidates(problem), exhaustive)
 
     def _found(self, search: Callable[[Planner, Problem], list[Schedule]], exhaustive: bool = False) -> list[Schedule]:
         forced, limit = self.options.algorithm, self.workspace_limit

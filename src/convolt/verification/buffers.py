@@ -1,7 +1,7 @@
 """Arrays on a device, in poisoned memory between guard bands."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -164,8 +164,13 @@ class Patterned(GuardedBuffer):
 
     def given(self, offsets: np.ndarray) -> np.ndarray:
         """In float64, the values that these live elements were given."""
+        shifted = offsets + self.origin
+        return self._exact.take(shifted - shifted // PERIOD * PERIOD)  # NumPy vectorises `//` but not `%`
+
+    @cached_property
+    def _exact(self) -> np.ndarray:
         assert self.values is not None
-        return self.values.astype(np.float64)[(offsets + self.origin) % PERIOD]
+        return self.values.astype(np.float64)
 
     def _count(self, written: int) -> None:
         if written < self.view.size:

@@ -67,6 +67,12 @@ def verify(check: Check) -> None:
         spot_check.verify(program)
 
 
+def scaled(gpu: Any, share: float) -> Iterator[Any]:
+    """A GPU that is about this share of the given one, and then that one."""
+    for count in dict.fromkeys((max(int(gpu.multiprocessors * share), FEW_MULTIPROCESSORS), gpu.multiprocessors)):
+        yield gpu._replace(multiprocessors=count, bandwidth=gpu.bandwidth * count / gpu.multiprocessors)
+
+
 def reduced(setting: Setting, efforts: Iterable[float] = EFFORTS) -> Iterator[Setting]:
     """Smaller settings, cheapest first. On a GPU said to be small, a small problem is planned as a large one is."""
     devices = [setting.device]

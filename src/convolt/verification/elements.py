@@ -20,7 +20,7 @@ Fetch = Callable[[View, Array], Array]
 """The float64 values of a view's array at these offsets from its first element."""
 
 MOST_SAMPLES = 4096
-CHUNK = 2**23  # products gathered at a time
+CHUNK, HOST_CHUNK = 2**23, 2**16  # products gathered at a time; NumPy is quickest while its arrays stay in the L2
 TYPICAL_SHARE = 2.0**-7  # of the root of the sum of the squared products
 LONG = 1024  # terms; in so many, the operands' own roundings average out
 
@@ -56,7 +56,7 @@ def summed(part: Part) -> tuple[int, ...]:
 
 
 def _divided(xp: Any, index: Array, divisor: int) -> Array:
-    return xp.where(index % divisor == 0, index // divisor, -1)
+    return index if divisor == 1 else xp.where(index % divisor == 0, index // divisor, -1)
 
 
 def _folded(xp: Any, index: Array, size: int, mode: str) -> Array:
@@ -86,8 +86,9 @@ def _factors(xp: Any, part: Part, at: list[Array], term: list[Array]) -> list[tu
         (n, channel, *ins), (k, *taps) = at, term
         group, c = channel // part.c, channel % part.c
         outs = [_divided(xp, i + a.before - t * a.dilation, a.stride) for a, i, t in zip(part.axes, ins, taps)]
-    ins = [o * a.stride + t * a.dilation - a.before for a, o, t in zip(part.axes, outs, taps)]
-    ins = [_folded(xp, i, a.size, a.mode) for a, i in zip(part.axes, ins)]
+    if part.role != "dgrad":
+        ins = [o * a.stride + (t * a.dilation - a.before) for a, o, t in zip(part.axes, outs, taps)]
+        ins = [_folded(xp, i, a.size, a.mode) for a, i in zip(part.axes, ins)]
     places = {"x": [n, group * part.c + c, *ins], "w": [group, k, c, *taps], "y": [n, group * part.k + k, *outs]}
     return [(getattr(part, name), place) for name, place in places.items() if name != part.written]
 
@@ -151,7 +152,7 @@ def exact(
     at, axes, count = unravel(flat[:, None], part.result.shape), summed(part), math.prod(summed(part))
     terms = xp.arange(count, device=flat.device) if terms is None else terms
     totals = xp.zeros((3, len(flat)), dtype=xp.float64, device=flat.device)
-    for start in range(0, len(terms), step := max(CHUNK // len(flat), 1)):
+    for start in range(0, len(terms), step := max((HOST_CHUNK if xp is np else CHUNK) // len(flat), 1)):
         factors = _factors(xp, part, at, unravel(terms[None, start : start + step], axes))
         prologues = getattr(part, "prologue", None), None  # x is the first factor
         products: Array = math.prod(read(xp, fetch, *factor, prologue) for factor, prologue in zip(factors, prologues))

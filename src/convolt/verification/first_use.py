@@ -5,21 +5,25 @@ against float64, and the verdict is kept beside them in the cache. The check has
 CUDA graph that is being captured gets only kernels that have passed.
 """
 
+import contextlib
 import copy
 import math
 import threading
 import warnings
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from ..backends.cuda.jit import compiler
-from ..errors import Error, UncheckedError, in_a_line
+from ..errors import ArgumentError, Error, UncheckedError, in_a_line
 from ..planning import Schedule
+from ..planning.planner import Route
 from ..problem import Call, ConvCall, GemmCall
 from ..runtime import Program, compile_programs
-from . import coverage, spot_check, verdicts
+from . import spot_check, verdicts
 from .buffers import GuardedBuffer, WrongResult
-from .coverage import Setting
+from .coverage import scaled
+from .shrinking import effort, smaller
 from .tasks import Task
 
 MOST_TRIES = 8
@@ -37,19 +41,48 @@ def _tame(call: Call) -> Call:
     return call._replace(alpha=1.0 if call.alpha == 1 else 0.75, beta=call.beta if call.beta in (0, 1) else -0.5)
 
 
-def _stand_in(program: Program, schedule: Schedule) -> Program:
-    """A program with this schedule's kernels: of a smaller problem if one gets them all, or else of the same."""
-    gpu, options, kernels = program.device, program.options, verdicts.kernels_of(schedule.steps, program.device)
-    task = Task(_tame(program.call), program.specs, options.precision or "full")
-    for small in coverage.reduced(Setting(task, "cuda", gpu, options.algorithm, False), EFFORTS):
-        other, offered = coverage.planned(small)
-        if same := next((s for s in offered if verdicts.kernels_of(s.steps, gpu) == kernels), None):
-            program, schedule = other, same
-            break
-    stand_in = copy.copy(program)
-    stand_in.staged = False
-    stand_in.adopt(schedule)
-    return stand_in
+def _with(program: Program, schedule: Schedule) -> Program:
+    other = copy.copy(program)
+    other.staged = False
+    other.adopt(schedule)
+    return other
+
+
+def _offered(program: Program, task: Task, gpu: Any, **search: Any) -> Iterator[Program]:
+    """Another task under the program's options, with each schedule that it is offered."""
+    other = copy.copy(program)
+    other.call, other.specs, other.device = task.call, task.specs, gpu
+    other.problem, other.buffers, other.results = task.call.resolve(task.specs, task.precision)
+    with contextlib.suppress(ArgumentError):
+        yield from (_with(other, schedule) for schedule in other.candidates(**search))
+
+
+def _smaller_programs(program: Program, route: Route) -> Iterator[Program]:
+    """Smallest first, and with each gradient alone too. Told that the GPU is small, the planner chooses for them as it
+    did for the program."""
+    whole = Task(call := _tame(program.call), program.specs, program.options.precision or "full")
+    alone = [call._replace(wanted=(want,)) for want in call.wanted] if isinstance(call, ConvCall) else []
+    tasks = [whole._replace(call=each) for each in dict.fromkeys((*alone, call))]
+    for small, task in {smaller(task, most): task for most in EFFORTS for task in tasks}.items():
+        for gpu in scaled(program.device, effort(small) / max(effort(task), 1)):
+            yield from _offered(program, small, gpu, guide=route)
+    if call != program.call:  # the program itself is the last resort, and its scale may be NaN
+        yield from _offered(program, whole, program.device, exhaustive=True)
+
+
+def _stand_ins(program: Program, schedule: Schedule) -> list[Program]:
+    """Programs that launch this schedule's kernels between them, and no others: smaller ones, or else the same."""
+
+    def kernels(schedule: Schedule) -> set[str]:
+        return {compiler.variant(step, program.device.sm) for step in schedule.steps}  # type: ignore[arg-type]
+
+    used, wanted, found = kernels(schedule), kernels(schedule), []
+    for other in _smaller_programs(program, schedule.route):
+        if (launched := kernels(other.schedule)) <= used and launched & wanted:
+            found.append(other)
+            if not (wanted := wanted - launched):
+                return found
+    return [_with(program, schedule)]
 
 
 class _Undecided(Exception):
@@ -67,7 +100,8 @@ def _judged(program: Program, schedule: Schedule) -> str | None:
     try:
         GuardedBuffer.workspace(program, 0).inspect(written=False)
         sound = True
-        spot_check.verify(_stand_in(program, schedule))
+        for stand_in in _stand_ins(program, schedule):
+            spot_check.verify(stand_in)
     except (MemoryError, Error) as error:
         if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
             return None

@@ -18,7 +18,7 @@ from ..problem import Gather
 from ..runtime import ahead, pool
 from . import fused, verdicts
 from .buffers import GuardedBuffer, Site, WrongResult
-from .coverage import FEW_MULTIPROCESSORS
+from .coverage import scaled
 from .stand_ins import shrinking
 
 MOST_THREADS = 8  # NumPy does most of the work outside the GIL, and each thread holds a problem on the GPU
@@ -49,10 +49,8 @@ class Case(NamedTuple):
 
 def _smaller_cases(case: Case) -> Iterator[Case]:
     """Smallest first. Told that the GPU is small too, the planner chooses for them as it did for the case."""
-    gpu: Any = case.planner.device
     for halvings, problem in reversed(list(enumerate(shrinking(case.problem)))[1:]):
-        for count in dict.fromkeys((max(gpu.multiprocessors >> halvings, FEW_MULTIPROCESSORS), gpu.multiprocessors)):
-            device = gpu._replace(multiprocessors=count, bandwidth=gpu.bandwidth * count / gpu.multiprocessors)
+        for device in scaled(case.planner.device, 0.5**halvings):
             planner = replace(case.planner, device=device, guide=case.schedule.route)
             with contextlib.suppress(NoFit):
                 for schedule in planner.candidates(problem):
