@@ -90,7 +90,7 @@ def raising(error):
 
 
 def test_smaller_problems_launch_a_backward_pass_s_kernels_between_them():
-    x, w = (Spec(shape, "bfloat16", channels_last=True) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
+    x, w = (Spec(shape, "bfloat16", channels_last=True) for shape in ((128, 512, 7, 7), (512, 512, 3, 3)))
     call = ConvCall.parse("conv2d", 2, False, padding=1)
     call = call._replace(wanted=("input", "weight"), input_shape=x.shape, weight_shape=w.shape)
     program = Program(call, (x, w, x, None, None), Options("full"), "sm_90")
