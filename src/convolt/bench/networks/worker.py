@@ -18,7 +18,7 @@ from .zoo import Job
 
 GIB = 2**30
 SAMPLED = 1 << 18  # elements of the outputs, and of the gradients
-FEWEST_STEPS, TIMED_SECONDS = 3, 0.4
+FEWEST_STEPS, TIMED_SECONDS, AMPLE_SECONDS = 3, 0.4, 2
 LISTED_KERNELS, NAME_LENGTH = 16, 60
 
 _held: dict[str, Any] = {}
@@ -95,7 +95,7 @@ def wall_clock() -> dict[str, float | None]:
         torch.cuda.reset_peak_memory_stats()
     times: list[float] = []
     with timing.steady_heap() as tidy:
-        while len(times) < FEWEST_STEPS or sum(times) < TIMED_SECONDS:
+        while sum(times) < (AMPLE_SECONDS if len(times) < FEWEST_STEPS else TIMED_SECONDS):
             tidy()
             times.append(timing.seconds(_step))
     peak = torch.cuda.max_memory_allocated() / GIB if gpu else None

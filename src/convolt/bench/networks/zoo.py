@@ -126,5 +126,6 @@ UNSEEN = [
     Job("hifigan", "transformers", hifigan, "decode", "bfloat16", (8, 800, 80), (1, 100, 80), 1),
     Job("wan21.float32", "diffusers", wan21, "decode", "float32", (1, 16, 5, 60, 104), (1, 16, 3, 6, 8), 12),
     Job("wan21.encoder", "diffusers", wan21, "encode", "float32", (1, 3, 17, 480, 832), (1, 3, 9, 48, 64), 8),
+    Job("wan22.long", "diffusers", wan22, "decode", "bfloat16", (1, 48, 31, 30, 52), (1, 48, 4, 3, 4), 8),  # 121 frames
 ]
 JOBS = {job.name: job for job in MAIN + UNSEEN}
