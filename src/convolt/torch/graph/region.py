@@ -135,8 +135,9 @@ class Region:
         compiled, addresses = self.prepared(arrays, sizes, recorded)
         if compiled is None:
             return self.unfused(arguments)
-        if recorded:
-            return _Function.apply(self, compiled, sizes, addresses, *arrays)
+        if recorded:  # launched first, so that the GPU works while autograd goes through the operands
+            made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
+            return _Function.apply(self, compiled, sizes, made, *arrays)
         if frozen := self._frozen():
             copies, places = frozen.constants(compiled, arrays, [arrays[i] for i in self._parameters])
             arrays += copies
@@ -267,8 +268,7 @@ def _spec(gradient: Tensor) -> Spec:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, region: Region, compiled: Compiled, sizes: Any, addresses: list[int], *arrays: Tensor) -> Any:
-        made = compiled.forward(LIBRARY, arrays[0], list(arrays), addresses)
+    def forward(ctx: Any, region: Region, compiled: Compiled, sizes: Any, made: list[Tensor], *arrays: Tensor) -> Any:
         everything, results = (*arrays, *made), made[: len(region.orders)]
         ctx.save_for_backward(
             *(everything[i].clone() if i in region.exposed else everything[i] for i in compiled.saved)
