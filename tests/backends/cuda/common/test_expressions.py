@@ -1,4 +1,4 @@
-"""An epilogue's expression, its skip and its sums, in the Hopper and the portable kernels, against float64."""
+"""An epilogue's expression, its skip and its sums, in the Hopper, Ampere and portable kernels, against float64."""
 
 import math
 
@@ -61,6 +61,7 @@ CASES = {
     "split": ("hopper", {"split": True}, SNAKE, (1, 1100, 24), (16, 1100, 1), {}),
     "portable": ("portable", "implicit_gemm", SNAKE, *THIN, {"fused": True}),
     "portable phases": ("portable", "implicit_gemm", PRELU, (2, 16, 37), (16, 24, 4), DOUBLE | {"dtype": "float32"}),
+    "mma.sync": ("portable", "mma_sync", SNAKE, (2, 16, 9, 11), (72, 16, 3, 3), {"fused": True}),
     "reflect": ("portable", "implicit_gemm", PRELU, *THIN, {"padding": 1, "padding_mode": "reflect"}),
 }
 
@@ -118,6 +119,12 @@ def check_sums(program, arrays):
 def test_backward_sums(wanted, x, w, pooled, arguments):
     wrap = lambda conv: WithSums(conv, pooled)  # noqa: E731
     check_sums(*prepare("hopper", wanted, RELU_BACKWARD, x, w, "bfloat16", wrap=wrap, **arguments))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_backward_sums_on_mma_sync(pooled):
+    wrap, shapes = (lambda conv: WithSums(conv, pooled)), ((3, 16, 9, 11), (16, 64, 3, 3))
+    check_sums(*prepare("portable", "mma_sync", RELU_BACKWARD, *shapes, "bfloat16", wrap=wrap, transposed=True))
 
 
 @on_a_gpu

@@ -1,16 +1,15 @@
 """Statistics from the Hopper kernels' epilogue, against those of the stored values in float64."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pytest
 from support import SITES, random
 from support.hopper import MULTIPROCESSORS, mechanisms, on_a_gpu, run_with_pieces, spread
+from support.statistics import call_of, check
 
 from convolt import ArgumentError, reference
 from convolt.arrays import numpy as host
 from convolt.backends.cuda.common.statistics import statistics_of
-from convolt.problem import ConvCall, Spec, WithStatistics
+from convolt.problem import Spec
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import guarded
@@ -18,20 +17,6 @@ from convolt.verification import guarded
 SITE = SITES["hopper"]
 HALVE = {"stride": 2, "padding": 1}
 DOUBLE = {"transposed": True, "stride": 2}
-
-
-class StatisticsCall(NamedTuple):
-    conv: ConvCall
-    pooled: bool
-    name: str = "conv"
-
-    def resolve(self, specs, precision, out):
-        resolved = self.conv.resolve(specs, precision, out)
-        return resolved._replace(problem=WithStatistics(resolved.problem, self.pooled))
-
-
-def call_of(rank, pooled, transposed=False, **arguments):
-    return StatisticsCall(ConvCall.parse("conv", rank, transposed, **arguments)._replace(channels_last=True), pooled)
 
 
 def program_for(arrays, pooled, sliced=False, **arguments):
@@ -54,22 +39,6 @@ def run(wanted, arrays, pooled, **arguments):
         [y], reference.evaluate(call.conv, arrays), reference.tolerances(call.conv, arrays, out.dtype, "full")
     )
     return y, pieces
-
-
-def merged(pieces):
-    """Each channel's and set's count, mean and standard deviation."""
-    counts, means, squares, _ = np.moveaxis(pieces, 3, 0)
-    count = counts.sum(2)
-    mean = (counts * means).sum(2) / count
-    return count, mean, np.sqrt((squares + counts * (means - mean[..., None]) ** 2).sum(2) / count)
-
-
-def check(y, pieces, pooled):
-    values = y.astype("float64").swapaxes(0, 1).reshape(y.shape[1], 1 if pooled else len(y), -1)
-    count, mean, deviation = merged(pieces)
-    assert (count == values.shape[2]).all()
-    assert (abs(mean - values.mean(2)) <= 2e-7 * abs(mean) + 1e-6 * values.std(2)).all()
-    np.testing.assert_allclose(deviation, values.std(2), rtol=2e-5)
 
 
 def layer(x, w, dtype="bfloat16"):

@@ -8,11 +8,15 @@ They take 16-bit operands, read channels-last activations, and copy others first
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
+from ....planning.planner import taking_expressions
+from ....planning.rewrites.relayout import RELAYOUT
 from ....planning.rewrites.space_to_depth import space_to_depth
-from ....problem import Conv
+from ....planning.rewrites.unfolding import unfolded_rows
+from ....problem import Conv, Gather, WithStatistics
 from ..common.store import statistics_plan
 from ..device import Gpu
 from . import halo_plan, wgrad_plan
@@ -21,7 +25,8 @@ from .strands_plan import serves
 __all__ = ["ALGORITHMS"]
 
 NAME = "mma_sync"
-FEW_CHANNELS = 16  # from here on, a pixel fills an MMA's depth without space-to-depth
+FEW_CHANNELS = 16  # from here on, a pixel fills an MMA's depth
+REWRITES = {"stride phases become channels": space_to_depth, "taps along w become channels": unfolded_rows}
 
 
 def _is_home(gpu: Gpu) -> bool:
@@ -35,25 +40,33 @@ def _direct(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None, sets: 
     return halo_plan.schedules(problem, planner, to_repair, sets)
 
 
-def _folded(problem: Conv, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
-    """Strided layers of few channels."""
-    deep = space_to_depth(problem) if problem.c < FEW_CHANNELS and planner.allows("space to depth") else None
-    if deep is None or (sets and (deep.after or (deep.sparse and not statistics_plan.survives_zero_taps(problem)))):
-        return
-    inner = planner.beside(deep.problem.x, deep.problem.w)
-    before, after = ([planner.best(part) for part in parts] for parts in (deep.before, deep.after))
-    for main in _direct(deep.problem, inner, problem if deep.sparse else None, sets):
-        main = planner.marked(main, "space to depth")
-        yield chain(*before, main, *after, main=main, why="stride phases become channels")
+def _rearranged(problem: Conv, planner: Planner[Gpu], sets: int) -> Iterator[Schedule]:
+    """Layers of few channels, on a copy that has more."""
+    for why, rewrite in REWRITES.items():
+        deep = rewrite(problem) if problem.c < FEW_CHANNELS and planner.allows(why) else None
+        if deep is None or (sets and (deep.after or (deep.sparse and not statistics_plan.survives_zero_taps(problem)))):
+            continue
+        inner = planner.beside(deep.problem.x, deep.problem.w)
+        before, after = ([planner.best(part) for part in parts] for parts in (deep.before, deep.after))
+        for main in _direct(deep.problem, inner, problem if deep.sparse else None, sets):
+            yield planner.marked(chain(*before, main, *after, main=main, why=why), why)
 
 
 def _propose(problem: Conv, planner: Planner[Gpu], at_home: bool = True, sets: int = 0) -> Iterator[Schedule]:
     if _is_home(planner.device) == at_home and serves(problem, planner.device):
         yield from _direct(problem, planner, None, sets)
-        yield from _folded(problem, planner, sets)
+        yield from _rearranged(problem, planner, sets)
+
+
+def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if conv := _is_home(planner.device) and statistics_plan.counted(problem):
+        gathers = [algorithm for algorithm in planner.algorithms if algorithm.serves is Gather]
+        counting = Algorithm(NAME, Conv, partial(_propose, sets=problem.sets))
+        yield from replace(planner, algorithms=taking_expressions(*gathers, RELAYOUT, counting)).variants(conv)
 
 
 ALGORITHMS = (
-    Algorithm(NAME, Conv, _propose, when="asked"),
+    Algorithm(NAME, Conv, _propose),
     Algorithm(NAME, Conv, partial(_propose, at_home=False), when="asked"),
+    Algorithm("statistics", WithStatistics, _with_statistics, wraps=True),
 )

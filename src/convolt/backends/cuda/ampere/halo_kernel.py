@@ -31,6 +31,7 @@ from ..common.store.epilogue_kernel import (
 )
 from ..common.store.statistics_kernel import empty_statistics, part_of, store_statistics
 from .strands_kernel import (
+    BANK_ROW,
     LineLayout,
     Source,
     StrandGrid,
@@ -40,12 +41,14 @@ from .strands_kernel import (
     row_coords,
     slot_of,
     slot_offset,
+    split_off,
 )
 
 
 @dataclass(frozen=True)
 class HaloConfig:
-    """`axes` says which of (d, h, w) are the slide, the outer and the inner axis."""
+    """`axes` says which of (d, h, w) are the slide, the outer and the inner axis. The filter is packed in panels of
+    `panel` columns: a warp's, or all. If they are `paired`, one load takes a lane's fragments of 16."""
 
     axes: tuple[int, ...]
     x: LineLayout
@@ -54,6 +57,8 @@ class HaloConfig:
     warp_n: int
     store: StoreConfig
     pdl: bool
+    panel: int
+    paired: bool
 
     m_tiles = 1  # the epilogue is given one line at a time
 
@@ -82,6 +87,15 @@ class HaloConfig:
         """Of a stage: one for each inner tap and each MMA along its channels."""
         return self.x.inner_taps * self.k_steps
 
+    @property
+    def lookahead(self) -> int:
+        """The steps by which the filter's loads lead: three taps' MMAs outlast a trip to L2."""
+        return min(max(3 // self.x.taps, 1), self.steps)
+
+    @property
+    def step_pitch(self) -> int:
+        return self.x.taps * self.panel * self.mma_k
+
     def place(self, axis: int) -> int:
         return self.axes.index(axis)
 
@@ -89,14 +103,14 @@ class HaloConfig:
 class HaloParams(NamedTuple):
     """k-blocks count (`outer_taps`, `inner_taps`, `channel_blocks`); the inner taps are those that no halo serves.
 
-    The `filter` is (group, k-block, step, tap along the slide, `columns`, one MMA's channels). A batch is one group
-    with all `strands`, or for statistics by sample, one sample; then `sample_strands` is not 0.
+    The `filter` is (group, `panels`, k-block, step, tap along the slide, columns, one MMA's channels). A batch is one
+    group with all `strands`, or for statistics by sample, one sample; then `sample_strands` is not 0.
     """
 
     grid: StrandGrid
     source: Source
     filter: Any
-    columns: int
+    panels: int
     outer_taps: int
     inner_taps: Any
     channel_blocks: Any
@@ -108,7 +122,7 @@ class HaloParams(NamedTuple):
 
 
 class HaloTile(NamedTuple):
-    """Strands `m` to `m_end` - 1 exist. `filter` is the offset of the tile's columns in the filter's first k-block."""
+    """Strands `m` to `m_end` - 1 exist. `filter` is the offset of the warp's columns in the filter's first k-block."""
 
     group: Any
     m: Any
@@ -124,8 +138,8 @@ class HaloTile(NamedTuple):
 def _outer_taps(params: HaloParams, m: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The range of outer taps that some strand of a tile needs; one at least."""
     source, low, high = params.source, m * 0, params.outer_taps
-    first_slab, first = divide(divide(m, params.grid.inner)[0], params.grid.outer)
-    last_slab, last = divide(divide(m + C.strands - 1, params.grid.inner)[0], params.grid.outer)
+    first_slab, first = split_off(divide(m, params.grid.inner)[0], params.grid.outer)
+    last_slab, last = split_off(divide(m + C.strands - 1, params.grid.inner)[0], params.grid.outer)
     if first_slab == last_slab:
         early = source.befores[1] - last * source.steps[1] + source.dilations[1] - 1
         late = source.befores[1] - first * source.steps[1] + source.sizes[2] - 1
@@ -135,7 +149,9 @@ def _outer_taps(params: HaloParams, m: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
 
 @gluon.jit
-def _get_tile(params: HaloParams, scheduler: TileScheduler, index: tl.tensor, C: tl.constexpr) -> HaloTile:
+def _get_tile(
+    params: HaloParams, scheduler: TileScheduler, index: tl.tensor, warp_n: tl.tensor, C: tl.constexpr
+) -> HaloTile:
     split, batch, m_block, n_block = tile_at(scheduler, index)
     group, first = tl.where(params.sample_strands == 0, batch, 0), batch * params.sample_strands
     m, n, per_tap = (
@@ -144,10 +160,12 @@ def _get_tile(params: HaloParams, scheduler: TileScheduler, index: tl.tensor, C:
         params.inner_taps.size * params.channel_blocks.size,
     )
     k_begin, k_end = k_range(scheduler, split, params.outer_taps * per_tap)
-    if scheduler.split_k is None:
+    if params.outer_dilation is not None:
         low, high = _outer_taps(params, m, C)
         k_begin, k_end = low * per_tap, high * per_tap
-    filter = (group * params.outer_taps * per_tap * (C.steps * C.x.taps) * params.columns + n) * C.mma_k
+    panel, column = (n + warp_n).to(tl.uint32) // C.panel, (n + warp_n).to(tl.uint32) % C.panel
+    filter = (group * params.panels + panel.to(tl.int32)) * params.outer_taps * per_tap * (C.steps * C.step_pitch)
+    filter += column.to(tl.int32) * C.mma_k
     return HaloTile(group, m, first + params.strands, n, split, k_begin, k_end, filter)
 
 
@@ -161,8 +179,8 @@ def output_coords(
     if C.warps_m < 4:
         n += (row.to(tl.uint32) // C.strands).to(tl.int32) * C.warp_n
     strand_row, inner = divide(strand, params.grid.inner)
-    sample, slide, outer = row_coords(params.grid, strand_row, C.x.length)
-    spatial = slide + line * params.grid.residues.size, outer, inner
+    sample, slide, outer = row_coords(params.grid, strand_row, line, C.x.length)
+    spatial = slide, outer, inner
     position = sample, spatial[C.place(0)], spatial[C.place(1)], spatial[C.place(2)]
     index, exists = map_output(params.output, tile.group, position, n + column, within)
     return index, exists & (strand < tile.m_end)
@@ -181,27 +199,29 @@ def _load_input(
 ) -> None:
     taps, channel_block = divide(k_block, params.channel_blocks)
     taps, channel = divide(taps, params.inner_taps), channel_block * C.x.channels
-    load_stage(stage, params.grid, params.source, m, group, channel, taps, warp, lane, C.warps, tl.constexpr(C.x))
+    turn = (warp + k_block) & (C.warps - 1)  # the first warps may have more to copy, so each is first in turn
+    load_stage(stage, params.grid, params.source, m, group, channel, taps, turn, lane, C.warps, tl.constexpr(C.x))
 
 
 @gluon.jit
-def _load_filter(pointer: tl.tensor, tap_pitch: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _load_filter(pointer: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """One step's fragments: for each tap along the slide, one for each 8 columns."""
+    WIDTH: tl.constexpr = 16 if C.paired else 8
     taps = ()
     for tap in tl.static_range(tl.constexpr(C.x.taps)):
         fragments = ()
-        for n in tl.static_range(0, tl.constexpr(C.warp_n), 8):
-            fragments = fragments + (ptx.load_vector(pointer + tap * tap_pitch + n * C.mma_k, C.mma_k // 2),)
+        for n in tl.static_range(0, tl.constexpr(C.warp_n), WIDTH):
+            words = ptx.load_vector(pointer + (tap * C.panel + n) * C.mma_k, WIDTH * C.mma_k // 16)
+            for i in tl.static_range(0, len(words), C.mma_k // 8):
+                fragments = fragments + (ptx.part(words, i, C.mma_k // 8),)
         taps = taps + (fragments,)
     return taps
 
 
 @gluon.jit
-def _multiply_step(
-    acc: tl.tuple, address: tl.tensor, line_bytes: tl.tensor, b: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr
-) -> tl.tuple:
+def _multiply_step(acc: tl.tuple, address: tl.tensor, b: tl.tuple, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     for line in tl.static_range(tl.constexpr(C.x.lines)):
-        a = ptx.load_matrices(address + line * line_bytes, False, C.mma_k // 4)
+        a = ptx.load_matrices(address + line * BANK_ROW, False, C.mma_k // 4)
         for tap in tl.static_range(tl.constexpr(C.x.taps)):
             if C.x.output(line, tap) >= 0:
                 acc = ptx.mma(acc, C.x.output(line, tap) * C.warp_n // 2, (a,), b[tap], DTYPE)
@@ -211,45 +231,45 @@ def _multiply_step(
 @gluon.jit
 def mma_halo(params: HaloParams, scheduler: TileScheduler, out: Output, C: tl.constexpr) -> None:
     DTYPE: tl.constexpr = params.filter.dtype.element_ty
-    source, warp, lane = params.source, ptx.warp_id(), ptx.thread_id() & 31
+    X: tl.constexpr = C.x
+    warp, lane = ptx.warp_id(), ptx.thread_id() & 31
     warp_m, warp_n = warp & (C.warps_m - 1), warp // C.warps_m * C.warp_n
-    filter = params.filter + (warp_n * C.mma_k + lane * (C.mma_k // 4))
-    tap_pitch = params.columns * C.mma_k
-    step_pitch = C.x.taps * tap_pitch
+    filter = params.filter + lane * (C.mma_k // (2 if C.paired else 4))
     stage = first_stage(C.pdl)
     both_stages = 2 * stage + params.stage_bytes  # less one stage, this is the other
-    following = _get_tile(params, scheduler, tl.program_id(0), C)
+    following = _get_tile(params, scheduler, tl.program_id(0), warp_n, C)
     _load_input(stage, params, following.group, following.m, following.k_begin, warp, lane, C)
-    weights = filter + (following.filter + following.k_begin * C.steps * step_pitch)
-    b = _load_filter(weights, tap_pitch, C)
+    weights, queue = filter + (following.filter + following.k_begin * (C.steps * C.step_pitch)), ()
+    for step in tl.static_range(tl.constexpr(C.lookahead)):
+        queue = queue + (_load_filter(weights + step * C.step_pitch, C),)
     statistics, nan_probe = empty_statistics(C.warp_n, C), 0.0
     for index in range(tl.program_id(0), scheduler.num_tiles, tl.num_programs(0)):
-        tile = following
-        is_last_tile = index + tl.num_programs(0) >= scheduler.num_tiles
-        following = _get_tile(params, scheduler, tl.where(is_last_tile, index, index + tl.num_programs(0)), C)
+        tile, is_last_tile = following, index + tl.num_programs(0) >= scheduler.num_tiles
+        following = _get_tile(params, scheduler, tl.where(is_last_tile, index, index + tl.num_programs(0)), warp_n, C)
         n, ctx = tile.n + (warp >> 2) * (4 // C.warps_m * C.warp_n), WarpContext(warp >> 2, warp & 3, lane, stage)
-        for line in tl.static_range(tl.constexpr(C.x.length)):
+        for line in tl.static_range(tl.constexpr(X.length)):
             prefetch_rows(out, ptx.named(Subtile, params, (tile, n, n * 0 + line), 0), ctx, C.warp_n, C, output_coords)
-        slot = slot_of(params.grid, source, tile.m, 16 * warp_m + (lane & 15), tl.constexpr(C.x))
-        acc = ptx.filled(C.x.length * C.warp_n // 2, 0.0)
+        slot = slot_of(params.grid, params.source, tile.m, 16 * warp_m + (lane & 15), X)
+        acc = ptx.filled(X.length * C.warp_n // 2, 0.0)
         for k_block in range(tile.k_begin, tile.k_end):
             goes_on = k_block + 1 < tile.k_end
-            next_k_block = tl.where(goes_on, k_block + 1, following.k_begin)
+            group, m = tl.where(goes_on, tile.group, following.group), tl.where(goes_on, tile.m, following.m)
+            next_k_block, columns = (
+                tl.where(goes_on, k_block + 1, following.k_begin),
+                tl.where(goes_on, tile.filter, following.filter),
+            )
             await_stage(C.warps)
-            if goes_on | ~is_last_tile:
-                group, m = tl.where(goes_on, tile.group, following.group), tl.where(goes_on, tile.m, following.m)
-                _load_input(both_stages - stage, params, group, m, next_k_block, warp, lane, C)
             for step in tl.static_range(tl.constexpr(C.steps)):
-                weights += step_pitch
-                if step == C.steps - 1:
-                    columns = tl.where(goes_on, tile.filter, following.filter)
-                    weights = filter + (columns + next_k_block * C.steps * step_pitch)
-                next_b = _load_filter(weights, tap_pitch, C)
-                offset = slot_offset(
-                    slot + step // C.k_steps * source.dilations[2], (lane >> 4) % (C.mma_k // 8), tl.constexpr(C.x)
-                )
-                acc = _multiply_step(acc, stage + (offset ^ (step % C.k_steps * 32)), source.line_bytes, b, DTYPE, C)
-                b = next_b
+                if step == 0 or (step == 1 and C.warps == 8):  # noqa: SIM102
+                    if (goes_on | ~is_last_tile) & ((warp >> 2 == step) | (C.warps == 4 or C.steps == 1)):
+                        _load_input(both_stages - stage, params, group, m, next_k_block, warp, lane, C)
+                if step + C.lookahead == C.steps:
+                    weights = filter + (columns + next_k_block * (C.steps * C.step_pitch))
+                queue = queue + (_load_filter(weights + (step + C.lookahead) % C.steps * C.step_pitch, C),)
+                tap = slot + step // C.k_steps * params.source.dilations[2]
+                offset = slot_offset(tap, (lane >> 4) % (C.mma_k // 8), X) ^ (step % C.k_steps * 32)
+                acc = _multiply_step(acc, stage + offset, queue[0], DTYPE, C)
+                queue = ptx.part(queue, 1, C.lookahead)
             stage = both_stages - stage
         if out.nan_flags is not None:
             nan_probe += ptx.total(acc)

@@ -28,10 +28,11 @@ from .strands_plan import VECTOR, Strands, aligned, orientations, register_limit
 
 LENGTHS = (8, 7, 6, 4, 2)  # of a strand; 7 divides the sizes that come of 224
 WARP_SHAPES = ((4, 1), (2, 2), (1, 4), (4, 2), (2, 4))  # along the strands and along the columns
-WARP_COLUMNS = (8, 16, 32, 48, 64)
+WARP_COLUMNS = (8, 16, 32, 40, 48, 64)
 SPARE_REGISTERS = 60  # beside the accumulators and two steps of the filter
 MAX_UNROLLED_MMAS = 900  # bounds the code's size and the time to compile it
 MAX_PHASES = 64
+WORTH_SKIPPING = 0.97  # the share of products that must be left at most
 
 
 class Candidate(NamedTuple):
@@ -43,7 +44,7 @@ class Candidate(NamedTuple):
 
 
 def _registers(c: HaloConfig) -> int:
-    held = c.x.length * c.warp_n // 2 + 2 * c.x.taps * c.warp_n * c.mma_k // 64 + SPARE_REGISTERS
+    held = c.x.length * c.warp_n // 2 + (1 + c.lookahead) * c.x.taps * c.warp_n * c.mma_k // 64 + SPARE_REGISTERS
     return held + (4 + 4 * cdiv(c.warp_n, c.store.chunk_n)) * c.store.statistics + expression_registers(c.store) // 2
 
 
@@ -79,10 +80,10 @@ class HaloPlanner:
     def _shapes(self) -> Iterator[tuple[int, int, int, int]]:
         """(warps_m, warps_n, warp_n, channels of a stage), less those that a narrower one would do for."""
         columns, c = self.form.phases * self.k, self.c
-        depths = (8,) if c <= 8 else (16,) if c <= 16 else (16, 32)
+        depths = (8,) if c <= 8 else (16,) if c <= 16 else (16, 32, 64) if c > 32 and self.form.taps <= 4 else (16, 32)
         for (warps_m, warps_n), warp_n, channels in itertools.product(WARP_SHAPES, WARP_COLUMNS, depths):
             filled = warps_n * warp_n < max(2 * columns, 16)
-            if filled and (warp_n >= 32 or (warps_n * warp_n <= 64 and columns < 8 * warp_n)):
+            if filled and (warp_n >= 32 or warps_n * warp_n == 64 or columns < 4 * warps_n * warp_n <= 256):
                 yield warps_m, warps_n, warp_n, channels
 
     def candidates(self) -> Iterator[Candidate]:
@@ -91,9 +92,16 @@ class HaloPlanner:
             if not (self.planner.allows((axes, *shape)) and (store := self._store(axes, warps_m, warp_n, False))):
                 continue
             windows, samples = tuple(self.form.windows[axis] for axis in axes), self.problem.batch // max(self.sets, 1)
+            pitch = self._pitch(warps_n * warp_n)
+            cut = pitch % warp_n == 0 and not self.form.interleaved  # a gather cannot put several phases in one panel
+            panels = (warp_n, warp_n % 16 == 0) if cut else (self.form.phases * pitch, False)
             for length, halo in itertools.product(LENGTHS, Strands.halos(windows[2])):
+                if not self.planner.allows((length, halo)):
+                    continue
                 strands = Strands(samples, windows, length, halo, 16 * warps_m)
-                c = HaloConfig(axes, strands.layout(channels), warps_m, warps_n, warp_n, store, self.gpu.sm >= 90)
+                c = HaloConfig(
+                    axes, strands.layout(channels), warps_m, warps_n, warp_n, store, self.gpu.sm >= 90, *panels
+                )
                 if _registers(c) <= MOST_REGISTERS and c.steps * c.x.taps * length * warp_n // 8 <= MAX_UNROLLED_MMAS:
                     yield from self._split_candidates(c, strands)
 
@@ -106,16 +114,21 @@ class HaloPlanner:
         columns, k_blocks = self.form.phases * self._pitch(c.block_n), cdiv(self.c, c.x.channels)
         return cdiv(strands.count, c.strands), columns // c.block_n, math.prod(strands.staged_taps) * k_blocks
 
+    def _keeps_columns(self, c: HaloConfig, n_blocks: int, room: int) -> bool:
+        """Statistics need a block for each n-block, and no unused columns between the phases."""
+        dense = self.form.phases == 1 or self._pitch(c.block_n) == self.k
+        return dense and n_blocks <= min(room, BAND_COLUMNS // c.block_n)
+
     def _split_candidates(self, c: HaloConfig, strands: Strands) -> Iterator[Candidate]:
         """A sum is split to fill the GPU, or where it is too long for one accumulator."""
         blocks_per_sm = resident(self.gpu, self._stage_bytes(c, strands), _registers(c), c.warps)
         m_blocks, n_blocks, k_blocks = self._tile_counts(c, strands)
         tiles, room = self.batch * m_blocks * n_blocks, blocks_per_sm * self.gpu.multiprocessors
         fewest = cdiv(k_blocks, longest_run(c.steps * c.x.taps))
-        if not room or (self.sets and (fewest > 1 or n_blocks > min(room, BAND_COLUMNS // c.block_n))):
+        if not room or (self.sets and not (fewest == 1 and self._keeps_columns(c, n_blocks, room))):
             return
-        filling = 1 if self.sets else min(room // tiles, k_blocks // 2)
-        for wanted in distinct([fewest, max(filling, fewest)]):
+        filling = [] if self.sets or tiles > room else [min(n * room // tiles, k_blocks // 2) for n in (1, 2)]
+        for wanted in distinct([fewest, *(max(count, fewest) for count in filling)]):
             stages = cdiv(k_blocks, wanted)
             splits = cdiv(k_blocks, stages)
             if splits > 1:
@@ -141,20 +154,17 @@ class HaloPlanner:
     def _packing(self, c: HaloConfig, strands: Strands) -> Gather:
         """Into the order of `HaloParams.filter`. A lane's registers hold channels 2j, 2j + 1, 2j + 8 and 2j + 9."""
         form, (outer_taps, inner_taps) = self.form, strands.staged_taps
-        sizes = {
-            "group": self.groups,
-            "outer": outer_taps,
-            "inner": inner_taps,
-            "block": cdiv(self.c, c.x.channels),
-            "halo": c.x.inner_taps,
-            "step": c.k_steps,
-            "slide": c.x.taps,
-            **{f"phase {axis}": window.phases for axis, window in enumerate(form.windows)},
-            "k": self._pitch(c.block_n),
-        }
-        if form.interleaved:
-            sizes["phase 2"] = sizes.pop("phase 2")
-        sizes |= {"lane": 4, "half": c.mma_k // 8, "pair": 2}
+        phases, pitch = {f"phase {i}": w.phases for i, w in enumerate(form.windows)}, self._pitch(c.block_n)
+        stream = {"outer": outer_taps, "inner": inner_taps, "block": cdiv(self.c, c.x.channels)}
+        stream |= {"halo": c.x.inner_taps, "step": c.k_steps, "slide": c.x.taps}
+        if c.paired:
+            columns = {**phases, "panel": pitch // c.panel, **stream, "16": c.panel // 16, "k": 8, "lane": 4, "8": 2}
+        elif pitch % c.panel == 0 and not form.interleaved:
+            columns = {**phases, "panel": pitch // c.panel, **stream, "k": c.panel, "lane": 4}
+        else:
+            last = {"phase 2": phases.pop("phase 2")} if form.interleaved else {}
+            columns = {**stream, **phases, "k": pitch, **last, "lane": 4}
+        sizes = {"group": self.groups, **columns, "half": c.mma_k // 8, "pair": 2}
 
         def index(steps: dict[str, int], start: int = 0) -> Index:
             return Index(tuple(steps.get(name, 0) for name in sizes), start)
@@ -163,7 +173,11 @@ class HaloPlanner:
         counted = dict(zip(c.axes, ("slide", "outer", "halo" if strands.halo else "inner")))
         taps = (index({counted[i]: w.tap_step, f"phase {i}": 1}, w.first_tap) for i, w in enumerate(form.windows))
         packed = temporary("filter", tuple(sizes.values()), form.w.dtype)
-        return Gather(form.w, packed, (index({"group": 1}), index({"k": 1}), index(channel), *taps))
+        return Gather(
+            form.w,
+            packed,
+            (index({"group": 1}), index({"panel": c.panel, "16": 16, "8": 8, "k": 1}), index(channel), *taps),
+        )
 
     def schedule(self, candidate: Candidate, to_repair: Conv | None) -> Schedule:
         cost, counts, c, strands, splits = candidate
@@ -190,13 +204,15 @@ class HaloPlanner:
         after = [repair(to_repair, flags, planner)] if to_repair else []
         params = HaloParams(
             grid=strands.grid(),
-            source=strands.source(source, c.axes, self.groups, c.x.channels),
+            source=strands.source(source, c.axes, self.groups),
             filter=packing.result,
-            columns=n_blocks * c.block_n,
+            panels=n_blocks * c.block_n // c.panel,
             outer_taps=strands.staged_taps[0],
             inner_taps=divisor(strands.staged_taps[1]),
             channel_blocks=divisor(cdiv(self.c, c.x.channels)),
-            outer_dilation=divisor(strands.windows[1].dilation),
+            outer_dilation=divisor(strands.windows[1].dilation)
+            if splits == 1 and _unskipped(strands) < WORTH_SKIPPING
+            else None,
             strands=strands.count,
             sample_strands=strands.count if self.sets > 1 else 0,
             stage_bytes=self._stage_bytes(c, strands),
@@ -210,7 +226,7 @@ class HaloPlanner:
         why = "taps are shifted ldmatrix addresses, or fragments that are in registers already"
         why += f"; {form.phases} stride phases side by side" * (form.phases > 1)
         why += "; partial sums are added in a fixed order" * (splits > 1)
-        main = Schedule((launch,), cost, why, tiles, route=planner.chose(_choice(c)))
+        main = Schedule((launch,), cost, why, tiles, route=planner.chose(_choice(c), (c.x.length, strands.halo)))
         main = with_split_k_reduction(reduction, main, planner)
         return chain(*copies, planner.best(packing), main, *after, main=main)
 

@@ -54,7 +54,8 @@ class LineLayout:
 
 class StrandGrid(NamedTuple):
     """Strands count (sample, segment, residue, outer, inner). A strand's outputs are `residues` apart, which is the
-    dilation, so that their windows overlap; a segment is as many strands, which interleave."""
+    dilation, so that their windows overlap; a segment is as many strands, which interleave. The middle two are None for
+    a size of 1."""
 
     segments: Any
     residues: Any
@@ -79,7 +80,6 @@ class Source(NamedTuple):
     channels: int
     row_slots: Any
     slots: int
-    line_bytes: int
 
 
 @gluon.jit
@@ -89,12 +89,19 @@ def below(n: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def row_coords(grid: StrandGrid, row: tl.tensor, LENGTH: tl.constexpr) -> tl.tuple:
-    """The sample, the first position along the slide, and the outer position of a row of strands."""
-    rest, outer = divide(row, grid.outer)
-    rest, residue = divide(rest, grid.residues)
+def split_off(n: tl.tensor, by: tl.tuple) -> tl.tuple:
+    """`divide`, where the divisor may be None for 1."""
+    return (n, n * 0) if by is None else divide(n, by)
+
+
+@gluon.jit
+def row_coords(grid: StrandGrid, row: tl.tensor, output: tl.tensor, LENGTH: tl.constexpr) -> tl.tuple:
+    """For an `output` of the strands in this row: the sample, the position along the slide, and the outer one."""
+    rest, outer = split_off(row, grid.outer)
+    rest, residue = split_off(rest, grid.residues)
     sample, segment = divide(rest, grid.segments)
-    return sample, segment * (LENGTH * grid.residues.size) + residue, outer
+    slide = segment * LENGTH + output
+    return sample, slide if grid.residues is None else slide * grid.residues.size + residue, outer
 
 
 @gluon.jit
@@ -107,8 +114,12 @@ def slot_of(grid: StrandGrid, source: Source, first: tl.tensor, strand: tl.tenso
 
 @gluon.jit
 def slot_offset(slot: tl.tensor, vector: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Where in a line a slot keeps its `vector`th 8 channels. For another vector, XOR this with the difference."""
-    return ptx.swizzled(slot * L.slot_bytes + 16 * vector, L.swizzle)
+    """Where a slot of the first line keeps its `vector`th 8 channels. For another vector, XOR this with the difference.
+
+    The lines take turns at the bank rows, so that the next line is `BANK_ROW` bytes on however many slots there are.
+    """
+    offset = ptx.swizzled(slot * L.slot_bytes + 16 * vector, L.swizzle)
+    return offset + (offset >> 7) * ((L.lines - 1) * BANK_ROW)
 
 
 @gluon.jit
@@ -135,7 +146,7 @@ def load_stage(
     for item in range(32 * warp, source.slots * VECTORS, 32 * WARPS):
         slot, vector = ((item + lane).to(tl.uint32) // VECTORS).to(tl.int32), lane & (VECTORS - 1)
         row, inner = divide(start * L.slot_stride + slot, source.row_slots)
-        sample, slide, outer = row_coords(grid, first_row + row, L.length)
+        sample, slide, outer = row_coords(grid, first_row + row, 0, L.length)
         slide = slide * source.steps[0] - source.befores[0]
         outer = outer * source.steps[1] + (taps[0] * source.dilations[1] - source.befores[1])
         inner = inner * source.steps[2] + (taps[1] * source.dilations[2] - source.befores[2])
@@ -143,12 +154,12 @@ def load_stage(
         size = tl.where(inside & (channel + 8 * vector < source.channels), source.sizes[1], 0)
         offset = sample * source.strides[0] + slide * source.strides[1] + outer * source.strides[2]
         offset += inner * source.strides[3] + (group * source.channels + channel + 8 * vector)
-        to = stage + slot_offset(slot, vector, L)
-        for _ in tl.static_range(tl.constexpr(L.lines)):
-            ptx.copy_in(to, source.pointer + offset, 16, slot < source.slots, tl.where(below(slide, size), 16, 0))
-            to += source.line_bytes
-            slide += source.line_step
-            offset += source.line_step * source.strides[1]
+        to, pointer = stage + slot_offset(slot, vector, L), source.pointer + offset
+        for line in tl.static_range(tl.constexpr(L.lines)):
+            kept = tl.where(below(slide + line * source.line_step, size), 16, 0)
+            # The next stages want the rest of the cache line.
+            ptx.copy_in(to + line * BANK_ROW, pointer, 16, slot < source.slots, kept, line=True)
+            pointer += source.line_step * source.strides[1]
 
 
 @gluon.jit

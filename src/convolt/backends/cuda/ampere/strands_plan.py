@@ -130,16 +130,14 @@ class Strands(NamedTuple):
         gap = self._row_slots - w.positions * w.stride
         return (self.per_tile - 1) * w.stride + (w.taps - 1) * w.dilation + 1 + row_ends * gap
 
-    def line_bytes(self, channels: int) -> int:
-        return round_up(2 * channels * self.slots, BANK_ROW.value)
-
     def stage_bytes(self, channels: int) -> int:
-        return self.layout(channels).lines * self.line_bytes(channels)
+        return self.layout(channels).lines * round_up(2 * channels * self.slots, BANK_ROW.value)
 
     def grid(self) -> StrandGrid:
-        return StrandGrid(*map(divisor, (self.segments, self.residues, *(w.positions for w in self.windows[1:]))))
+        residues, outer = (divisor(n) if n > 1 else None for n in (self.residues, self.windows[1].positions))
+        return StrandGrid(divisor(self.segments), residues, outer, divisor(self.windows[2].positions))
 
-    def source(self, view: View, axes: Sequence[int], groups: int, channels: int, line_step: int = 0) -> Source:
+    def source(self, view: View, axes: Sequence[int], groups: int, line_step: int = 0) -> Source:
         """Of an `aligned` view. The `line_step` is this operand's own unless it is given."""
         (slide, outer, inner), reach = self.windows, max(map(abs, view.reach))
         pixels = view.permute(0, *(2 + axis for axis in axes))
@@ -154,5 +152,4 @@ class Strands(NamedTuple):
             channels=view.shape[1] // groups,
             row_slots=divisor(self._row_slots),
             slots=self.slots,
-            line_bytes=self.line_bytes(channels),
         )

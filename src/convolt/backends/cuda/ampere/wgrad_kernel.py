@@ -18,7 +18,17 @@ from ..common.integers import divide
 from ..common.scheduler_kernel import TileScheduler, k_range, tile_at
 from ..common.store.epilogue_kernel import Output, StoreConfig, Subtile, WarpContext, store_nan_flag, store_subtile
 from ..common.store.statistics_kernel import empty_statistics
-from .strands_kernel import LineLayout, Source, StrandGrid, await_stage, first_stage, load_stage, slot_of, slot_offset
+from .strands_kernel import (
+    BANK_ROW,
+    LineLayout,
+    Source,
+    StrandGrid,
+    await_stage,
+    first_stage,
+    load_stage,
+    slot_of,
+    slot_offset,
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class WgradParams(NamedTuple):
     k_blocks: int
     k: int
     c: int
+    x_bytes: int
     stage_bytes: int
 
 
@@ -89,7 +100,7 @@ def _load_operands(
 ) -> None:
     """A line may be too short for all the warps, so those that x leaves idle are the first to copy dy."""
     group, taps, k, c = tile
-    first, dy_stage = k_block * C.strands, stage + C.x.lines * params.x.line_bytes
+    first, dy_stage = k_block * C.strands, stage + params.x_bytes
     load_stage(stage, params.grid, params.x, first, group, c, taps, warp, lane, C.warps, tl.constexpr(C.x))
     load_stage(
         dy_stage, params.grid, params.dy, first, group, k, (0, 0), C.warps - 1 - warp, lane, C.warps, tl.constexpr(C.dy)
@@ -97,19 +108,28 @@ def _load_operands(
 
 
 @gluon.jit
-def _multiply_stage(
-    acc: tl.tuple, stage: tl.tensor, params: WgradParams, x_offsets: tl.tuple, dy_offset: tl.tensor, C: tl.constexpr
+def _multiply_lines(
+    acc: tl.tuple,
+    dy: tl.tuple,
+    stage: tl.tensor,
+    params: WgradParams,
+    x_offsets: tl.tuple,
+    dy_offset: tl.tensor,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tuple:
+    """`dy` holds the fragments of dy's lines so far."""
     DTYPE: tl.constexpr = params.x.pointer.dtype.element_ty
-    dy_stage, dy = stage + C.x.lines * params.x.line_bytes, ()
-    for line in tl.static_range(tl.constexpr(C.x.lines)):
+    dy_stage = stage + params.x_bytes
+    for line in tl.static_range(FIRST, END):
         if C.x.output(line, 0) >= 0:
-            dy_line, fragments = dy_stage + C.x.output(line, 0) * params.dy.line_bytes, ()
+            dy_line, fragments = dy_stage + C.x.output(line, 0) * BANK_ROW, ()
             for k in tl.static_range(0, tl.constexpr(C.warp_k), 16):
                 fragments = fragments + (ptx.load_matrices(dy_line + (dy_offset ^ (2 * k)), True),)
             dy = dy + (fragments,)
         for inner in tl.static_range(len(x_offsets)):
-            x_line, x = stage + line * params.x.line_bytes, ()
+            x_line, x = stage + line * BANK_ROW, ()
             for c in tl.static_range(0, tl.constexpr(C.warp_c), 16):
                 words = ptx.load_matrices(x_line + (x_offsets[inner] ^ (2 * c)), True, min(C.warp_c // 4, 4))
                 for i in tl.static_range(0, len(words), 2):
@@ -117,7 +137,7 @@ def _multiply_stage(
             for tap in tl.static_range(tl.constexpr(C.x.taps)):
                 if C.x.output(line, tap) >= 0:
                     acc = ptx.mma(acc, (tap * len(x_offsets) + inner) * C.tap_acc, dy[C.x.output(line, tap)], x, DTYPE)
-    return acc
+    return acc, dy
 
 
 @gluon.jit
@@ -148,9 +168,13 @@ def mma_wgrad(params: WgradParams, scheduler: TileScheduler, out: Output, C: tl.
         for tap in tl.static_range(tl.constexpr(C.x.inner_taps)):
             x_offsets = x_offsets + (slot_offset(slot + tap * params.x.dilations[2], x_vector, tl.constexpr(C.x)),)
         await_stage(C.warps)
-        if block + 1 < k_end:
+        if (block + 1 < k_end) & (warp < 4):
             _load_operands(both_stages - stage, params, tile, block + 1, warp, lane, C)
-        acc = _multiply_stage(acc, stage, params, x_offsets, dy_offset, C)
+        acc, dy = _multiply_lines(acc, (), stage, params, x_offsets, dy_offset, 0, C.x.lines // 3, C)
+        if C.warps == 8:  # noqa: SIM102
+            if (block + 1 < k_end) & (warp >= 4):
+                _load_operands(both_stages - stage, params, tile, block + 1, warp, lane, C)
+        acc, dy = _multiply_lines(acc, dy, stage, params, x_offsets, dy_offset, C.x.lines // 3, C.x.lines, C)
         stage = both_stages - stage
     ctx = WarpContext(warp >> 2, warp & 3, lane, stage + (warp >> 2) * C.store.nbytes)  # the stage that is idle
     pointer = out.result.pointer

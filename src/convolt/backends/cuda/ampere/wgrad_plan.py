@@ -99,7 +99,7 @@ class WgradPlanner:
                     block_k, block_c, warp_k, warp_c, warps = shape
                     stores = [self._store(axes, warp_c, split) for split in (False, True)]
                     per_tile = 16 * warps * warp_k * warp_c // (block_k * block_c)
-                    for length in LENGTHS:
+                    for length in filter(self.planner.allows, LENGTHS):
                         strands = Strands(self.problem.batch, windows, length, halo, per_tile)
                         layouts = strands.layout(block_c), _of_dy(strands).layout(block_k)
                         c = WgradConfig(*layouts, warp_k, warp_c, warps, stores[0], self.gpu.sm >= 90)
@@ -164,12 +164,13 @@ class WgradPlanner:
         after = [repair(original, flags, planner)] if flags else []
         params = WgradParams(
             strands.grid(),
-            strands.source(x, axes, problem.groups, c.x.channels),
-            _of_dy(strands).source(dy, axes, problem.groups, c.dy.channels, strands.residues),
+            strands.source(x, axes, problem.groups),
+            _of_dy(strands).source(dy, axes, problem.groups, strands.residues),
             *map(divisor, strands.staged_taps),
             k_blocks,
             problem.k,
             problem.c,
+            strands.stage_bytes(c.x.channels),
             self._stage_bytes(c, strands),
         )
         blocks = cdiv(problem.k, c.dy.channels), cdiv(problem.c, c.x.channels)
@@ -183,7 +184,7 @@ class WgradPlanner:
         why += "; dy is read with the halo" * (problem is not original)
         why += "; partial sums are added in a fixed order" * bool(split_k)
         choice = axes, strands.halo, c.dy.channels, c.x.channels, c.warp_k, c.warp_c, c.warps
-        main = Schedule((launch,), cost, why, tiles, route=planner.chose(choice))
+        main = Schedule((launch,), cost, why, tiles, route=planner.chose(choice, c.x.length))
         main = with_split_k_reduction(reduction, main, planner)
         return chain(*x_copies, *dy_copies, main, *after, main=main)
 

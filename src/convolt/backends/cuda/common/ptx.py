@@ -226,10 +226,16 @@ def store_local(address: Value, values: Value, mask: Value, _semantic: Any = Non
 
 
 @builtin
-def copy_in(to: Value, pointer: Value, nbytes: int, mask: Value, kept: Value = None, _semantic: Any = None) -> None:
-    """Start copying 4, 8 or 16 bytes to shared memory. With `kept`, only that many are read and the rest are zero."""
+def copy_in(
+    to: Value, pointer: Value, nbytes: int, mask: Value, kept: Value = None, line: bool = False, _semantic: Any = None
+) -> None:
+    """Start copying 4, 8 or 16 bytes to shared memory. With `kept`, only that many are read and the rest are zero.
+
+    With `line`, L2 fetches all the 128 bytes around them.
+    """
     extra = [] if known(kept) is None else [kept]
-    text = f"@{{2}} cp.async.{'cg' if known(nbytes) == 16 else 'ca'}.shared.global [{{0}}], [{{1}}], {known(nbytes)}"
+    form = f"{'cg' if known(nbytes) == 16 else 'ca'}.shared.global{'.L2::128B' * known(line)}"
+    text = f"@{{2}} cp.async.{form} [{{0}}], [{{1}}], {known(nbytes)}"
     _asm(_semantic, text + ", {3}" * len(extra) + ";", [to, pointer, mask, *extra])
 
 

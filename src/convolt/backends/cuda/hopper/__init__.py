@@ -19,13 +19,10 @@ from functools import partial
 
 from ....planning import Algorithm, Planner, Schedule, chain
 from ....planning.planner import taking_expressions
-from ....planning.rewrites.cropping import crops
 from ....planning.rewrites.matrices import AS_GEMM
-from ....planning.rewrites.phases import as_forward
 from ....planning.rewrites.relayout import RELAYOUT
 from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
-from ....problem import Conv, Gather, Gemm, WithStatistics, WithSums
-from ....problem.phases import phases
+from ....problem import Conv, Gather, Gemm, WithStatistics
 from ....problem.views import FLOAT8S
 from ....problem.winograd import FilterTransform
 from ..common.store import statistics_plan
@@ -102,14 +99,8 @@ def _prepares(algorithm: Algorithm) -> bool:
 
 def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator[Schedule]:
     """The convolution is planned among the kernels that take statistics, and the rewrites that leave it whole."""
-    conv, result, sets = problem.conv, problem.conv.result, problem.sets
-    if result.itemsize != 2 or not (conv.x.size and conv.y.size and serves(conv, planner.device)):
-        return
-    results = len(conv.epilogue.expression.results) if conv.epilogue.expression else 1
-    assert results == (3 if isinstance(problem, WithSums) else 1), "an expression's results are a value and two sums"
-    if conv.role == "dgrad" and max(conv.stride) == 1:
-        conv = as_forward(conv, tuple(phases(axis)[0] for axis in conv.axes))
-    if crops(conv):
+    conv, result, sets = statistics_plan.counted(problem), problem.conv.result, problem.sets
+    if conv is None or not serves(conv, planner.device):
         return
     algorithms = [
         *(algorithm for algorithm in planner.algorithms if _prepares(algorithm)),

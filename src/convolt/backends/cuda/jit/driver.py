@@ -139,6 +139,11 @@ def load_function(binary: Binary, gpu: Gpu) -> int:
     function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(binary.cubin)), binary.name.encode()))
     most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cu.cuFuncSetAttribute(function, most_shared, gpu.shared_bytes))
+    if (
+        restriction()
+    ):  # or more blocks would share a multiprocessor than on that GPU; the driver rounds the percentage up
+        carve_out = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(cu.cuFuncSetAttribute(function, carve_out, 100 * gpu.shared_bytes // TYPICAL[90].shared_bytes))
     return int(function)
 
 

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .....planning.correlation import Correlation
-from .....problem import Conv, Epilogue, View, cdiv, temporary
+from .....planning.rewrites.cropping import crops
+from .....planning.rewrites.phases import as_forward
+from .....problem import Conv, Epilogue, View, WithStatistics, WithSums, cdiv, temporary
+from .....problem.phases import phases
 from ...costs.hopper import HopperRates, StoreClocks
 from ...device import Gpu
 from ...jit.launch import Written
@@ -15,6 +18,18 @@ from .epilogue_plan import expression_registers, varies
 from .statistics_kernel import StatisticsSchedule
 
 LONG_ROW = 256  # columns, from which sums on the pipeline were measured to lose to a pass
+
+
+def counted(problem: WithStatistics) -> Conv | None:
+    """The convolution as the kernels take it, if an epilogue could count its result."""
+    conv = problem.conv
+    if conv.result.itemsize != 2 or not (conv.x.size and conv.y.size) or conv.padding_mode != "zeros":
+        return None
+    results = len(conv.epilogue.expression.results) if conv.epilogue.expression else 1
+    assert results == (3 if isinstance(problem, WithSums) else 1), "an expression's results are a value and two sums"
+    if conv.role == "dgrad" and max(conv.stride) == 1:
+        conv = as_forward(conv, tuple(phases(axis)[0] for axis in conv.axes))
+    return None if crops(conv) else conv
 
 
 def with_statistics(gpu: Gpu, store: StoreConfig | None, epilogue: Epilogue, sets: int) -> StoreConfig | None:
