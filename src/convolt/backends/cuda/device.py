@@ -9,9 +9,9 @@ from .rates import DEFAULT_RATES, Rates
 
 KIB = 1024
 REACHED = 0.89  # the share of the memory's peak bandwidth that a large copy gets
-HOST_CALL, HOST_LAUNCH, HOST_WORKSPACE = 10, 4, 2  # microseconds of the host's time for each
+HOST_CALL, HOST_LAUNCH, HOST_WORKSPACE = 9, 5, 2  # microseconds of the host's time for each
 HOPPER_MMA_SYNC = 4.6e6  # an H100's `sm_flops` without wgmma
-IDLE_WEIGHT = 0.17  # small, since a CUDA graph or a queue of longer work hides the host
+IDLE_WEIGHT = 0.25  # small, since a CUDA graph or a queue of longer work hides the host
 
 
 class Gpu(NamedTuple):
