@@ -212,6 +212,8 @@ IN_PLACE = {"x_last": False, "copies": False}
         WF((3, 40, 1000), (3, 40, 5), dtype=F32, dilation=2, **SAME),
     ),
     ("tf32", {"x_last": True, "stacked": 3}, W((2, 64, 6, 9), (10, 64, 3, 3), dtype=F32, stride=1, **SAME)),
+    ("turned", {"stacked": 3, "copies": False}, W((2, 8, 5, 21), (56, 8, 3, 2), dtype=F32, padding=1)),
+    ("turned, wide", {"copies": False, "depth": 64}, W((1, 32, 300), (96, 32, 2), dtype=F32, stride=2)),
     ("groups", {"x_last": True}, W((2, 48, 9, 11), (32, 24, 2, 3), dtype=F32, groups=2, stride=(1, 3), padding=2)),
     ("ldmatrix", {"x_last": True, "transposed": "b"}, W((1, 32, 5, 7, 35), (72, 32, 3, 3, 3), **HALVE)),
     ("flat rows", IN_PLACE | {"taps": (1, 3, 9)}, W((2, 3, 9, 32), (16, 3, 3, 3), **HALVE)),

@@ -13,6 +13,7 @@ class HopperRates(NamedTuple):
     blend: float = 2.5  # the same for a kernel's own time and the memory's
     wgmma_blend: float = 16  # and for the tensor cores' time and shared memory's
     row: float = 1.7  # the least that TMA takes for one row
+    line: float = 3.5  # and for each line of a row that lies far from the one before
     cache: float = 72.1  # bytes that L2 delivers in a clock
     straddling: float = 2.05  # how much dearer rows are that cross lines or the tensor's edge
     shared: float = 0.909  # over the time of moving 128 bytes a clock through shared memory
@@ -36,7 +37,7 @@ class HopperRates(NamedTuple):
     plane: float = 100  # the halo kernel's time for each plane, beside its products and stores
     moving: float = 0.314  # and for each column of its accumulators
     transposition: float = 150  # and to transpose a channels-first plane
-    transposing: float = 48  # bytes of it that a warpgroup moves in a clock
+    transposing: float = 40  # bytes of it that a warpgroup moves in a clock
     refetch: float = 825  # from releasing a stage to having it full again
     filter: float = 200  # bytes in a clock while all multiprocessors load their filters
     narrow: float = 9.37  # bytes that memory wastes on each row that is only part of a pixel

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....problem import total
+from ....problem import cdiv, total
 from ..costs.hopper import HopperRates
 from ..costs.overlap import blended
 from ..device import Gpu
@@ -16,9 +16,17 @@ class TmaRows(NamedTuple):
     rows: float
     width: int
     straddling: float = 0
+    lines: float = 0  # that each touches, if they lie far apart
 
     def clocks(self, r: HopperRates) -> float:
+        if self.lines:
+            return self.rows * self.lines * r.line
         return self.rows * max(r.row, self.width / r.cache) * r.straddling**self.straddling
+
+
+def scattered_rows(rows: float, width: int, aligned: bool = False) -> TmaRows:
+    """The rows of a channels-first box. Unless they are `aligned` to their width, they start at any 16 bytes."""
+    return TmaRows(rows, width, lines=cdiv(width, 128) if aligned else (width + 112) / 128)
 
 
 def _wgmma_clocks(r: HopperRates, count: float, n: int, tma_bytes: float, a_clocks: int = A_CLOCKS) -> float:
@@ -51,10 +59,12 @@ class PipelineCounts(NamedTuple):
     im2col: bool = True
     idle: float = 0  # the share of the multiprocessors that a weight gradient leaves without a tile
     a_clocks: int = A_CLOCKS
+    serial_clocks: int = 0
 
     def time(self, gpu: Gpu) -> float:
         r = gpu.rates[HopperRates]
         multiplying = _wgmma_clocks(r, self.wgmmas, self.block_n, self.stage_bytes, self.a_clocks)
+        multiplying += self.serial_clocks
         if self.num_consumers == 1 and not self.two_blocks:  # no other warpgroup fills the gaps
             multiplying += r.stage + self.promotes * (r.promotion + self.block_n)
         waiting = (r.latency + r.rows * self.stage_bytes / 64) / (self.num_stages - 1) / (1 + self.two_blocks)

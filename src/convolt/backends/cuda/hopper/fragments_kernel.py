@@ -22,21 +22,27 @@ def multiply_stages(
     state: PipelineState,
     num_k_blocks: tl.tensor,
     offsets: tl.tuple,
-    lane: tl.tensor,
+    ctx: tl.tuple,
     C: tl.constexpr,
     LOAD_FRAGMENT: tl.constexpr,
+    PREPARE_B: tl.constexpr,
 ) -> tl.tuple:
     """Overwrite `acc` with the sum over these stages. LOAD_FRAGMENT(stage, an m-tile's `offsets`, lane, k step, C)
-    gives one wgmma's registers. One group of wgmmas runs while the next one's are loaded."""
+    gives one wgmma's registers. One group of wgmmas runs while the next one's are loaded.
+
+    PREPARE_B(b's address, ctx, C), unless it is None, first rearranges the second operand."""
     STEPS: tl.constexpr = 2 if C.m_tiles == 1 else 1  # along k, in a group
     acc = ptx.filled(len(acc), 0.0)
     for _ in range(num_k_blocks):
         empty_barrier = consumer_wait(state)
         stage = state.buffers + state.stage * C.stage_bytes
+        if PREPARE_B is not None:
+            PREPARE_B(stage + C.a.nbytes, ctx, C)
         for first in tl.static_range(0, tl.constexpr(C.k_steps), STEPS):
             fragments = ()
             for i in tl.static_range(min(STEPS, C.k_steps - first) * C.m_tiles):
-                fragments = fragments + (LOAD_FRAGMENT(stage, offsets[i % C.m_tiles], lane, first + i // C.m_tiles, C),)
+                fragment = LOAD_FRAGMENT(stage, offsets[i % C.m_tiles], ctx.lane, first + i // C.m_tiles, C)
+                fragments = fragments + (fragment,)
             acc = ptx.wgmma_fence(acc)
             for i in tl.static_range(len(fragments)):
                 b_desc = descriptor_address(stage) + C.descriptor_offset(1, first + i // C.m_tiles, C.k_steps)
@@ -45,6 +51,6 @@ def multiply_stages(
             ptx.effect("wgmma.commit_group.sync.aligned;")
             # The group before gives up its fragments. None stays in flight into the next turn, which reuses them.
             acc = ptx.wgmma_wait(acc, 1 if first + STEPS < C.k_steps else 0)
-        ptx.barrier_arrive(empty_barrier, lane, 1)
+        ptx.barrier_arrive(empty_barrier, ctx.lane, 1)
         state = advance(state, C.num_stages)
     return acc, state

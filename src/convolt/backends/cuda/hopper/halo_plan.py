@@ -22,7 +22,7 @@ from ..common.store.epilogue_plan import choose_store, expression_registers, nan
 from ..common.store.statistics_kernel import StatisticsSchedule
 from ..device import Gpu
 from ..jit.launch import Const, Launch, TensorMap, tma_addressable
-from .costs import HaloCounts, TmaRows
+from .costs import HaloCounts, TmaRows, scattered_rows
 from .halo_config import HaloConfig
 from .halo_kernel import SlidingWindow, halo
 from .operands_kernel import WGMMA_K_BYTES
@@ -161,7 +161,7 @@ class HaloPlanner:
         columns, source = c.m_tiles * c.columns, self.form.source
         outputs = self.form.phases * self.problem.result.shape[1]
         if c.transposes:
-            copies = TmaRows(c.strides[0] * c.tma_bytes // c.raw_pitch, c.raw_pitch)
+            copies = scattered_rows(c.strides[0] * c.tma_bytes // c.raw_pitch, c.raw_pitch)
         else:
             straddling = source.shape[1] * c.itemsize % c.swizzle != 0
             copies = TmaRows(c.strides[0] * c.tma_bytes // c.swizzle, c.swizzle, straddling)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....planning import Planner, Schedule, chain
-from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, symbols
+from ....problem import Conv, Epilogue, Gather, Gemm, View, cdiv, distinct, round_up, symbols, total
 from ..common.accumulation import run_length
 from ..common.integers import divisor, integer
 from ..common.repair_plan import repair
@@ -56,6 +56,8 @@ class Tiling(NamedTuple):
     density: float = 1.0
     num_producers: int = 1
     a_clocks: int = A_CLOCKS
+    serial_clocks: int = 0  # of a stage, in which nothing is multiplied
+    splits: int = 1  # of the sum; known only by the time of `arguments`
     held: int = 0  # registers that the main loop takes beside the accumulators
     detail: Any = None  # for the policy's own `arguments`
 
@@ -182,6 +184,8 @@ class MainloopPolicy(ABC):
         """Which tile fills its last wave changes from size to size, so the route keeps the best of a few areas."""
         rivals: dict[int, Tiling] = {}
         ranked = [] if planner.guide else sorted(candidates, key=cost)
+        if ranked and ranked[0].cost + total(part.cost for part in self.before) > CLOSE * planner.ceiling:
+            return
         for t in (c.tiling for c in ranked if cost(c) < CLOSE * cost(ranked[0])):
             rivals.setdefault(t.num_consumers * t.m_tiles * t.block_n, t)
         choices = [choice for t in [*rivals.values()][:RIVALS] for choice in self.choices(t)]
@@ -268,6 +272,7 @@ class MainloopPolicy(ABC):
             im2col=isinstance(self.problem, Conv),
             idle=1 - t.num_tiles * splits / gpu.multiprocessors if is_wgrad else 0,
             a_clocks=t.a_clocks,
+            serial_clocks=t.serial_clocks,
         )
 
     def _schedule(self, candidate: Candidate, planner: Planner[Gpu]) -> Schedule:
@@ -303,7 +308,7 @@ class MainloopPolicy(ABC):
         flags = nan_flags(blocks, t.num_consumers) if self.flags_nans else None
         if flags:
             after.append(repair(self.problem, flags, planner))
-        maps, params = self.arguments(t, config)
+        maps, params = self.arguments(t._replace(splits=splits), config)
         out = output(result, epilogue, flags, written)
         run = run_length(cdiv(t.num_k_blocks, splits), 1 if self.promotes else config.piece_products * config.k_steps)
         m_blocks = cdiv(t.num_m_blocks, t.cluster_size)

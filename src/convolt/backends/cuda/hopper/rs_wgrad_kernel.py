@@ -25,7 +25,7 @@ class PatchLayout:
 
     Channels come in boxes of `box_channels`, `box_pitch` apart. A channels-last box has rows of `swizzle` bytes, and a
     channels-first one has 16 for no swizzle, and `lead` bytes before its first pixel. `k_offsets` and `nbytes` are as
-    in `SmemLayout`.
+    in `SmemLayout`. With `transposes_dy`, the other operand arrives channels-last and is turned before it is used.
     """
 
     transposed: ClassVar[bool] = False
@@ -43,6 +43,7 @@ class PatchLayout:
     lead: int
     k_offsets: tuple[int, ...]
     nbytes: int
+    transposes_dy: bool
 
     @property
     def itemsize(self) -> int:
@@ -72,7 +73,7 @@ class DyPatch:
     """`height` x `width` pixels of `k` channels, for `c` of x. A tile's columns are `stacked` views of it, each one
     row further down.
 
-    It arrives in `num_boxes`, `box_pitch` bytes apart, which follow each other along dy's contiguous axis.
+    It arrives in boxes, `box_pitch` bytes apart, whose `corners` are (row, pixel, channel).
     """
 
     height: int
@@ -80,17 +81,21 @@ class DyPatch:
     c: int
     k: int
     stacked: int
-    num_boxes: int
+    corners: tuple[tuple[int, int, int], ...]
     box_pitch: int
 
 
 class RsWgradParams(NamedTuple):
-    """A batch index counts (group, k slab, c slab, third tap) and a k-block (outer, down, across, third). The geometry
-    of x is along the last two of the former's axes, and w."""
+    """A batch index counts (group, k slab, c slab, third tap) and a patch (outer, third, down, across). The geometry
+    of x is along the last three. The parts of a split sum take turns at the patches, so that all multiprocessors sweep
+    memory together and share their halos in L2."""
 
     tile_counts: tuple[Any, ...]  # k slabs, c slabs, third taps that have tiles of their own
     patch_counts: tuple[Any, ...]  # third, down, across
-    num_k_blocks: int
+    num_k_blocks: int  # in all the parts, which may pass the last patch
+    splits: int
+    split_k_blocks: Any
+    interleaved: int
     strides: tuple[int, ...]
     befores: tuple[int, ...]
     third_dilation: int
@@ -134,9 +139,14 @@ def load_tile(
     c, k = tile.group * params.c + tile.c, tile.group * params.k + tile.k
     third_shift = tile.third_tap * params.third_dilation - params.befores[0]
     for k_block in range(k_begin, k_end):
-        rest, third = divide(k_block, params.patch_counts[0])
-        rest, left = divide(rest, params.patch_counts[2])
-        outer, top = divide(rest, params.patch_counts[1])
+        split, turn = divide(k_block, params.split_k_blocks)
+        rest, left = divide(turn * params.splits + split, params.patch_counts[2])
+        rest, top = divide(rest, params.patch_counts[1])
+        outer, third = divide(rest, params.patch_counts[0])
+        if params.interleaved == 0:  # EXPERIMENT
+            rest, third = divide(k_block, params.patch_counts[0])
+            rest, left = divide(rest, params.patch_counts[2])
+            outer, top = divide(rest, params.patch_counts[1])
         top, left = top * params.patch.height, left * params.patch.width
         stage, full_barrier, state = acquire_stage(state, producer, C)
         x_row = outer, third * params.strides[0] + third_shift, top * params.strides[1] - params.befores[1]
@@ -144,10 +154,11 @@ def load_tile(
         for i in tl.static_range(tl.constexpr(C.a.channels // C.a.box_channels)):
             inner = (x_left, c + i * C.a.box_channels) if C.a.channels_last else (c, x_left)
             ptx.tma_load(maps[0], x_row + inner, stage + i * C.a.box_pitch, full_barrier)
-        for i in tl.static_range(tl.constexpr(params.patch.num_boxes)):
-            inner = (left, k + i * C.b.slab) if C.b.transposed else (k, left + i * C.b.slab)
-            to = stage + C.a.nbytes + i * params.patch.box_pitch
-            ptx.tma_load(maps[1], (outer, third, top - params.dy_halo) + inner, to, full_barrier)
+        for i in tl.static_range(tl.constexpr(len(params.patch.corners))):
+            along, channel = left + params.patch.corners[i][1], k + params.patch.corners[i][2]
+            inner = (along, channel) if C.b.transposed or C.a.transposes_dy else (channel, along)
+            at = (outer, third, top + params.patch.corners[i][0] - params.dy_halo) + inner
+            ptx.tma_load(maps[1], at, stage + C.a.nbytes + i * params.patch.box_pitch, full_barrier)
     return state
 
 
@@ -211,6 +222,33 @@ def _load_fragment(
 
 
 @gluon.jit
+def _transpose_dy(b: tl.tensor, ctx: tl.tuple, C: tl.constexpr) -> None:
+    """wgmma takes TF32 only with the pixels contiguous. Each box, of one row of pixels by a line of channels, passes
+    through one warp's registers and back to its own place."""
+    if C.a.transposes_dy:
+        BOX: tl.constexpr = C.b.slab * 128
+        QUADS: tl.constexpr = C.b.slab // 4  # of pixels
+        for box in range(b + (4 * ctx.consumer + ctx.warp) * BOX, b + C.b.nbytes, 4 * C.num_consumers * BOX):
+            loaded = ()
+            for quad in tl.static_range(QUADS):
+                for i in tl.static_range(4):
+                    at = box + (4 * quad + (ctx.lane & 3)) * 128 + 4 * _spread_channel(i, ctx.lane >> 2)
+                    loaded = loaded + ptx.load_shared(ptx.swizzled(at, 128), 4)
+            ptx.effect("bar.warp.sync -1;")  # for the other lanes' loads
+            row = box + _spread_channel(ctx.lane >> 3, ctx.lane & 7) * C.b.swizzle
+            for quad in tl.static_range(QUADS):
+                ptx.store_matrices(ptx.swizzled(row + 16 * quad, C.b.swizzle), ptx.part(loaded, 4 * quad, 4), False)
+        ptx.effect("fence.proxy.async.shared::cta;")  # shows the writes to wgmma
+        ptx.sync(1, 128 * C.num_consumers)  # every warpgroup multiplies by all of dy
+
+
+@gluon.jit
+def _spread_channel(matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Which of 32 channels is this row of one of four matrices. Its halves lie so that no banks collide either way."""
+    return 4 * (matrix ^ (row >> 2) * 5) + (row & 3)
+
+
+@gluon.jit
 def sum_run(
     acc: tl.tuple,
     stage_acc: tl.tuple,
@@ -222,7 +260,7 @@ def sum_run(
     C: tl.constexpr,
 ) -> tl.tuple:
     offsets = _fragment_offsets(tile.m + ctx.consumer * C.m_tiles * 64, ctx, C)
-    acc, state = multiply_stages(acc, state, k_end - k_begin, offsets, ctx.lane, C, _load_fragment)
+    acc, state = multiply_stages(acc, state, k_end - k_begin, offsets, ctx, C, _load_fragment, _transpose_dy)
     return acc, stage_acc, state
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....planning import Planner, Schedule
@@ -10,9 +11,10 @@ from ....planning.rewrites.space_to_depth import flat_rows
 from ....problem import Axis, Conv, Epilogue, View, cdiv, round_up
 from ..common.integers import divisor
 from ..common.store.epilogue_kernel import StoreConfig
+from ..costs.hopper import HopperRates
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, tma_addressable
-from .costs import TmaRows
+from .costs import A_CLOCKS, TmaRows, scattered_rows
 from .fragments_kernel import fragment_registers
 from .halo_wgrad_plan import gradient_store
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
@@ -30,7 +32,11 @@ MAX_STAGE_BYTES = 56 * 1024  # so that four stages fit
 MAX_TAPS = 512
 LEAST_FILL = 0.7  # of a tile's rows
 FEW_CHANNELS = 16  # below this, `halo_wgrad` pads its slabs
-BYTES_PER_CLOCK, STAGE_CLOCKS = 40, 200  # roughly, to rank patches
+STAGE_CLOCKS = 200  # beside its products, roughly
+TURNED = 32  # float32 channels in a box of dy that is transposed in shared memory
+TURNING_CLOCKS = 250  # for which that holds up a stage's products, beside its trips through shared memory
+TURNING_SHARE = 0.12  # of a layer's products, about: a copy beforehand that takes less is better
+HALF_WORD_CLOCKS = 10  # that a fragment of 16-bit loads takes beyond its wavefronts
 FIRST, LAST = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
 
 
@@ -58,8 +64,13 @@ class Boxes(NamedTuple):
     def pitch(self) -> int:
         return round_up(math.prod(self.shape) * self.itemsize, SWIZZLE_PERIOD)
 
-    def copies(self, straddling: bool) -> TmaRows:
-        return TmaRows(self.count * math.prod(self.shape[:-1]), self.shape[-1] * self.itemsize, straddling)
+    def copies(self, view: View, last: bool, aligned: bool) -> TmaRows:
+        """Of a view (batch, channels, ...). Channels-first rows are `aligned` if patches start at multiples of theirs."""
+        rows, width = self.count * math.prod(self.shape[:-1]), self.shape[-1] * self.itemsize
+        if last:
+            return TmaRows(rows, width, straddles(view.permute(*LAST), 3, width))
+        pitch = view.strides[3 if view.shape[3] > 1 else 1] * self.itemsize
+        return scattered_rows(rows, width, aligned and pitch % width == 0)
 
 
 def _evenly(count: int, most: int, unit: int) -> int:
@@ -86,6 +97,7 @@ class RsWgradPolicy(MainloopPolicy):
 
         self.result, self.epilogue = by_coords(conv.w), conv.epilogue.map(by_coords)
         self.x_last, self.dy_last, self.itemsize = _reads_last(conv, "x"), _reads_last(conv, "y"), conv.x.itemsize
+        self.turns = self.dy_last and self.itemsize == 4
         self.taps = self.third.taps if form.deep else 1, 1 if form.stacks else self.down.taps, self.along.taps
         self.stacked, self.height = (self.down.taps, self.down.size) if form.stacks else (1, self.down.out)
         self.lead = 0 if self.x_last else -self.along.before % (16 // self.itemsize)
@@ -109,11 +121,22 @@ class RsWgradPolicy(MainloopPolicy):
 
     def _dy_boxes(self, k: int, height: int, width: int) -> Boxes:
         size = self.itemsize
-        if self.dy_last:
+        if self.dy_last and not self.turns:
             slab = swizzle_for(k * size) // size
             return Boxes((1, height, width, slab), cdiv(k, slab), size)
-        slab = swizzle_for(width * size) // size
-        return Boxes((1, height + self.stacked - 1, k, slab), width // slab, size)
+        rows, slab = height + self.stacked - 1, swizzle_for(width * size) // size
+        if self.turns:
+            return Boxes((1, 1, slab, TURNED), width // slab * rows * k // TURNED, size)
+        return Boxes((1, rows, k, slab), width // slab, size)
+
+    def _dy_patch(self, boxes: Boxes, height: int, width: int, c: int, k: int) -> DyPatch:
+        rows, pixels, channels = (boxes.shape[i] for i in ((1, 2, 3) if self.dy_last else (1, 3, 2)))
+        lefts, tops = range(0, width, pixels), range(0, height + self.stacked - 1, rows)
+        corners = tuple((top, left, first) for left in lefts for top in tops for first in range(0, k, channels))
+        return DyPatch(height, width, c, k, self.stacked, corners, boxes.pitch)
+
+    def _copies(self, x: Boxes, dy: Boxes) -> tuple[TmaRows, TmaRows]:
+        return x.copies(self.conv.x, self.x_last, False), dy.copies(self.conv.y, self.dy_last, True)
 
     def _patches(self, c: int, k: int, tile: tuple[int, ...]) -> list[tuple[int, int]]:
         """The two shapes that cost least, of those whose stages are of a useful size."""
@@ -122,8 +145,9 @@ class RsWgradPolicy(MainloopPolicy):
             width = steps * WGMMA_K_BYTES // self.itemsize
             if height * steps in K_STEPS and self.allows((self.form, c, k, height, width)):
                 x, dy = self._x_boxes(c, height, width), self._dy_boxes(k, height, width)
-                if max(x.shape) <= MAX_BOX and (nbytes := x.nbytes + dy.nbytes) <= MAX_STAGE_BYTES:
-                    clocks = height * steps * step_clocks + nbytes // BYTES_PER_CLOCK + STAGE_CLOCKS
+                if max(x.shape) <= MAX_BOX and x.nbytes + dy.nbytes <= MAX_STAGE_BYTES:
+                    copying = sum(copies.clocks(HopperRates()) for copies in self._copies(x, dy))
+                    clocks = max(height * steps * step_clocks, copying) + copying / 4 + STAGE_CLOCKS
                     costs.append((cdiv(self.height, height) * cdiv(self.along.out, width) * clocks, (height, width)))
         return [shape for _, shape in sorted(costs)[:2]]
 
@@ -135,15 +159,17 @@ class RsWgradPolicy(MainloopPolicy):
         step, lefts = self.along.stride * pixel, range(0, patch.width, WGMMA_K_BYTES // size)
         k_offsets = tuple(h * self.down.stride * row + w * step for h in range(patch.height) for w in lefts)
         steps = taps, channel, step, held, boxes.pitch, swizzle, self.lead * size
-        return PatchLayout(self.conv.dtype, self.taps, c, *steps, k_offsets, boxes.count * boxes.pitch)
+        return PatchLayout(self.conv.dtype, self.taps, c, *steps, k_offsets, boxes.count * boxes.pitch, self.turns)
 
     def _dy_layout(self, boxes: Boxes, patch: DyPatch) -> SmemLayout:
-        dtype, swizzle = self.conv.dtype, boxes.shape[-1] * self.itemsize
-        if self.dy_last:
-            return mn_major(dtype, patch.k, swizzle, patch.height * patch.width)
-        lefts = [box * boxes.pitch + w for box in range(boxes.count) for w in range(0, swizzle, WGMMA_K_BYTES)]
+        dtype, size, nbytes = self.conv.dtype, self.itemsize, boxes.count * boxes.pitch
+        if self.dy_last and not self.turns:
+            return mn_major(dtype, patch.k, boxes.shape[-1] * size, patch.height * patch.width)
+        swizzle = swizzle_for(patch.width * size)
+        columns = range(0, nbytes, nbytes // (patch.width * size // swizzle))
+        lefts = [column + w for column in columns for w in range(0, swizzle, WGMMA_K_BYTES)]
         k_offsets = tuple(h * patch.k * swizzle + left for h in range(patch.height) for left in lefts)
-        return SmemLayout(dtype, swizzle, False, 8 * swizzle, 16, k_offsets, 0, boxes.count * boxes.pitch)
+        return SmemLayout(dtype, swizzle, False, 8 * swizzle, 16, k_offsets, 0, nbytes)
 
     def _slabs(self) -> Iterator[tuple[tuple[int, int, int, int], int, int]]:
         """The tile's shape, and its input and output channels."""
@@ -155,27 +181,25 @@ class RsWgradPolicy(MainloopPolicy):
                 continue
             accumulators = WARP_ROLES[num_consumers].consumer - SPARE_REGISTERS - fragment_registers(m_tiles)
             widest = min(2 * accumulators // m_tiles, MAX_BLOCK_N)
-            k = _evenly(self.conv.k, widest // self.stacked, 8)
+            k = _evenly(self.conv.k, widest // self.stacked, TURNED if self.turns else 8)
             if k * self.stacked <= widest and self.allows(shape := (num_consumers, m_tiles, k * self.stacked, 1)):
                 yield shape, c, k
 
     def tilings(self) -> Iterator[Tiling]:
-        conv, x, dy = self.conv, self.conv.x.permute(*LAST), self.conv.y.permute(*LAST)
+        conv = self.conv
         for shape, c, k in self._slabs():
             m_tiles = shape[0] * shape[1]
             for height, width in self._patches(c, k, shape):
                 x_boxes, dy_boxes = self._x_boxes(c, height, width), self._dy_boxes(k, height, width)
-                patch = DyPatch(height, width, c, k, self.stacked, dy_boxes.count, dy_boxes.pitch)
+                patch = self._dy_patch(dy_boxes, height, width, c, k)
                 a, b = self._x_layout(x_boxes, patch), self._dy_layout(dy_boxes, patch)
-                copies = (
-                    x_boxes.copies(self.x_last and straddles(x, 3, a.swizzle)),
-                    dy_boxes.copies(self.dy_last and straddles(dy, 3, b.swizzle)),
-                )
                 batch = conv.groups * cdiv(conv.c, c) * cdiv(conv.k, k) * (self.third.taps // self.taps[0])
                 k_blocks = self.outer.out * self.third.out * cdiv(self.height, height) * cdiv(self.along.out, width)
                 counts = batch, cdiv(a.num_rows, 64 * m_tiles), 1, k_blocks, len(a.k_offsets)
-                stage = a, b, x_boxes.nbytes + dy_boxes.nbytes, copies
-                yield Tiling(*shape, *stage, *counts, a_clocks=_load_clocks(a), detail=(patch, x_boxes, dy_boxes))
+                stage = a, b, x_boxes.nbytes + dy_boxes.nbytes, self._copies(x_boxes, dy_boxes)
+                turning = self.turns * (TURNING_CLOCKS + dy_boxes.nbytes // 64)
+                extras = {"a_clocks": _load_clocks(a), "serial_clocks": turning}
+                yield Tiling(*shape, *stage, *counts, **extras, detail=(patch, x_boxes, dy_boxes))
 
     def choices(self, tiling: Tiling) -> list[Hashable]:
         c, k = tiling.detail[0].c, tiling.detail[0].k
@@ -184,15 +208,19 @@ class RsWgradPolicy(MainloopPolicy):
     def arguments(self, tiling: Tiling, config: TileConfig) -> tuple[tuple[TensorMap, ...], RsWgradParams]:
         conv, third, down, along, (patch, *boxes) = self.conv, self.third, self.down, self.along, tiling.detail
         maps = []
-        for view, last, box, layout in zip((conv.x, conv.y), (self.x_last, self.dy_last), boxes, (config.a, config.b)):
+        for view, last, box in zip((conv.x, conv.y), (self.x_last, self.dy_last), boxes):
+            swizzle = box.shape[-1] * self.itemsize if last or maps else 0  # only a channels-first x has none
             view = view.permute(*LAST).permute(*self.form.order, *((3, 4) if last else (4, 3)))
-            swizzle = layout.swizzle * (layout.swizzle > 16)
             maps.append(TensorMap(view, (1, *box.shape), swizzle, tf32=self.itemsize == 4))
+        split_k_blocks = cdiv(tiling.num_k_blocks, tiling.splits)
         slabs = cdiv(conv.k, patch.k), cdiv(conv.c, patch.c), third.taps // self.taps[0]
         return tuple(maps), RsWgradParams(
             tuple(map(divisor, slabs)),
             tuple(map(divisor, (third.out, cdiv(self.height, patch.height), cdiv(along.out, patch.width)))),
-            tiling.num_k_blocks,
+            split_k_blocks * tiling.splits,
+            tiling.splits,
+            divisor(split_k_blocks),
+            1,
             (third.stride, down.stride, along.stride),
             (third.before, 0 if self.form.stacks else down.before, along.before + self.lead),
             third.dilation,
@@ -212,13 +240,14 @@ def _load_clocks(a: PatchLayout) -> int:
     conflicts = math.gcd(stride, 4)
     if a.channels_last and a.itemsize == 4:
         return 16 if (a.swizzle == 128 and conflicts < 4) or (a.swizzle == 32 and stride % 2) else 32
-    return 16 * conflicts * (1 if a.channels_last else 4 // a.itemsize)
+    return A_CLOCKS * conflicts if a.by_matrices or a.itemsize == 4 else 2 * A_CLOCKS * conflicts + HALF_WORD_CLOCKS
 
 
 def _reads_last(conv: Conv, name: str) -> bool:
-    """Whether an array is read as channels-last. wgmma cannot do so with a TF32 dy, and each group must be aligned."""
+    """Whether an array can be read as channels-last. Each group must be aligned, and a TF32 dy fill its boxes."""
     view, channels = (conv.x, conv.c) if name == "x" else (conv.y, conv.k)
-    usable = channels * view.itemsize >= SWIZZLES[0] and (name == "x" or view.itemsize == 2)
+    turns = name == "y" and view.itemsize == 4
+    usable = 3 * channels > 2 * round_up(channels, TURNED) if turns else channels * view.itemsize >= SWIZZLES[0]
     return usable and (conv.groups == 1 or channels * view.itemsize % 16 == 0) and tma_addressable(view.permute(*LAST))
 
 
@@ -236,13 +265,14 @@ def _exchanged(problem: Conv) -> Conv:
 
 def _forms(conv: Conv) -> Iterator[Form]:
     axes = (Axis(conv.batch, conv.batch, 1, 1, 1, 0), *conv.axes)
+    mn_major_dy = conv.y.itemsize == 2 and _reads_last(conv, "y")
     for order in itertools.permutations(range(3)):
         outer, third, down = (axes[i] for i in order)
         idle = outer.taps == outer.stride == 1 and outer.before == 0 and outer.out <= outer.size
         distinct = (third.taps > 1 or order[0] < order[1]) and (down.size > 1 or outer.size == third.size == 1)
         if not (idle and distinct) or (order[2] < order[1] and third.taps == down.taps and down.size >= third.size > 1):
             continue
-        stackable = down.taps > 1 and down.stride == down.dilation == 1 and not _reads_last(conv, "y")
+        stackable = down.taps > 1 and down.stride == down.dilation == 1 and not mn_major_dy
         for stacks, deep in itertools.product({False, stackable}, {False, third.taps > 1}):
             yield Form(order, stacks, deep)
 
@@ -251,7 +281,7 @@ def _is_worth_trying(problem: Conv) -> bool:
     """Descriptors are the faster way to read the rest."""
     if problem.groups > 1 and min(problem.c, problem.k) < FEW_CHANNELS:
         return False
-    in_place = _reads_last(problem, "x") and _reads_last(problem, "y")
+    in_place = problem.x.itemsize == 2 and _reads_last(problem, "x") and _reads_last(problem, "y")
     return not in_place or (max(problem.stride) > 1 and problem.c * problem.x.itemsize <= SWIZZLES[-1])
 
 
@@ -262,13 +292,19 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         return
     ways = [problem, _exchanged(problem)] if max(problem.stride) == 1 and problem.k != problem.c else [problem]
     ways = [(conv.c * conv.x.itemsize < SWIZZLES[0] and flat_rows(conv)) or conv for conv in ways]
+    gpu, ceiling = planner.device, planner.ceiling
     for way, conv in enumerate(ways):
+        copied = {name for name in "xy" if not _reads_last(conv, name)}
+        if conv.y.itemsize == 4 and 2 * conv.y.nbytes / gpu.bandwidth < TURNING_SHARE * 2 * conv.flops / gpu.flops:
+            copied.add("y")
         if not planner.allows(("exchanged", way)):
             continue
         before: tuple[Schedule, ...] = ()
-        for name in (name for name in "xy" if not _reads_last(conv, name)):
+        for name in sorted(copied):
             (view,), copies = prepared(getattr(conv, name), FIRST, 1, planner)
             conv, before = conv._replace(**{name: view}), before + copies
         for form in filter(planner.allows, _forms(conv)):
-            policy = RsWgradPolicy(problem, conv, form, before)
-            yield from (planner.marked(found, ("exchanged", way), form) for found in policy.schedules(planner))
+            for found in RsWgradPolicy(problem, conv, form, before).schedules(replace(planner, ceiling=ceiling)):
+                yield planner.marked(found, ("exchanged", way), form)
+                if not (planner.exhaustive or planner.guide) and found.workspace <= planner.limit:
+                    ceiling = min(ceiling, found.cost)

@@ -170,7 +170,7 @@ def sum_run(
             at = _unflattened(tl.where(row < C.a.num_rows, row, 0), C.a.patch[1], C.a.patch[2])
             rows = rows + (own + at[0] * C.a.patch_steps[0] + at[1] * C.a.patch_steps[1] + at[2] * C.a.patch_steps[2],)
         offsets = offsets + (rows,)
-    acc, state = multiply_stages(acc, state, k_end - k_begin, offsets, ctx.lane, C, _load_fragment)
+    acc, state = multiply_stages(acc, state, k_end - k_begin, offsets, ctx, C, _load_fragment, None)
     return acc, stage_acc, state
 
 

@@ -13,7 +13,7 @@ from ..common.store.epilogue_kernel import StoreConfig
 from ..common.store.epilogue_plan import choose_store
 from ..device import Gpu
 from ..jit.launch import TensorMap
-from .costs import A_CLOCKS, TmaRows
+from .costs import A_CLOCKS, TmaRows, scattered_rows
 from .fragments_kernel import fragment_registers
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD
@@ -24,6 +24,7 @@ from .stem_kernel import StemParams, WindowLayout, get_tile, load_tile, output_c
 
 FEW_BYTES = 16  # of a pixel; more fill most of a wgmma's depth by themselves
 MAX_RUNS = 64  # in a stage, whose loads are all unrolled
+SHORT_RUN = 10  # pixels' worth of time that each run of a channels-first store adds
 WIDTHS = (16, 32, 48, 56, 64, 112, 128)  # of a box of output pixels; 56 and 112 divide what halving 224 gives
 
 
@@ -77,11 +78,12 @@ class StemPolicy(MainloopPolicy):
         return depth, cdiv(height, patch[1]), cdiv(width, patch[0] * patch[2])
 
     def _patches(self, block_m: int) -> list[tuple[int, int, int]]:
-        """The two that cover the result in the fewest tiles, and of those the widest."""
+        """The two that cover the result in the fewest tiles; wide ones count for less where rows are stored apart."""
+        gap = SHORT_RUN * (self.conv.y.strides[4] == 1)
         flat = self.conv.y.shape[3] == 1
         shapes = ((block_m // w, 1, w) if flat else (1, block_m // w, w) for w in reversed(WIDTHS) if w <= block_m)
         fitting = (patch for patch in filter(self.allows, shapes) if max(self._box(*patch[1:])) <= MAX_BOX)
-        return sorted(fitting, key=lambda patch: math.prod(self._counts_of(patch)))[:2]
+        return sorted(fitting, key=lambda patch: math.prod(self._counts_of(patch)) * (1 + gap / patch[2]))[:2]
 
     def _layout(self, patch: tuple[int, ...]) -> WindowLayout:
         (third, down, along), size, box = self.conv.axes, self.conv.x.itemsize, self._box(*patch[1:])
@@ -105,16 +107,16 @@ class StemPolicy(MainloopPolicy):
         conv, size, k_steps, layouts = self.conv, self.conv.x.itemsize, cdiv(self.num_runs, 2), {}
         for shape in self.tile_shapes(self.m, conv.k):
             num_consumers, m_tiles, block_n, cluster_size = shape
-            for patch in self._patches(64 * num_consumers * m_tiles) if cluster_size == 1 and m_tiles <= 2 else ():
+            for patch in self._patches(64 * num_consumers * m_tiles)[:1] if cluster_size == 1 and m_tiles <= 2 else ():
                 if patch not in layouts:
                     layouts[patch] = self._layout(patch)
                 a, box, step = layouts[patch], self._box(*patch[1:]), WGMMA_K_BYTES * block_n
                 k_offsets, b_bytes = tuple(range(0, k_steps * step, step)), k_steps * step
                 b = SmemLayout(conv.dtype, 16, False, 128, step // 2, k_offsets, 0, round_up(b_bytes, SWIZZLE_PERIOD))
-                copies = TmaRows(patch[0] * math.prod(box[:3]), box[3] * size), TmaRows(b_bytes // 128, 128)
+                copies = scattered_rows(patch[0] * math.prod(box[:3]), box[3] * size), TmaRows(b_bytes // 128, 128)
                 stage = a, b, patch[0] * math.prod(box) * size + b_bytes, copies
                 counts = 1, conv.batch * math.prod(self._counts_of(patch)), cdiv(conv.k, block_n), self.filter.shape[0]
-                clocks = A_CLOCKS * (2 - a.in_words) * cdiv(conv.stride[2] * size, 8)  # lanes further apart collide
+                clocks = A_CLOCKS * (2 - a.in_words) * cdiv(conv.stride[2] * size, 16)  # lanes further apart collide
                 tiling = Tiling(*shape, *stage, *counts, k_steps, a_clocks=clocks, held=fragment_registers(m_tiles))
                 if tiling.free_registers >= 0:
                     yield tiling
