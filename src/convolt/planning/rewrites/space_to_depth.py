@@ -117,3 +117,17 @@ def flat_rows(problem: Conv) -> Conv | None:
         changes["epilogue"] = problem.epilogue.map(lambda view: flat(view) or view)
     stride, before = (*problem.stride[:2], along.stride * c), (*problem.before[:2], along.before * c)
     return problem._replace(stride=stride, before=before, **changes)
+
+
+def long_rows(problem: Conv) -> Conv:
+    """Channels-first planes that the filter does not move across, each as one row; or else the problem as it is."""
+    pointwise = all(a.taps == a.stride == 1 and a.before == 0 and a.size == a.out for a in problem.axes[1:])
+    views = problem.x, problem.y, *(() if problem.role == "wgrad" else problem.epilogue.views)
+    if not pointwise or problem.x.strides[4] != 1 or not all(view.merge(3, 5) for view in views):
+        return problem
+
+    def merged(view: View) -> View:
+        return (view.merge(3, 5) or view).insert(3, 1)
+
+    epilogue = problem.epilogue if problem.role == "wgrad" else problem.epilogue.map(merged)
+    return problem._replace(x=merged(problem.x), y=merged(problem.y), epilogue=epilogue)

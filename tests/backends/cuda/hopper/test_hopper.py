@@ -175,6 +175,7 @@ def test_halo_with_strides(wanted, problem):
     ("patches", {"height": 8}, L((2, 72, 11, 16), (8, 72, 3, 3), "input", F16, "first", dilation=2, padding=2)),
     ("strided", {"height": 1, "march": "h"}, L((1, 72, 7, 136), (24, 72, 3, 3), **FIRST, **HALVE)),
     ("tf32", {"m_tiles": 1}, L((1, 20, 300), (8, 20, 4), dtype=F32, **FIRST, **HALVE)),
+    ("planes as rows", {"march": "d"}, L((2, 16, 3, 6, 12), (16, 16, 3, 1, 1), **FIRST, **SAME)),
     ("phases", {"phases": "interleaved"}, L((1, 16, 5, 8), (16, 3, 4, 4), transposed=True, **FIRST, **HALVE)),
 )
 def test_halo_reads_channels_first_in_place(wanted, problem):

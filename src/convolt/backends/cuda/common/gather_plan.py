@@ -74,6 +74,9 @@ class GatherPlan:
         self.tiling = tiling = Tiling(space, self.sides)
         self.among = (M, N, K) if tiling.counts[K] > 1 else (M, N)
         self.transposes = tiling.distance(_largest(space), M) < tiling.distance(_largest(space), N)
+        # Where a few rows alternate along the source's lines, a tile of just those reads whole lines.
+        gap, run = tiling.distance(_largest(space), N), [size for _, size in tiling.sides[M][:1]]
+        self.interleaved = gap if self.transposes and run == [gap] and gap in (2, 4) and tiling.counts[M] > gap else 0
         self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (M, N))
         self.stored_bytes = costs.stored_bytes(space.result, self.transposes)
         self._loads: dict[Shape, list[costs.Traffic]] = {}
@@ -83,7 +86,7 @@ class GatherPlan:
         _, rows, columns, _ = map(power_of_two, self.tiling.counts)
         area //= depth
         square = min(WIDTH if area >= WIDTH**2 else WIDTH // 2, area)
-        least = min(rows, square if self.transposes else cdiv(area, 4 * WIDTH))
+        least = min(rows, self.interleaved or (square if self.transposes else cdiv(area, 4 * WIDTH)))
         columns = min(columns, area // least)
         return GatherTile(area // columns, columns, depth)
 

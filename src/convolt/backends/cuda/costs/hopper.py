@@ -38,6 +38,8 @@ class HopperRates(NamedTuple):
     moving: float = 0.314  # and for each column of its accumulators
     transposition: float = 150  # and to transpose a channels-first plane
     transposing: float = 40  # bytes of it that a warpgroup moves in a clock
+    transposed: float = 1.1  # over its products' time, for the barriers between them
+    scattered_stores: float = 0.5  # the share of its stores' time that holds up its scattered loads
     refetch: float = 825  # from releasing a stage to having it full again
     filter: float = 200  # bytes in a clock while all multiprocessors load their filters
     narrow: float = 9.37  # bytes that memory wastes on each row that is only part of a pixel

@@ -24,7 +24,9 @@ class PortableRates(NamedTuple):
     unrolled_load: float = 0.8  # over a load's instructions, where its tap is a constant
     vector_load: float = 1.2  # where it takes 8 elements, or walks a window
     other_load: float = 2.1
+    gathered_columns: float = 8  # where the second operand of a split product is gathered along the sum
     full_width: float = 170  # each row of a tile's narrow side adds 1 / this to a quarter of the tensor cores' rate
+    narrow_split: float = 0.5  # in place of that quarter, where each product is three
     transposed_tf32: float = 0.42  # of the rate, where operands must be transposed in registers
 
     # Products a microsecond, over those of 16-bit operands.

@@ -21,7 +21,7 @@ from ....planning import Algorithm, Planner, Schedule, chain
 from ....planning.planner import taking_expressions
 from ....planning.rewrites.matrices import AS_GEMM
 from ....planning.rewrites.relayout import RELAYOUT
-from ....planning.rewrites.space_to_depth import paired_pixels, space_to_depth
+from ....planning.rewrites.space_to_depth import long_rows, paired_pixels, space_to_depth
 from ....problem import Conv, Gather, Gemm, WithStatistics
 from ....problem.views import FLOAT8S
 from ....problem.winograd import FilterTransform
@@ -61,10 +61,14 @@ def _halo(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if _serves(problem, planner.device) and problem.dtype not in FLOAT8S:  # it cannot promote its sums
         if problem.role == "wgrad":
             yield from halo_wgrad_plan.schedules(problem, planner)
-            yield from rs_wgrad_plan.schedules(problem, planner)
         elif pieces_for(problem) == 1:
-            yield from halo_plan.schedules(problem, planner)
-            yield from stem_plan.schedules(problem, planner)
+            yield from halo_plan.schedules(long_rows(problem), planner)
+            yield from stem_plan.schedules(long_rows(problem), planner)
+
+
+def _rs_wgrad(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
+    if problem.role == "wgrad" and _serves(problem, planner.device):
+        yield from rs_wgrad_plan.schedules(long_rows(problem), planner)
 
 
 def _space_to_depth(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[Schedule]:
@@ -122,6 +126,7 @@ def _with_statistics(problem: WithStatistics, planner: Planner[Gpu]) -> Iterator
 
 ALGORITHMS = (
     Algorithm("pipeline", Gemm, gemm_plan.schedules),
+    Algorithm("halo", Conv, _rs_wgrad),  # first, since its cost saves the others from planning their copies
     Algorithm("pipeline", Conv, _pipeline, takes_channel_sums=True),
     Algorithm("halo", Conv, _halo, takes_channel_sums=True),
     Algorithm("folded", Conv, _space_to_depth),

@@ -111,7 +111,10 @@ class HaloCounts(NamedTuple):
         if self.transposed_bytes:
             alone += r.transposition * self.stages_per_plane + self.transposed_bytes / r.transposing
         refetch = r.refetch * self.stages_per_plane / (self.num_stages - 1)
-        together = (self.num_consumers * clocks for clocks in (multiplying, self.copies.clocks(r), storing))
+        copying = self.copies.clocks(r)
+        if self.transposed_bytes:
+            multiplying, copying = r.transposed * multiplying, copying + r.scattered_stores * storing
+        together = (self.num_consumers * clocks for clocks in (multiplying, copying, storing))
         plane = blended(r.softness, *together, alone, refetch)
         moved = self.nbytes + r.narrow * self.sliced_rows + r.overlap * self.reloaded_bytes
         return _microseconds(r, self.planes * plane + self.filter_bytes / r.filter, moved, gpu)

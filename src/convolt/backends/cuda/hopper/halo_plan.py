@@ -28,7 +28,7 @@ from .halo_kernel import SlidingWindow, halo
 from .operands_kernel import WGMMA_K_BYTES
 from .operands_plan import MAX_BOX, swizzles_for
 from .pipeline_plan import MAX_BLOCK_N
-from .precision_plan import prepared
+from .precision_plan import host_bound, prepared
 from .stages_kernel import GLUON_BYTES, MAX_STAGES
 
 SPARE_REGISTERS = 44  # that a consumer needs beside its accumulators
@@ -333,6 +333,8 @@ def schedules(problem: Conv, planner: Planner[Gpu], to_repair: Conv | None = Non
         if form.phases > MAX_BLOCK_N or not all(map(_takes_stride, form.windows)):
             return
         for merge, transposes in itertools.product(merges(form), _ways_to_read(problem, form.source)):
+            if host_bound(planner) and (transposes or any(w.stride > 1 for w in form.windows)):
+                continue
             way = merge, form.interleaved, transposes
             if planner.allows(way) and merge.channels * form.taps <= MAX_SUM and merge.columns <= MAX_COLUMNS:
                 plans = HaloPlanner(problem, form, merge, transposes, planner.device)

@@ -167,6 +167,8 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         or min(problem.c, problem.k) > MAX_CHANNELS
     ):
         return
+    if 3 * problem.bytes / planner.device.bandwidth > planner.ceiling and problem.dtype == "float32":
+        return  # its pieces are written and read again
     for order in itertools.permutations(range(3)):
         outer, third, down = (axes[i] for i in order)
         idle = outer.taps == outer.stride == 1 and outer.before == 0 and outer.out <= outer.size

@@ -8,7 +8,7 @@ from ....problem import Conv, Gather, Gemm, View, temporary
 from ....problem.views import FLOAT8S
 from ..common.gather_plan import GatherPlan
 from ..common.iteration_space import strided_space
-from ..device import Gpu
+from ..device import HOST_CALL, HOST_LAUNCH, Gpu
 from ..jit.launch import Launch, tma_addressable
 from .precision_kernel import split
 
@@ -26,6 +26,12 @@ def serves(problem: Conv | Gemm, gpu: Gpu) -> bool:
     else:
         return False
     return gpu.sm == 90 and "float64" not in (problem.dtype, problem.result.dtype) and rows < MAX_POSITIONS
+
+
+def host_bound(planner: Planner[Gpu]) -> bool:
+    """Whether a schedule is known that ends before the host can make the next call. A kernel that saves a little
+    traffic, for another launch that packs or sums, then only makes the call slower."""
+    return planner.ceiling < HOST_CALL + HOST_LAUNCH
 
 
 def pieces_for(problem: Conv | Gemm, transposed: bool = False) -> int:

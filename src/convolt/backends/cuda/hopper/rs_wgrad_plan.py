@@ -21,7 +21,7 @@ from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD, SWIZZLES, mn_major, straddles, swizzle_for
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MAX_BLOCK_N, SPARE_REGISTERS, MainloopPolicy, Tiling
-from .precision_plan import pieces_for, prepared
+from .precision_plan import host_bound, pieces_for, prepared
 from .rs_wgrad_kernel import DyPatch, PatchLayout, RsWgradParams, get_tile, load_tile, output_coords, sum_run
 from .stages_kernel import WARP_ROLES
 
@@ -281,6 +281,8 @@ def _is_worth_trying(problem: Conv) -> bool:
     """Descriptors are the faster way to read the rest."""
     if problem.groups > 1 and min(problem.c, problem.k) < FEW_CHANNELS:
         return False
+    if problem.taps == 1 and problem.x.itemsize == 2:  # a plain product, which any kernel reads in place
+        return False
     in_place = problem.x.itemsize == 2 and _reads_last(problem, "x") and _reads_last(problem, "y")
     return not in_place or (max(problem.stride) > 1 and problem.c * problem.x.itemsize <= SWIZZLES[-1])
 
@@ -288,7 +290,7 @@ def _is_worth_trying(problem: Conv) -> bool:
 def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
     if pieces_for(problem) > 1 or problem.taps > MAX_TAPS or problem.epilogue.expression:
         return
-    if not _is_worth_trying(problem):
+    if host_bound(planner) or not _is_worth_trying(problem):
         return
     ways = [problem, _exchanged(problem)] if max(problem.stride) == 1 and problem.k != problem.c else [problem]
     ways = [(conv.c * conv.x.itemsize < SWIZZLES[0] and flat_rows(conv)) or conv for conv in ways]

@@ -19,7 +19,7 @@ from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MainloopPolicy, Tiling
-from .precision_plan import pieces_for, prepared
+from .precision_plan import host_bound, pieces_for, prepared
 from .stem_kernel import StemParams, WindowLayout, get_tile, load_tile, output_coords, sum_run
 
 FEW_BYTES = 16  # of a pixel; more fill most of a wgmma's depth by themselves
@@ -142,6 +142,8 @@ def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[S
     """With `sets`, they also take each channel's statistics."""
     thin = problem.c * problem.x.itemsize <= FEW_BYTES and problem.groups == 1
     if not thin or problem.role != "forward" or pieces_for(problem) > 1 or problem.x.itemsize == 1:
+        return
+    if host_bound(planner):
         return
     conv = flat_rows(problem) or problem
     (x,), copies = prepared(conv.x, range(5), 1, planner)

@@ -217,10 +217,13 @@ class ProductPlan:
                 issued += r.unrolled_load * load.work(extents)
             else:
                 dearer = r.vector_load if load.width == 8 or self.window == K else r.other_load
+                if mma.method == "split" and load is self.loads[1] and (load.along, load.width) == (K, 1):
+                    dearer = r.gathered_columns
                 issued += dearer * load.work(extents) + load.indexing(extents, threads)
             fetched += side * tile.block_k * load.itemsize * load.cached(extents)
         # Narrow tiles cannot feed the tensor cores at their full rate.
-        rate = mma.flops * min(1, 0.25 + min(tile.block_m, tile.block_n) / r.full_width)
+        narrowest = r.narrow_split if mma.method == "split" else 0.25
+        rate = mma.flops * min(1, narrowest + min(tile.block_m, tile.block_n) / r.full_width)
         if mma.dtype == "float32" and any(load.along != K for load in self.loads):
             rate *= r.transposed_tf32
         cache = fetched * gpu.multiprocessors / (r.l2_speedup * gpu.bandwidth)
