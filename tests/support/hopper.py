@@ -48,6 +48,7 @@ def mechanisms(schedule):
         "split": schedule.tiles.get("splits", 1) > 1,
         "runs": getattr(arguments.get("scheduler"), "run", None) is not None,
         "tail": "rows are split along k" in why,
+        "shares": getattr(params, "shared_step", None) is not None,
         "skips": getattr(params, "padding", None) is not None,
         "merged": patch.merged > 1 if hasattr(patch, "merged") else "block-diagonal" in why,
         "repaired": any(step.kernel.__name__ == "recompute" for step in schedule.steps),

@@ -121,6 +121,9 @@ def test_tf32_operands_are_rounded_to_nearest():
         L((1, 5, 3, 4, 40), (7, 5, 1, 2, 2), stride=(1, 1, 8), padding=(0, 15, 9)),
         slow,
     ),
+    ("shared taps", {"shares": True}, L((2, 72, 3, 25), (24, 72, 2, 3), fused=True, spoil=BAD, padding=1)),
+    ("shared, flipped", {"shares": True, "cluster": 2}, L((1, 96, 2, 3, 50), (32, 96, 3, 1, 3), "input", **SAME)),
+    ("shared in runs", {"shares": True}, L((2, 48, 290), (16, 24, 10), "output", F16, "first", groups=2, dilation=3)),
     ("apart", {"phases": "apart"}, L((2, 24, 9, 10), (16, 24, 3, 3), "input", spoil=BAD, **HALVE)),
     (
         "side by side",

@@ -76,6 +76,7 @@ CASES = {
     "stem": ({"kernel": "halo", "repaired": True}, (2, 3, 14, 15), (16, 3, 3, 3), False, HALVE),
     "gathered windows": ({"kernel": "stem", "rows": 128}, (3, 1, 3, 7, 24), (16, 1, 3, 3, 3), False, {"padding": 1}),
     "strides": ({"kernel": "halo", "march": "d"}, (2, 16, 7, 9, 11), (16, 16, 3, 3, 3), False, HALVE),
+    "shared taps": ({"shares": True}, (3, 16, 5, 30), (24, 16, 3, 3), False, {"padding": 1}),
     "one consumer": ({"kernel": "halo", "consumers": 1}, (2, 16, 9, 11), (16, 16, 3, 3), True, {}),
     "flipped": ({"kernel": "im2col"}, (2, 16, 7, 9), (16, 24, 3, 2), True, {"transposed": True}),
     "phases apart": ({"phases": "apart"}, (2, 16, 5, 9), (16, 24, 3, 4), True, DOUBLE | {"padding": 1}),

@@ -5,6 +5,9 @@ channels: TMA gathers it from the channels-last input, with zeros for the paddin
 No thread computes an input address. Taps are the inner loop, so the pixels that they share come from L2, and those
 that fall wholly in the padding are skipped.
 
+Several taps along w can share a k-block, as shifted views of one gather. Each row of the image then has a few more
+positions than outputs, and the input passes through L2 and into shared memory that many times less often.
+
 A strided dgrad is one launch. Wide layers give each tile one phase and only that phase's taps; thin ones put all
 phases side by side as columns, and read the input once for them all.
 """
@@ -67,6 +70,7 @@ class Im2colParams(NamedTuple):
     row_sizes: tuple[Any, ...]  # for `unflatten`
     output: OutputMap
     samples: Any = None  # a Samples, where no tile may span two
+    shared_step: Any = None  # between the filter's taps that share a k-block, if any do
 
 
 class Im2colTile(NamedTuple):
@@ -149,12 +153,13 @@ def load_tile(
 ) -> PipelineState:
     """k-blocks count (channel block, taps). Only the first is found by division; an odometer gives the rest."""
     RANK: tl.constexpr = len(params.grid.strides)
+    SHARED: tl.constexpr = C.block_k // C.a.slab
     corner, channel_block, taps = window_corner(params.grid, tile.m), k_begin, ()
     for i in tl.static_range(RANK - 1, -1, -1):
         count = tile.high[i] - tile.low[i]
         taps = (tile.low[i] + channel_block % count,) + taps
         channel_block //= count
-    channel = channel_block * C.block_k
+    channel = channel_block * C.a.slab
     for _ in range(k_begin, k_end):
         stage, full_barrier, state = acquire_stage(state, producer, C)
         offsets, tap = (), tile.filter_tap
@@ -164,14 +169,16 @@ def load_tile(
         for piece in tl.static_range(tl.constexpr(C.pieces)):
             a = stage + piece * C.piece_bytes
             ptx.tma_load(maps[2 * piece], corner + (tile.group * params.channels + channel,), a, full_barrier, offsets)
-            b, outer = a + C.a.nbytes, (tile.group, tap)
-            load_matrix(maps[2 * piece + 1], outer, tile.n, channel, b, full_barrier, producer.cluster_rank, C, True)
+            for j in tl.static_range(SHARED):
+                b = a + C.a.nbytes + j * (C.b.nbytes // SHARED)
+                at = tile.group, tap + j * params.shared_step if j else tap
+                load_matrix(maps[2 * piece + 1], at, tile.n, channel, b, full_barrier, producer.cluster_rank, C, True)
         carry, following = 1, ()
         for i in tl.static_range(RANK - 1, -1, -1):
             wraps = taps[i] + carry == tile.high[i]
             following = (tl.where(wraps, tile.low[i], taps[i] + carry),) + following
             carry = wraps.to(tl.int32)
-        taps, channel = following, channel + carry * C.block_k
+        taps, channel = following, channel + carry * C.a.slab
     return state
 
 

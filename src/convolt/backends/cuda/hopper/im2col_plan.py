@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ....planning import Planner, Schedule
@@ -17,7 +18,7 @@ from ..device import Gpu
 from ..jit.launch import Const, TensorMap, Windows, tma_addressable
 from .costs import TmaRows
 from .im2col_kernel import Im2colParams, Padding, Samples, Taps, WindowGrid, get_tile, load_tile, output_coords
-from .operands_kernel import WGMMA_K_BYTES
+from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import k_major, matrix_layout, matrix_map, straddles, swizzle_for, swizzles_for
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MAX_BLOCK_N, MainloopPolicy, Tiling
@@ -26,6 +27,8 @@ from .precision_plan import pieces_for, prepared
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and a tap's offset, by the number of spatial axes
 MAX_STRIDE = 8  # of an im2col map
 USUAL_CLUSTER_M = 256  # rows; samples of a multiple of this leave enough tile shapes that never span two
+MOST_SHARED, MOST_SHIFT = 8, 64  # taps that share a gather, and the rows that they add to it
+MOST_ADDED = 1.1  # of positions, which such sharing can still repay
 WORTH_SKIPPING = 0.92  # the share of products that must be left at most
 
 
@@ -75,17 +78,49 @@ def _flattened(form: Correlation) -> tuple[View, Epilogue, bool]:
     return form.result, form.epilogue, False
 
 
+def _sharing(form: Correlation, shared: int) -> Correlation:
+    """The form whose taps along w are runs of `shared`. Its rows go on to the last pixel that such a run meets, and in
+    a channels-first result to a whole vector."""
+    w = form.windows[2]
+    if shared == 1:
+        return form
+    positions = round_up(w.positions + (shared - 1) * w.dilation, 8 if form.result.strides[4] == 1 else 1)
+    runs = w._replace(
+        positions=positions, taps=w.taps // shared, dilation=w.dilation * shared, tap_step=w.tap_step * shared
+    )
+    return form._replace(windows=(*form.windows[:2], runs))
+
+
+def _shared_counts(problem: Conv, form: Correlation) -> list[int]:
+    """How many taps along w may share a gather: one, and the most that divide them if that adds few positions."""
+    w = form.windows[2]
+    most = max(n for n in range(1, MOST_SHARED + 1) if w.taps % n == 0)
+    plain = form.phases == w.stride == pieces_for(problem) == 1 and problem.x.itemsize > 1
+    if most == 1 or not plain or (most - 1) * w.dilation > MOST_SHIFT:
+        return [1]
+    return [1, most] if _sharing(form, most).windows[2].positions < MOST_ADDED * w.positions else [1]
+
+
+def _repeated(layout: SmemLayout, count: int, step: int, nbytes: int) -> SmemLayout:
+    """Each of an operand's wgmmas `count` times, `step` bytes further on each time."""
+    k_offsets = tuple(offset + i * step for offset in layout.k_offsets for i in range(count))
+    return replace(layout, k_offsets=k_offsets, nbytes=nbytes)
+
+
 class Im2colPolicy(MainloopPolicy):
     """With `phase_columns`, the phases lie side by side as columns of one packed filter. With `sets` of statistics, a
-    tile keeps to one sample."""
+    tile keeps to one sample. `shared` taps along w are in each k-block."""
 
     functions = get_tile, load_tile, output_coords
 
-    def __init__(self, problem: Conv, form: Correlation, phase_columns: bool, sets: int, planner: Planner[Gpu]) -> None:
+    def __init__(
+        self, problem: Conv, form: Correlation, phase_columns: bool, shared: int, sets: int, planner: Planner[Gpu]
+    ) -> None:
         self.problem = self.conv = problem
-        self.form, self.phase_columns = form, phase_columns
-        self.pieces = pieces_for(problem)
-        self.result, self.epilogue, self.boxes = _flattened(form)
+        self.along, self.shared = form.windows[2], shared
+        self.result, self.epilogue, self.boxes = (form.result, form.epilogue, False) if shared > 1 else _flattened(form)
+        self.form = form = _sharing(form, shared)
+        self.phase_columns, self.pieces = phase_columns, pieces_for(problem)
         self.sources, self.before = prepared(form.source.permute(0, 2, 3, 4, 1), range(5), self.pieces, planner)
         self.filters, self.b_transposed = self._filters(planner)
         self.groups, _, self.n, self.c = self.filters[0].shape
@@ -99,6 +134,7 @@ class Im2colPolicy(MainloopPolicy):
         if form.interleaved:
             self.partials_order = 0, 1, 5, 2, 3, 4
         self.why = "TMA gathers each tap of a tile's windows for wgmma"
+        self.why += f"; {shared} taps along w share each gather" * (shared > 1)
         if form.phases > 1:
             self.why += f"; {form.phases} stride phases " + ("side by side" if phase_columns else "in one launch")
 
@@ -126,7 +162,7 @@ class Im2colPolicy(MainloopPolicy):
         """The part of the outermost axis's taps that tiles of this many rows cannot skip."""
         w, *inner = mapped_axes(self.form.windows)
         extent = cluster_m / math.prod(x.positions for x in inner)  # of a tile along that axis
-        if 2 * extent > w.positions:
+        if 2 * extent > w.positions or (self.shared > 1 and not inner):
             return 1.0
         firsts = (w.before - j * w.dilation for j in range(w.taps))
         skipped = total(
@@ -135,21 +171,34 @@ class Im2colPolicy(MainloopPolicy):
         share = max(1 - skipped / (w.taps * w.positions), 1 / w.taps)
         return share if share < WORTH_SKIPPING else 1.0
 
+    def _rows(self, block_m: int) -> int:
+        return block_m + (self.shared - 1) * self.along.dilation
+
     def tilings(self) -> Iterator[Tiling]:
         form, source, nbytes = self.form, self.sources[0], self.c * self.sources[0].itemsize
         phases = 1 if self.phase_columns else form.phases
-        present = 1 if self.phase_columns else math.prod(form.w.shape[3:]) / (form.taps * phases)
+        present = 1 if self.phase_columns else math.prod(form.w.shape[3:]) / (form.taps * self.shared * phases)
         deepest = min(swizzle_for(nbytes), 64 if self.pieces == 3 else 128)  # so that three stages of pieces fit
-        for k_bytes in {deepest} if self.promotes else swizzles_for(nbytes):  # each stage costs a promotion
+        depths = {deepest} if self.promotes else swizzles_for(nbytes)  # each stage costs a promotion
+        if self.shared > 1:  # shallower, so that enough stages fit
+            depths = {min(deepest, 64 if nbytes % 64 == 0 or nbytes > 128 else 32)}
+        for k_bytes in depths:
             channel_blocks = cdiv(nbytes, k_bytes)
             tail = cdiv(nbytes - (channel_blocks - 1) * k_bytes, WGMMA_K_BYTES)
             straddling = straddles(source, 3, k_bytes, self.conv) + (nbytes < k_bytes) / 2  # a line, or the edge
             for shape in self.tile_shapes(self.m, self.n):
                 num_consumers, m_tiles, block_n, cluster_size = shape
                 block_m = 64 * num_consumers * m_tiles
-                a, a_copies = k_major(source.dtype, block_m, k_bytes), TmaRows(block_m, k_bytes, straddling)
+                if self.shared > 1 and m_tiles > 2:  # the store's masks would spill
+                    continue
+                rows = self._rows(block_m)
+                a, a_copies = k_major(source.dtype, rows, k_bytes), TmaRows(rows, k_bytes, straddling)
                 b, b_bytes, b_copies = matrix_layout(self.filters[0], block_n, k_bytes, self.b_transposed, cluster_size)
-                stage = a, b, block_m * k_bytes + b_bytes, (a_copies, b_copies)
+                if self.shared > 1:
+                    a = _repeated(a, self.shared, self.along.dilation * k_bytes, a.nbytes)
+                    b = _repeated(b, self.shared, b.nbytes, self.shared * b.nbytes)
+                    b_copies = b_copies._replace(rows=self.shared * b_copies.rows)
+                stage = a, b, rows * k_bytes + self.shared * b_bytes, (a_copies, b_copies)
                 counts = (
                     self.samples * self.groups * phases,
                     cdiv(self.m, block_m),
@@ -157,13 +206,15 @@ class Im2colPolicy(MainloopPolicy):
                     form.taps * channel_blocks,
                 )
                 for share in distinct([1.0, self._unskipped(block_m * cluster_size)]):
-                    yield Tiling(*shape, *stage, *counts, tail, form.taps, share * present, detail=share < 1)
+                    yield Tiling(
+                        *shape, *stage, *counts, tail * self.shared, form.taps, share * present, detail=share < 1
+                    )
 
     def arguments(self, tiling: Tiling, config: TileConfig) -> tuple[tuple[TensorMap, ...], Im2colParams]:
         form, windows, skips_taps = self.form, mapped_axes(self.form.windows), tiling.detail
         maps = []
         for source, filter in zip(self.sources, self.filters):
-            maps.append(im2col_map(source, form.windows, config.a.swizzle, config.block_m))
+            maps.append(im2col_map(source, form.windows, config.a.swizzle, self._rows(config.block_m)))
             maps.append(matrix_map(filter, config.b, config.block_n, config.cluster_size))
         lengths = [w.taps for w in windows] if self.phase_columns else form.w.shape[-len(windows) :]
         taps = []
@@ -172,7 +223,9 @@ class Im2colPolicy(MainloopPolicy):
             phases = Const(w.phases) if w.phases > 1 and not self.phase_columns else None
             taps.append(Taps(w.taps, *walk, math.prod(lengths[i + 1 :]), phases, length))
         padding = Padding(windows[0].size, divisor(windows[0].dilation)) if skips_taps else None
-        if form.phases == 1:
+        if self.shared > 1:
+            row_sizes, output = divisors(tuple(w.positions for w in form.windows)), output_map(self.result, 0, 3)
+        elif form.phases == 1:
             row_sizes, output = divisors(self.result.shape[2:5]), output_map(self.result, 0)
         else:
             k = self.result.shape[5]
@@ -180,7 +233,8 @@ class Im2colPolicy(MainloopPolicy):
             output = phased_output_map(self.result, form, k if self.phase_columns else round_up(k, config.block_n), 1)
         grid, channel_blocks = window_grid(form.windows), tiling.num_k_blocks // form.taps
         samples = Samples(divisor(tiling.batch // self.samples), self.m) if self.samples > 1 else None
-        return tuple(maps), Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output, samples)
+        params = Im2colParams(grid, tuple(taps), padding, self.c, channel_blocks, row_sizes, output, samples)
+        return tuple(maps), params._replace(shared_step=self.along.tap_step if self.shared > 1 else None)
 
     def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         run = 64 if self.form.windows[2].phases == 1 else 1
@@ -207,11 +261,12 @@ def schedules(problem: Conv, planner: Planner[Gpu], sets: int = 0) -> Iterator[S
         for form in side_by_side(problem)
         if 1 < form.phases <= MAX_BLOCK_N and (k < MAX_BLOCK_N or form.interleaved)
     )
-    for form, phase_columns in forms:
-        way = "abreast" if phase_columns else "apart", form.interleaved
+    for form, phase_columns, shared in [(f, columns, n) for f, columns in forms for n in _shared_counts(problem, f)]:
+        way = "abreast" if phase_columns else "apart", form.interleaved, shared
         if sets and not _takes_statistics(problem, form, phase_columns):
             continue
-        if planner.allows(way) and fits_im2col(form.windows) and (groups == 1 or c % group_multiple == 0):
-            policy = Im2colPolicy(problem, form, phase_columns, sets, planner)
+        aligned = groups == 1 or c % group_multiple == 0
+        if planner.allows(way) and aligned and fits_im2col(_sharing(form, shared).windows):
+            policy = Im2colPolicy(problem, form, phase_columns, shared, sets, planner)
             for schedule in policy.schedules_with_statistics(planner, sets) if sets else policy.schedules(planner):
                 yield planner.marked(schedule, way)

@@ -65,7 +65,7 @@ class Boxes(NamedTuple):
         return round_up(math.prod(self.shape) * self.itemsize, SWIZZLE_PERIOD)
 
     def copies(self, view: View, last: bool, aligned: bool) -> TmaRows:
-        """Of a view (batch, channels, ...). Channels-first rows are `aligned` if patches start at multiples of theirs."""
+        """Of a view (batch, channels, ...). The rows of `aligned` boxes start at multiples of their width."""
         rows, width = self.count * math.prod(self.shape[:-1]), self.shape[-1] * self.itemsize
         if last:
             return TmaRows(rows, width, straddles(view.permute(*LAST), 3, width))
