@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from torch.utils import _pytree as pytree
 from ..arrays.torch import PLAIN
 from . import compile_hook, conversion, dropin
 from .autograd import intercepted
+from .graph import donation
 from .graph.partition import Cut, partition
 from .graph.preparation import with_checkpoints
 from .graph.region import Frozen, Region
 from .graph.report import Report
 
 MOST_CAPTURES_IN_A_ROW = 8  # a video decoder needs three, and a change of size or of mode one or two more
+_entry_codes: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 def _carries_only_metadata(kind: type) -> bool:
@@ -79,7 +82,8 @@ class Fusion:
         frozen = weakref.ref(self.frozen) if self.frozen else lambda: None
 
         def convolt(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            report = Report(module.graph)
+            report, regions = Report(module.graph), dict[fx.Node, Region]()
+            dropped = donation.dropped(module, _entry_codes.__contains__)
             compile_hook.guard_on_methods(module)
             compile_hook.drop_idle_guards(module)
             if fusion := alive():
@@ -92,11 +96,15 @@ class Fusion:
                 def fused_region(*arguments: Any) -> Sequence[Tensor]:
                     return region(*arguments)
 
-                return cut.nodes[0].graph.call_function(fused_region, tuple(Region.arguments(cut)))
+                regions[call := cut.nodes[0].graph.call_function(fused_region, tuple(Region.arguments(cut)))] = region
+                return call
 
             for part in with_checkpoints(module):
                 partition(part.graph, replace, report.leave_out)
                 part.recompile()
+            for node in dropped:
+                if len(node.users) == 1 and (user := next(iter(node.users))) in regions:
+                    regions[user].dropped.append(user.args.index(node))
             for node in module.graph.find_nodes(op="placeholder"):
                 node.target = node.name  # or each call would copy each argument to a second name
             forward = fx.GraphModule(module, module.graph).forward
@@ -121,7 +129,9 @@ class _Entry:
 
     @cached_property
     def compiled(self) -> Any:
-        return conversion.compiled(conversion.with_own_code(self._method, self._name), self._fusion.backend)
+        method = conversion.with_own_code(self._method, self._name)
+        _entry_codes.add(method.__code__)
+        return conversion.compiled(method, self._fusion.backend)
 
     def captured_for(self, module: nn.Module) -> None:
         """Code that depends on something new at each call, such as a list that a hook fills, would never settle."""
@@ -168,6 +178,7 @@ class Capture:
         entry = self._by_id.get(id(module)) or self._entry(module)
         runs, captures, called = fusion.runs, fusion.captures, fusion.called
         fusion.called = True
+        donation.lend(arguments)
         try:
             result = entry.compiled(module, *args, **kwargs)
         except Exception:

@@ -11,6 +11,7 @@ import torch
 
 from ..arrays.torch import PLAIN
 from ..runtime.heap import uncollected
+from .graph import donation
 
 # Dynamo's defaults trade exactness for speed in ways that a user who never asked for a compiler would not expect.
 _SETTINGS = {
@@ -81,6 +82,7 @@ class _Converter:
             return dynamo.types.ConvertFrameReturn(apply_to_code=False)
         functions = dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable
         skipped, tensors = dynamo.variables.SkipFunctionVariable, dynamo.variables.TensorVariable
+        generator = dynamo.codegen.PyCodegen
         with (
             dynamo.convert_frame.compile_lock,
             uncollected(),
@@ -88,6 +90,7 @@ class _Converter:
             mock.patch.object(functions, "call_function", _leave_to_autograd),
             mock.patch.object(skipped, "call_function", _knowing_isinstance(skipped.call_function)),
             mock.patch.object(tensors, "call_method", _knowing_markers(tensors.call_method)),
+            mock.patch.object(generator, "__call__", donation.noting_sources(generator.__call__)),
         ):
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
 

@@ -23,7 +23,7 @@ from ...problem.views import Shape
 from ...settings import Options
 from .. import aten, dropin
 from ..autograd import intercepted, ordinary
-from . import observation
+from . import donation, observation
 from .examples import autocast_at, example, memories, order_of, tensors_of
 from .interpreter import name_of
 from .lowerer import Lowerer, Precisions
@@ -104,6 +104,7 @@ class Region:
         self.tracked = [nodes.index(node) for node in cut.tracked]
         self.overwritten = [i for i, node in enumerate(nodes) if node in cut.exposed]
         self.exposed = {i for i, node in enumerate(cut.outputs, self.count) if node in cut.exposed}
+        self.dropped: list[int] = []  # see `donation`
         self._changes, self._frozen = {**changes, "strict": False}, frozen
         examples = [example(node) for node in nodes[: self.count]]
         self._parameters = [i for i, tensor in enumerate(examples) if isinstance(tensor, torch.nn.Parameter)]
@@ -142,7 +143,8 @@ class Region:
             copies, places = frozen.constants(compiled, arrays, [arrays[i] for i in self._parameters])
             arrays += copies
             addresses += places
-        return compiled.forward(LIBRARY, arrays[0], arrays, addresses)
+        donation.donate(arrays, self.dropped)
+        return compiled.forward(LIBRARY, arguments[0], arrays, addresses)
 
     def prepared(self, arrays: Sequence[Tensor], sizes: Sequence[int], needs: Any) -> tuple[Compiled | None, list[int]]:
         """`needs` says which arrays need a gradient; True stands for those that require one."""
