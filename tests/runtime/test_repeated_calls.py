@@ -97,4 +97,5 @@ def test_a_short_layer_takes_one_launch_where_that_costs_the_gpu_little(last):
     x, w = (Spec(shape, "bfloat16", channels_last=last) for shape in shapes)
     program = convolt.plan(convolt.conv2d, x, w, None, 1, 1, target="sm_90").program
     assert (len(program.schedule.steps), program.workspace_bytes) == (1, 0)
-    assert program.schedule.cost < min(schedule.cost for schedule in program.candidates(exhaustive=True)) + 2
+    quickest = min(schedule.cost for schedule in program.candidates(exhaustive=True))
+    assert program.schedule.cost < quickest + 3  # microseconds; a second launch costs the host 7

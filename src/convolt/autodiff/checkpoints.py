@@ -35,7 +35,7 @@ def _install() -> None:
     def frame(self: Any, function: Any, *others: Any, **named: Any) -> None:
         start(self, _with_current_options(function), *others, **named)
 
-    CheckpointFunction.forward, _CheckpointFrame.__init__ = staticmethod(reentrant), frame  # type: ignore[method-assign]
+    CheckpointFunction.forward, _CheckpointFrame.__init__ = staticmethod(reentrant), frame  # type: ignore[method-assign, assignment]
 
 
 def follow() -> None:

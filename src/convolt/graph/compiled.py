@@ -28,7 +28,8 @@ class Compiled:
     """
 
     def __init__(self, graph: Lowered | Work, frozen: Collection[int], target: Target, options: Options) -> None:
-        self._lowered, work = (graph, graph.forward) if isinstance(graph, Lowered) else (None, graph)
+        self._lowered = graph if isinstance(graph, Lowered) else None
+        work = graph.forward if isinstance(graph, Lowered) else graph
         self.saved, self.usual = (graph.saved, graph.usual) if isinstance(graph, Lowered) else ([], ())
         self.unsaved = sorted(set(range(len(work.given))) - set(self.saved))
         self.problems, self.differentiable = work.problems, [spec is not None for spec in self.usual]

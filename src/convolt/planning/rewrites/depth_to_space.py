@@ -156,7 +156,7 @@ def _solve(blocks: Shape, problem: Conv, planner: Planner) -> Schedule:
 
 
 def suits(problem: Conv) -> bool:
-    """Whether a forward pass or a data gradient has a long or wide filter into few channels, or very many stride phases.
+    """Whether a forward pass or a data gradient has a long or wide filter into few channels, or many stride phases.
 
     Float8 has no data gradient to be turned into.
     """

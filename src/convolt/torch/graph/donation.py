@@ -1,4 +1,4 @@
-"""Frees a tensor that a call replaces in the caller's list, such as a video decoder's cached frames, after its last use.
+"""Frees a tensor that a call replaces in the caller's list, such as a cached frame of video, after its last use.
 
 Eager code drops each as it stores the next. A graph's stores all come after it, and Dynamo holds its inputs until then,
 so old and new would exist together. A region therefore takes the memory from under such an input, provided that only
@@ -27,7 +27,7 @@ _thread = _Thread()
 def lend(arguments: Iterable[Any]) -> None:
     """Note, as a captured method is entered, which tensors only a list among its arguments holds."""
     lists = (zip(map(sys.getrefcount, items), items) for items in arguments if type(items) is list)
-    alone = (x for pairs in lists for holders, x in pairs if holders == _ONLY_IN_A_LIST and type(x) is Tensor)
+    alone: Any = (x for pairs in lists for holders, x in pairs if holders == _ONLY_IN_A_LIST and type(x) is Tensor)
     _thread.lent = frozenset(id(x) for x in alone if x._use_count() == 1 and not x.requires_grad)
 
 
@@ -43,7 +43,7 @@ def noting_sources(generate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def dropped(module: fx.GraphModule, is_entry: Callable[[Any], bool]) -> list[fx.Node]:
-    """The inputs that the call takes out of a list and keeps nowhere. None, unless the graph is the whole call: that is,
+    """The inputs that the call takes out of a list and keeps nowhere. None, unless the graph is the whole call:
     its frame's code `is_entry`, and it ends in no break."""
     from torch._dynamo import source, symbolic_convert, variables
 

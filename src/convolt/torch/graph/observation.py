@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from ...arrays import torch as tensors
 from ...graph.compiled import Compiled
-from ...problem import ConvCall, Spec, cdiv
+from ...problem import ConvCall, Operands, Spec, cdiv
 from ...runtime import Program
 from ...settings import Options
 from .. import aten, dropin
@@ -31,7 +31,7 @@ class _Pass(NamedTuple):
     geometry: tuple[Any, ...]
 
     def _random(self) -> list[Any]:
-        place = self.specs[0] and self.specs[0].device
+        place = next(filter(None, self.specs)).device
         generator = torch.Generator(place)  # the program's own numbers stay as they would be
         like = torch.empty(0, device=place)
         return [spec and LIBRARY.empty(spec, like)[0].normal_(generator=generator) for spec in self.specs]
@@ -77,7 +77,7 @@ def _layer(node: fx.Node, values: Mapping[fx.Node, Any], place: str, options: Op
     shapes.insert(2, call.geometry(shapes[0], shapes[1])[2])
     specs = x, w, y, bias = tuple(s and Spec(s, result.dtype, channels_last=len(s) > 2, device=place) for s in shapes)
     geometry = stride, padding, dilation, transposed, extra, groups
-    calls = [(call, (x, w, None, bias, None))]
+    calls: list[tuple[ConvCall, Operands]] = [(call, (x, w, None, bias, None))]
     if wanted := tuple(compress(aten.GRADIENTS, (operand and operand.needs_gradient for operand in operands))):
         given = x if "weight" in wanted else None, w if "input" in wanted else None, y, None, None
         calls.append((call._replace(wanted=wanted, input_shape=x.shape, weight_shape=w.shape), given))

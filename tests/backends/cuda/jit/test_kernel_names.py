@@ -109,7 +109,7 @@ from convolt.backends.cuda.jit.compiler import identity
 
 names, layers = {}, [(64, 1, True), (256, 1, True), (64, 64, True), (64, 64, False), (64, 16, False)]
 for channels, groups, last in layers[:: int(sys.argv[1])]:
-    for target in "sm_90", "sm_80":
+    for target in "sm_90", "sm_80", "sm_75":
         x = convolt.Spec((32, channels, 56, 56), "float16", channels_last=last)
         w = convolt.Spec((channels, channels // groups, 3, 3), "float16")
         for call in (convolt.conv2d, x, w), (convolt.grad.conv2d_weight, x, w.shape, x):
@@ -132,7 +132,7 @@ def test_an_edit_renames_its_own_kernels_alone_in_whatever_order_they_are_met(tm
 
     shutil.copytree(Path(convolt.__file__).parent, tmp_path / "convolt")
     before = names("1")
-    assert set(before.values()) == {"common", "portable", "hopper", "depthwise", "grouped"}
+    assert set(before.values()) == {"common", "portable", "ampere", "hopper", "depthwise", "grouped"}
     edit("costs/hopper.py", "= 1810 ", "= 1810.000001 ")
     edit("common/tile_costs.py", "HOPELESS = 1.6", "HOPELESS = 1.61")
     edit("portable/product_kernel.py", "constexpr(1024.0)", "constexpr(512.0)")

@@ -112,7 +112,7 @@ class HaloPlanner:
     def _tile_counts(self, c: HaloConfig, strands: Strands) -> tuple[int, int, int]:
         """Along the strands, the columns and the sum."""
         columns, k_blocks = self.form.phases * self._pitch(c.block_n), cdiv(self.c, c.x.channels)
-        return cdiv(strands.count, c.strands), columns // c.block_n, math.prod(strands.staged_taps) * k_blocks
+        return cdiv(strands.total, c.strands), columns // c.block_n, math.prod(strands.staged_taps) * k_blocks
 
     def _keeps_columns(self, c: HaloConfig, n_blocks: int, room: int) -> bool:
         """Statistics need a block for each n-block, and no unused columns between the phases."""
@@ -213,8 +213,8 @@ class HaloPlanner:
             outer_dilation=divisor(strands.windows[1].dilation)
             if splits == 1 and _unskipped(strands) < WORTH_SKIPPING
             else None,
-            strands=strands.count,
-            sample_strands=strands.count if self.sets > 1 else 0,
+            strands=strands.total,
+            sample_strands=strands.total if self.sets > 1 else 0,
             stage_bytes=self._stage_bytes(c, strands),
             output=output_map(result, c.axes[0] + 1) if form.phases == 1 else phased_output_map(result, form, pitch, 1),
         )

@@ -99,7 +99,7 @@ class Strands(NamedTuple):
         return self.windows[0].positions % (self.length * self.residues) != 0
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.samples * self.segments * self.residues * self.windows[1].positions * self.windows[2].positions
 
     @property

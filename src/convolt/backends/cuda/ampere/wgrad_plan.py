@@ -120,7 +120,7 @@ class WgradPlanner:
             return
         tiles = problem.groups * math.prod(strands.staged_taps) * cdiv(problem.k, c.dy.channels)
         tiles *= cdiv(problem.c, c.x.channels)
-        k_blocks, room = cdiv(strands.count, c.strands), blocks_per_sm * gpu.multiprocessors
+        k_blocks, room = cdiv(strands.total, c.strands), blocks_per_sm * gpu.multiprocessors
         fewest = cdiv(k_blocks, longest_run(c.x.length))
         waves = cdiv(fewest * tiles, room)
         counts = fewest, *(max(min(n * room // tiles, k_blocks // 2), fewest) for n in (waves, waves + 1))
@@ -149,7 +149,7 @@ class WgradPlanner:
 
     def schedule(self, candidate: Candidate, original: Conv) -> Schedule:
         cost, counts, c, axes, strands, splits = candidate
-        problem, planner, k_blocks = self.problem, self.planner, cdiv(strands.count, c.strands)
+        problem, planner, k_blocks = self.problem, self.planner, cdiv(strands.total, c.strands)
         (x, x_copies), (dy, dy_copies) = (aligned(view, problem.groups, planner) for view in (problem.x, problem.y))
         result, epilogue = self._arranged(axes)
         written, split_k, reduction = result, None, None
@@ -166,7 +166,8 @@ class WgradPlanner:
             strands.grid(),
             strands.source(x, axes, problem.groups),
             _of_dy(strands).source(dy, axes, problem.groups, strands.residues),
-            *map(divisor, strands.staged_taps),
+            divisor(strands.staged_taps[0]),
+            divisor(strands.staged_taps[1]),
             k_blocks,
             problem.k,
             problem.c,

@@ -76,7 +76,8 @@ class GatherPlan:
         self.transposes = tiling.distance(_largest(space), M) < tiling.distance(_largest(space), N)
         # Where a few rows alternate along the source's lines, a tile of just those reads whole lines.
         gap, run = tiling.distance(_largest(space), N), [size for _, size in tiling.sides[M][:1]]
-        self.interleaved = gap if self.transposes and run == [gap] and gap in (2, 4) and tiling.counts[M] > gap else 0
+        alternate = self.transposes and run == [gap] and gap in (2, 4) and tiling.counts[M] > gap
+        self.interleaved = run[0] if alternate else 0
         self.stores = costs.Traffic(tiling, tiling.result, tiling.result_lanes, (M, N))
         self.stored_bytes = costs.stored_bytes(space.result, self.transposes)
         self._loads: dict[Shape, list[costs.Traffic]] = {}

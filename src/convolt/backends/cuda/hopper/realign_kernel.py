@@ -25,8 +25,8 @@ class Planes(NamedTuple):
     tiles: Any
     channels: int
     pixels: int
-    source_steps: tuple[int, int]  # sample, pixel
-    result_steps: tuple[int, int]  # sample, channel
+    source_steps: tuple[int, ...]  # sample, pixel
+    result_steps: tuple[int, ...]  # sample, channel
 
 
 @gluon.jit

@@ -198,8 +198,8 @@ class RsWgradPolicy(MainloopPolicy):
                 counts = batch, cdiv(a.num_rows, 64 * m_tiles), 1, k_blocks, len(a.k_offsets)
                 stage = a, b, x_boxes.nbytes + dy_boxes.nbytes, self._copies(x_boxes, dy_boxes)
                 turning = self.turns * (TURNING_CLOCKS + dy_boxes.nbytes // 64)
-                extras = {"a_clocks": _load_clocks(a), "serial_clocks": turning}
-                yield Tiling(*shape, *stage, *counts, **extras, detail=(patch, x_boxes, dy_boxes))
+                detail = patch, x_boxes, dy_boxes
+                yield Tiling(*shape, *stage, *counts, a_clocks=_load_clocks(a), serial_clocks=turning, detail=detail)
 
     def choices(self, tiling: Tiling) -> list[Hashable]:
         c, k = tiling.detail[0].c, tiling.detail[0].k
@@ -304,7 +304,7 @@ def schedules(problem: Conv, planner: Planner[Gpu]) -> Iterator[Schedule]:
         before: tuple[Schedule, ...] = ()
         for name in sorted(copied):
             (view,), copies = prepared(getattr(conv, name), FIRST, 1, planner)
-            conv, before = conv._replace(**{name: view}), before + copies
+            conv, before = conv._replace(x=view) if name == "x" else conv._replace(y=view), before + copies
         for form in filter(planner.allows, _forms(conv)):
             for found in RsWgradPolicy(problem, conv, form, before).schedules(replace(planner, ceiling=ceiling)):
                 yield planner.marked(found, ("exchanged", way), form)
