@@ -16,6 +16,7 @@ from ..problem.expression import Expression
 from ..problem.passes import ConvPass, Gathers
 from ..problem.views import stand_in
 from ..problem.winograd import FilterTransform
+from ..runtime import routes
 from ..runtime.program import workspace_limit
 from ..settings import Options
 from .vetting import Vetting
@@ -109,7 +110,7 @@ def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule
     for forced in dict.fromkeys((options.algorithm if convolves else None, None)):
         try:
             planner = Planner(device, planner.algorithms, planner.limit, forced)
-            return schedule_for(problem, planner, limit, (*SPATIAL, Gemm)), planner
+            return schedule_for(problem, planner, limit, (*SPATIAL, Gemm), routes.search), planner
         except NoFit:
             continue
     raise ArgumentError(f"fuse: no algorithm serves a layer on {device.target} within workspace_limit={planner.limit}")

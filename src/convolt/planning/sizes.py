@@ -24,6 +24,7 @@ SHORTEST, FEWEST = (
 WIDE = 64  # from this length on, an axis holds any tile, and only the count of all positions matters
 RANGES = 2  # of counts of positions in an octave; a power of two
 
+Search = Callable[[Planner, Any], Schedule]
 _recordings = Recordings()
 
 
@@ -35,6 +36,10 @@ class Limit(NamedTuple):
 
     def of(self, nbytes: int) -> int:
         return self.base + self.times * nbytes
+
+
+def _best(planner: Planner, problem: Any) -> Schedule:
+    return planner.best(problem)
 
 
 def _range(length: int, ranges: int) -> tuple[int, int]:
@@ -128,35 +133,41 @@ def _arrays_bytes(problem: Any) -> int:
 
 
 @lru_cache(MOST_ROUTES)
-def _route(outline: Any, sizes: Shape, device: Any, algorithms: Sequence[Algorithm], limit: Limit) -> Route | None:
+def _route(
+    outline: Any, sizes: Shape, device: Any, algorithms: Sequence[Algorithm], limit: Limit, search: Search
+) -> Route | None:
     """The choices of a full search, or None if it fails, which the problems that it stands for need not."""
     problem = Filled(outline, sizes).problem
     try:
-        return Planner(device, algorithms, limit.of(_arrays_bytes(problem))).best(problem).route
+        return search(Planner(device, algorithms, limit.of(_arrays_bytes(problem))), problem).route
     except (NoFit, Error):
         return None
 
 
-def guide(problem: Any, planner: Planner, limit: Limit, apart: Apart | None = None) -> Route | None:
+def guide(
+    problem: Any, planner: Planner, limit: Limit, apart: Apart | None = None, search: Search = _best
+) -> Route | None:
     """The choices made for a problem's class of sizes, if it has one."""
     if not (apart or type(problem) in SPATIAL) or type(problem) is Pass or planner.forced:
         return None
     sizes = _representative(problem, apart := apart or Apart(problem))
-    return _route(apart.outline, sizes, planner.device, planner.algorithms, limit) if sizes else None
+    return _route(apart.outline, sizes, planner.device, planner.algorithms, limit, search) if sizes else None
 
 
-def schedule_for(problem: Any, planner: Planner, limit: Limit, varying: tuple[type, ...] = SPATIAL) -> Schedule:
+def schedule_for(
+    problem: Any, planner: Planner, limit: Limit, varying: tuple[type, ...] = SPATIAL, search: Search = _best
+) -> Schedule:
     """The planner's best within the `guide`; quickly, once the layer has met sizes like these. A problem of none of
-    the `varying` kinds is searched.
+    the `varying` kinds is searched. `search` may stand in for `Planner.best` where there is no guide.
 
     A layer is known by its buffers too, so they must be the same objects from one size to the next.
     """
     if type(problem) not in varying or planner.forced:
         return planner.best(problem)
     apart = Apart(problem)
-    route = guide(problem, planner, limit, apart)
+    route = guide(problem, planner, limit, apart, search)
     if route is None and type(problem) is not Pass:
-        return planner.best(problem)
+        return search(planner, problem)
     device, algorithms, count = planner.device, planner.algorithms, len(apart.sizes)
 
     def planned(room: int, *numbers: int) -> Schedule:
