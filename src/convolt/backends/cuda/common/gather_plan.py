@@ -22,6 +22,7 @@ from .tile_plan import K, M, N, TileShape, Tiling, Walks
 
 AREAS = (1024, 4096)  # elements that a block of four warps loads at once
 PRODUCT_AREAS = (1024, 2048)  # two operands, or float64, take twice the registers
+MOST_AXES = 8  # of a large tile: the coordinates of more made ptxas spill 4 KB a thread, and run 30 times slower
 DEPTHS = (1, 4, 16, 64, 256, 1024)  # the choices of block_k
 THREADS = 128
 VECTOR = 8  # the most elements in one access
@@ -99,7 +100,8 @@ class GatherPlan:
 
     def whole_tiles(self) -> Iterator[GatherTile]:
         """Those that do not split the sum."""
-        for area in AREAS if len(self.space.operands) < 2 and self.space.dtype != "float64" else PRODUCT_AREAS:
+        areas = AREAS if len(self.space.operands) < 2 and self.space.dtype != "float64" else PRODUCT_AREAS
+        for area in areas if sum(map(len, self.tiling.sides)) <= MOST_AXES else areas[:1]:
             for depth in (depth for depth in DEPTHS if depth < 4 * self.tiling.counts[K]):
                 if area > AREAS[0] and depth == 1 and K in self.among and len(self.space.operands) == 1:
                     continue  # too few blocks would each wait for one load after another

@@ -30,6 +30,7 @@ class PortableRates(NamedTuple):
     transposed_tf32: float = 0.42  # of the rate, where operands must be transposed in registers
 
     # Products a microsecond, over those of 16-bit operands.
+    triton_mma_sync: float = 0.77  # 16-bit ones too, where Triton has only `mma.sync`: its fragments fill shared memory
     float8: float = 0.8  # widened to float16
     tf32: float = 0.35
     tf32x3: float = 0.11

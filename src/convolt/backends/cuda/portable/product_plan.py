@@ -72,7 +72,8 @@ def arithmetic(dtype: str, precision: str, terms: int, gpu: Gpu) -> Arithmetic |
     if dtype in FLOAT8S:  # float8 tensor cores keep their sums in fewer bits than float32
         return Arithmetic("plain", "float16", gpu.sm_flops * r.float8, 128, 2, 2 if gpu.sm >= 89 else 6, 64, 16)
     if dtype != "float32":
-        return Arithmetic("plain", dtype, gpu.sm_flops, 128, 0, 0, 128, 16)
+        share = 1 if 90 <= gpu.sm < 120 else r.triton_mma_sync
+        return Arithmetic("plain", dtype, gpu.sm_flops * share, 128, 0, 0, 128, 16)
     if precision != "full":
         return Arithmetic("tf32", dtype, gpu.sm_flops * r.tf32, 128, 1, 6, 64, 8)
     return Arithmetic("split", dtype, gpu.sm_flops * r.tf32x3, 64, 2, 9, 32, 32)
