@@ -84,7 +84,7 @@ def canonical(problem: Any, weight: View | None = None) -> tuple[Any, dict[Buffe
 def _loosened(problem: Gather | FilterTransform, planner: Planner) -> Iterator[Schedule]:
     if "weight" not in (view and view.buffer.name for view in problem[:2]):
         return
-    if isinstance(problem, FilterTransform) and problem.source.size <= problem.source.reach[1]:
+    if isinstance(problem, FilterTransform) and problem.exponents and problem.source.size <= problem.source.reach[1]:
         # Only some of a weight's taps, as a video's first frames need. Kept, these would lie beside the whole filter's
         # transform, which is up to 8 times the weight already.
         yield planner.without("loose", FROZEN.name).best(problem)

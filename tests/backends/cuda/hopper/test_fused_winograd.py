@@ -58,9 +58,14 @@ def test_the_data_gradient_is_a_forward_pass():
     assert_near(*result(convolt.conv_transpose2d, *layer((1, 32, 7, 9))))
 
 
-def test_it_has_the_shared_epilogue():
-    x, w = layer((1, 32, 9, 19))
-    arguments = {"bias": random((32,), "bfloat16"), "residual": random(x.shape, "bfloat16", "last", seed=1)}
+@pytest.mark.parametrize(
+    ("dtype", "layout", "tile"),
+    [("bfloat16", "last", {"consumers": 3, "cluster": 2}), ("float16", "last", {}), ("bfloat16", "first", {})],
+)
+def test_it_has_the_shared_epilogue(dtype, layout, tile):
+    """A channels-last residual comes through the ring."""
+    x, w = layer((2, 32, 9, 19), 40, dtype)
+    arguments = {"bias": random((40,), dtype), "residual": random((2, 40, 9, 19), dtype, layout, seed=1), **tile}
     assert_near(*result(convolt.conv2d, x, w, padding=1, activation="silu", **arguments))
 
 

@@ -211,7 +211,7 @@ def test_a_new_size_gets_the_plan_of_a_fresh_search(outer, monkeypatch):
     widths = range(201, 211)
     replayed = list(map(launches, widths))
     monkeypatch.setattr(sizes._recordings, "replay", lambda *_: (None, None))
-    monkeypatch.setattr(sizes._recordings, "missed", lambda *_: None)
+    monkeypatch.setattr(sizes._recordings, "record", lambda *_: None)
     assert replayed == list(map(launches, widths))
 
 

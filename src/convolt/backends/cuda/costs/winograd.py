@@ -12,12 +12,12 @@ class WinogradRates(NamedTuple):
     one_axis: float = 1.0
     two_axes: float = 1.03
     three_axes: float = 1.9  # each plane is read from L2 several times
-    channel_sums: float = 1.2  # on an output transform that also normalises over channels
+    channel_sums: float = 1.0  # on an output transform that also normalises over channels
     issue: float = 120e3  # an expression's instructions for one element each, in a multiprocessor's microsecond
     blend: float = 2.5  # the power by which their time and the memory's add up
     filter: float = 1.35  # which is read twice, by short blocks
     filter_latency: float = 9.0  # microseconds
-    caution: float = 1.03  # on the whole: a near tie goes to the direct kernel, which is more exact
+    caution: float = 1.07  # for both models' errors: a near tie goes to the direct kernel, which is more exact
 
 
 def transform_time(nbytes: float, axes: int, gpu: Gpu, instructions: float = 0) -> float:

@@ -78,6 +78,7 @@ class TileConfig:
     promotes: bool = False
     num_producers: int = 1
     pdl_early: bool = True
+    preloads: bool = False  # the policy starts the accumulators from the residual
 
     @property
     def block_m(self) -> int:

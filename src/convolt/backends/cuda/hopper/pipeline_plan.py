@@ -121,6 +121,7 @@ class MainloopPolicy(ABC):
     after: tuple[Schedule, ...] = ()
     pieces: int = 1
     promotes: bool = False
+    preloads: bool = False
     flags_nans: bool = False
     m: int  # the rows of one product of the batch; only for statistics, as are the next two
     samples: int = 1  # that the batch counts first, if any does
@@ -299,6 +300,7 @@ class MainloopPolicy(ABC):
             cluster_size=t.cluster_size,
             pieces=self.pieces,
             promotes=self.promotes,
+            preloads=self.preloads,
             num_producers=t.num_producers,
             pdl_early=splits == 1,
         )

@@ -13,22 +13,22 @@ A tile is a patch 16 pixels wide, with 8 rows for each consumer, by block_n outp
 of that patch and its halo, in one frame, and the filter for two points and all three taps along h. The even and the odd
 pixels come as two boxes, so that `ldmatrix` meets no bank twice. A warp has two rows of the patch, and transforms the
 four that their taps need once. That reuse keeps shared memory, which has two thirds of the time, up with the products.
+
+Nothing overlaps the epilogue, and a short sum cannot hide its waits for a residual. So that comes through the ring
+where TMA can read it, as a tile's first two stages, and the accumulators start from it.
 """
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 from triton.experimental import gluon
 
 from ..common import ptx
-from ..common.epilogue import Strided, address
 from ..common.integers import divide
-from ..common.pdl import pdl_wait
 from ..common.store.coords_kernel import OutputMap, map_output
 from ..common.store.epilogue_kernel import WarpContext
 from .pipeline_kernel import NO_LANE, Producer, TileCoord, acquire_stage, load_matrix
-from .stages_kernel import PipelineState, advance, consumer_wait, descriptor_address
+from .stages_kernel import PipelineState, advance, consumer_wait, descriptor_address, producer_acquire
 
 PAIRS = tl.constexpr(8)  # of outputs across a patch: the rows of one `ldmatrix`
 ROWS = tl.constexpr(8)  # of a patch for each consumer
@@ -50,7 +50,7 @@ class WinogradParams(NamedTuple):
     frame_dilation: int
     frame_taps: int
     channel_blocks: int
-    zero: int  # see `_fragments`
+    zero: int  # see `_fragments` and `output_coords`
     output: OutputMap
 
 
@@ -70,7 +70,21 @@ def get_tile(params: WinogradParams, coord: TileCoord, C: tl.constexpr) -> Patch
     down, across = divide(rest, params.across)
     num_k_blocks = 2 * params.frame_taps * params.channel_blocks
     top = down * (ROWS * C.num_consumers)
-    return Patch(num_k_blocks, coord.batch, frame, top, across * PAIRS, coord.n, params.zero)
+    return Patch(num_k_blocks, coord.batch, frame, top, across * PAIRS, coord.n, params.zero & coord.m)
+
+
+@gluon.jit
+def _load_residual(
+    tensor_map: tl.tensor, tile: Patch, state: PipelineState, producer: Producer, C: tl.constexpr
+) -> PipelineState:
+    """One subtile of each consumer, in boxes of 32 channels."""
+    BOXES: tl.constexpr = (C.block_n + CHANNELS - 1) // CHANNELS
+    BOX_BYTES: tl.constexpr = C.block_m * CHANNELS
+    full_barrier = producer_acquire(state, BOXES * BOX_BYTES, producer.is_leader)
+    for i in tl.static_range(BOXES):
+        at = tile.sample, tile.frame, tile.top, tile.pair, tile.n + i * CHANNELS
+        ptx.tma_load(tensor_map, at, state.buffers + state.stage * C.stage_bytes + i * BOX_BYTES, full_barrier)
+    return advance(state, C.num_stages)
 
 
 @gluon.jit
@@ -85,7 +99,10 @@ def load_tile(
     C: tl.constexpr,
 ) -> PipelineState:
     """k-blocks count (middle or outer points, tap along d, channel block), as the packed filter does. `maps` are those
-    of the pixels that are a d0, of those that are a d1, and of the filter."""
+    of the pixels that are a d0, of those that are a d1, and of the filter; then of a residual's even and odd pixels."""
+    if C.preloads:
+        for i in tl.static_range(2):
+            state = _load_residual(maps[3 + i], tile, state, producer, C)
     first_frame, top, k_block = tile.frame * params.frame_stride - params.befores[0], tile.top - params.befores[1], 0
     for _ in range(2):
         for tap in range(params.frame_taps):
@@ -195,6 +212,35 @@ def _add_products(
 
 
 @gluon.jit
+def _take_residual(state: PipelineState, ctx: WarpContext, C: tl.constexpr) -> tl.tuple:
+    """A subtile's pairs of values, in the accumulators' order, and the state after their stage."""
+    empty_barrier = consumer_wait(state)
+    row = 64 * ctx.consumer + 16 * ctx.warp + (ctx.lane & 15)
+    line = (
+        state.buffers + state.stage * C.stage_bytes + ptx.swizzled(row * 2 * CHANNELS + (ctx.lane & 16), 2 * CHANNELS)
+    )
+    pairs = ()
+    for i in tl.static_range(tl.constexpr(C.block_n // 16)):
+        pairs = pairs + ptx.load_matrices((line ^ (i % 2 * 32)) + i // 2 * C.block_m * CHANNELS)
+    ptx.effect("bar.warp.sync -1;")  # for all lanes' reads, before one releases the stage
+    ptx.barrier_arrive(empty_barrier, ctx.lane, C.cluster_size)
+    return pairs, advance(state, C.num_stages)
+
+
+@gluon.jit
+def _first_sums(state: PipelineState, ctx: WarpContext, C: tl.constexpr) -> tl.tuple:
+    """m1 and m2 such that their sum and their difference are the residual, at the products' scale."""
+    DTYPE: tl.constexpr = tl.float16 if C.a.dtype == "float16" else tl.bfloat16
+    HALF: tl.constexpr = 1.0 if C.a.dtype == "float16" else 0.125
+    even, state = _take_residual(state, ctx, C)
+    odd, state = _take_residual(state, ctx, C)
+    even, odd, m1, m2 = ptx.widened(even, DTYPE), ptx.widened(odd, DTYPE), (), ()
+    for i in tl.static_range(len(even)):
+        m1, m2 = m1 + (even[i] * HALF + odd[i] * HALF,), m2 + (even[i] * HALF - odd[i] * HALF,)
+    return m1 + m2, state
+
+
+@gluon.jit
 def sum_run(
     acc: tl.tuple,
     stage_acc: tl.tuple,
@@ -206,7 +252,11 @@ def sum_run(
     C: tl.constexpr,
 ) -> tl.tuple:
     """The run is always the whole sum."""
-    m, state = _add_products(ptx.filled(len(acc), 0.0), state, tile, ctx, False, C)
+    if C.preloads:
+        acc, state = _first_sums(state, ctx, C)
+    else:
+        acc = ptx.filled(len(acc), 0.0)
+    m, state = _add_products(acc, state, tile, ctx, False, C)
     even, odd = (), ()
     for i in tl.static_range(len(m) // 2):
         even = even + (m[i] + m[len(m) // 2 + i],)
@@ -223,27 +273,9 @@ def sum_run(
 def output_coords(
     params: WinogradParams, tile: Patch, row: tl.tensor, column: tl.tensor, within: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    """Rows count (consumer, even or odd, row of the patch, pair)."""
+    """Rows count (consumer, even or odd, row of the patch, pair). The tile's zero stops the assembler from working out
+    each row's part of an address before the main loop, which has no registers to keep them."""
+    row += tile.zero
     h = tile.top + (row >> 7) * ROWS + ((row >> 3) & 7)
     w = 2 * (tile.pair + (row & 7)) + ((row >> 6) & 1)
     return map_output(params.output, 0, (tile.sample, tile.frame, h, w), tile.n + column, within)
-
-
-@triton.jit
-def winograd_pack(w: Strided, u: Strided, k: tl.tensor, c: tl.tensor, G: tl.constexpr, BLOCK_K: tl.constexpr) -> None:
-    """From w (k, c, taps...) to u (middle or outer, tap along d, channel block, tap along h, k, point, channel).
-
-    The grid counts blocks of k, channel blocks, and the taps along d and h. `G` has its rows in u's order.
-    """
-    n, within = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[:, None], tl.arange(0, CHANNELS)[None, :]
-    block, d, h = tl.program_id(1), tl.program_id(2) // TAPS, tl.program_id(2) % TAPS
-    channel, taps = block * CHANNELS + within, ()
-    pdl_wait(True)
-    for i in tl.static_range(TAPS):
-        taps += (tl.load(address(w, (n, channel, d, h, i)), (n < k) & (channel < c), 0).to(tl.float32),)
-    for i in tl.static_range(len(G)):
-        point = tl.zeros_like(taps[0])
-        for j in tl.static_range(TAPS):
-            if G[i][j] != 0:
-                point += taps[j] * G[i][j]
-        tl.store(address(u, (i // 2, d, block, h, n, i % 2, within)), point, n < k)

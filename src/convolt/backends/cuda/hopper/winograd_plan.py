@@ -29,6 +29,7 @@ from .operands_plan import k_major, matrix_map, straddles
 from .pipeline_kernel import TileConfig
 from .pipeline_plan import MainloopPolicy, Tiling
 from .precision_plan import MAX_POSITIONS, serves
+from .winograd_filter_kernel import BLOCK_K, winograd_pack
 
 PAIRS, ROWS, CHANNELS, TAPS = (n.value for n in (kernel.PAIRS, kernel.ROWS, kernel.CHANNELS, kernel.TAPS))
 FILTER_SCALES = {"bfloat16": 0.5, "float16": 2.0}  # which `winograd_kernel.sum_run` undoes
@@ -36,7 +37,6 @@ POINT_ORDER = 1, 2, 0, 3  # the middle points come first
 WIDEST = {2: 128, 3: 96}  # block_n by the consumers: two accumulators this wide leave room for the fragments
 FEWEST_CHANNELS = 32
 STEPS = TAPS * 2 * CHANNELS // WGMMA_K_BYTES  # the wgmmas that a stage adds to each accumulator
-PACKED_ROWS = 32  # output channels that a block of the filter's transform takes
 
 
 def _serves(problem: Conv, gpu: Gpu) -> bool:
@@ -62,8 +62,8 @@ def propose_filter(problem: FilterTransform, planner: Planner[Gpu]) -> Iterator[
     if exponents is None:
         g = tuple(tuple(entry * FILTER_SCALES[w.dtype] for entry in matrix_of(F23, "filter")[i]) for i in POINT_ORDER)
         arguments = {"w": strided(w), "u": strided(u, written=True), "k": w.shape[0], "c": w.shape[1]}
-        grid = cdiv(w.shape[0], PACKED_ROWS), u.shape[2], w.shape[2] * TAPS
-        launch = Launch(kernel.winograd_pack, grid, arguments | {"G": g, "BLOCK_K": PACKED_ROWS}, pdl=True)
+        grid = cdiv(w.shape[0], BLOCK_K.value), u.shape[2]
+        launch = Launch(winograd_pack, grid, arguments | {"depth": w.shape[2], "G": g}, pdl=True)
         yield Schedule((launch,), LAUNCH_COST + gpu.rates[WinogradRates].filter * problem.bytes / gpu.bandwidth)
 
 
@@ -76,6 +76,9 @@ class WinogradPolicy(MainloopPolicy):
         self.problem = self.conv = problem
         self.source, self.samples = problem.x.permute(0, 2, 3, 4, 1), problem.batch
         self.result, self.epilogue = _as_coordinates(problem.y), problem.epilogue.map(_as_coordinates)
+        self.residual = _preloaded(self.epilogue, problem.dtype)
+        if self.residual:
+            self.epilogue, self.preloads = self.epilogue._replace(residual=None), True
         self.m = math.prod(problem.y.shape[2:])
         self.flags_nans = problem.dtype == "float16"
         transform = filter_transform(problem.w.select(0, 0))
@@ -116,9 +119,11 @@ class WinogradPolicy(MainloopPolicy):
         depth, height, width = self.conv.axes
         box = 1, 1, ROWS * tiling.num_consumers + TAPS - 1, PAIRS + 1, CHANNELS
         starts, parities = zip(*(divmod(i - width.before, 2) for i in range(2)))
-        halves = (self.source.narrow(3, parity, cdiv(width.size - parity, 2), 2) for parity in parities)
-        maps = [TensorMap(half, box, config.a.swizzle) for half in halves]
+        maps = [TensorMap(_every_second(self.source, parity), box, config.a.swizzle) for parity in parities]
         maps.append(matrix_map(self.filter, config.b, config.block_n, config.cluster_size))
+        if self.residual:
+            box = 1, 1, ROWS * tiling.num_consumers, PAIRS, CHANNELS
+            maps += (TensorMap(_every_second(self.residual, parity), box, config.a.swizzle) for parity in range(2))
         _, across, frames = map(divisor, self._patches(tiling.num_consumers))
         along_d = depth.stride, depth.dilation, depth.taps
         channel_blocks, output = cdiv(self.conv.c, CHANNELS), output_map(self.result, 2, 3)
@@ -127,6 +132,19 @@ class WinogradPolicy(MainloopPolicy):
 
     def store(self, gpu: Gpu, tiling: Tiling, result: View, epilogue: Epilogue) -> StoreConfig | None:
         return choose_store(gpu, result, epilogue, tiling.block_n, run=1)
+
+
+def _preloaded(epilogue: Epilogue, dtype: str) -> View | None:
+    """The residual as (n, d, h, w, k), if the accumulators can start from it."""
+    if epilogue.residual is None or (epilogue.alpha, epilogue.beta, epilogue.residual.dtype) != (1, 1, dtype):
+        return None
+    view = epilogue.residual.select(0, 0)
+    return view if tma_addressable(view) and view.shape[3] > 1 else None
+
+
+def _every_second(view: View, parity: int) -> View:
+    """Pixel along w, of (n, d, h, w, channels)."""
+    return view.narrow(3, parity, cdiv(view.shape[3] - parity, 2), 2)
 
 
 def _as_coordinates(view: View) -> View:

@@ -110,6 +110,7 @@ def _piece(problem: Conv, planner: Planner[Gpu], filter: FilterTransform) -> Sch
     before = tuple(n if i in axes else 0 for i, n in enumerate(problem.before))
     exponents = temporary("exponents", (problem.batch, 2), "int32")
     room = planner.beside(v, m, exponents, *(view for view in (x, y) if view not in (problem.x, problem.y)))
+    assert filter.exponents
     main = room.best(_product(problem, axes, v, filter.result, m))
     return chain(
         *([room.best(Gather.copy(problem.x, x))] if x is not problem.x else []),
