@@ -16,6 +16,7 @@ from .moves import Mover, halves, mover
 from .nests import DEEPEST, Nest
 
 LINE = 64  # bytes of cache
+PAGE, CROWDED = 4096, 4  # lines whole pages apart share one set of L1, and take this much longer to transpose
 SCAN = 0.1  # cycles for each pair, to find the least exponent
 MOST_STAGED = 2 << 20  # bytes of one operand
 
@@ -136,6 +137,7 @@ def _cycles(operand: Operand, window: Sequence[int], order: Sequence[int], lanes
         each = 2.5
     else:
         each = min(1.5, 3.5 * lanes / min(window[inner], lanes) / min(window[dense], lanes))
+        each *= CROWDED if operand.view.strides[inner] * operand.view.itemsize % PAGE == 0 else 1
     return 150 + (each + SCAN * bool(operand.partner)) * math.prod(window)
 
 
