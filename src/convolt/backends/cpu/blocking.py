@@ -25,6 +25,7 @@ PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
 RUN_BYTES = 1024  # that repay a trip to memory
 MOST_KEPT = 8 << 20  # of b's panels
+FINALISTS = 2  # a form that shares out badly may be the best once its sum is split
 BY_HALVES = Tile(3, 4, words="halves")  # seldom run, so one small tile serves
 
 
@@ -231,10 +232,11 @@ class Form(NamedTuple):
 
 
 def schedules(forms: Sequence[Form], whole: Conv | Gemm, planner: Planner[Host], text: str) -> Iterator[Schedule]:
-    """The best of the forms, and that with its sum split where the result is too small to share among the threads."""
+    """The best forms, also with their sums split where the result is too small to share among the threads."""
     host = planner.device
     fits = [(fit, why) for problem, why in forms if (fit := Fit(problem, host)).possible]
-    for best, why in planner.shortlist(fits, lambda pair: pair[0].cost + pair[0].cycles / CYCLES_PER_US):
+    fits.sort(key=lambda pair: pair[0].cost + pair[0].cycles / CYCLES_PER_US)
+    for best, why in fits if planner.exhaustive else fits[:FINALISTS]:
         yield from _whole_or_split(best, why, whole, planner, text)
 
 

@@ -81,14 +81,19 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
 
     cheap = ("bfloat16", "float16") if host.isa.converts_float16 else ("bfloat16",)  # to convert in registers
 
+    few = 1 < groups < lanes and host.isa.vector_bytes == 64  # only AVX-512's masks are free
+
     def direct(operand: Operand) -> bool:
         view = operand.view
-        # Pixels this far apart share one or two of L1's sets, and the filter's rows would evict each other.
-        crowded = operand is conv.image and taps > conv.sizes[TAPS[2]] and view.strides[5] * view.itemsize % 2048 == 0
+        # Pixels this far apart share one or two of L1's sets, and the filter's rows evict each other. Up to three
+        # rows, that costs less than a copy.
+        tall = taps > 3 * conv.sizes[TAPS[2]]
+        crowded = operand is conv.image and tall and view.strides[5] * view.itemsize % 2048 == 0
         usable = view.dtype in (dtype, *cheap) and not crowded
         if operand is conv.outputs and not weight:
             usable = sums_in_place(view, conv.epilogue, dtype) or (view.dtype in cheap and conv.epilogue == Epilogue())
-        return usable and (groups % lanes == 0 or box.extents[GROUP] == groups > lanes) and view.strides[0] == 1
+        whole = few or groups % lanes == 0 or box.extents[GROUP] == groups > lanes
+        return usable and whole and view.strides[0] == 1
 
     box.grains[GROUP], box.grains[OUTS[2]] = lanes, tile_widths(host.isa, conv.sweeps[2])[0]
     box.grow(TAPS, taps)
@@ -122,7 +127,7 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
     x, w, y = layouts
     cycles += box.boxes([GROUP, *PIXELS]) * (x.cycles + y.cycles + 500) + box.boxes([GROUP]) * w.cycles
     cycles += sum(operand.view.nbytes for operand in operands) / BYTES_PER_CYCLE
-    walk, stages = walk_of(conv, layouts, weight, host.isa), (0, x.nbytes + y.nbytes, x.nbytes)
+    walk, stages = walk_of(conv, layouts, weight, few, host.isa), (0, x.nbytes + y.nbytes, x.nbytes)
     image = Source.of(conv.image, x)
     job: Job | WeightJob
     if weight:

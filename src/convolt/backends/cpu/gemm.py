@@ -32,6 +32,22 @@ def _contraction(problem: Gemm, dot: bool) -> Contraction:
     return Contraction(sizes, (*roles, ROW, COLUMN, SUM), k if dot else n, *operands, problem.epilogue)
 
 
+def _rows_innermost(problem: Gemm) -> Gemm:
+    """Of the axes that are rows, m is the one along which the result lies closest. Boxes are cut from the outermost
+    index, so threads would otherwise share the result's cache lines."""
+    a, b, result = problem.a, problem.b, problem.result
+    m = len(result.shape) - 2
+    rows = [axis for axis in range(m) if b.strides[axis] == 0 and result.shape[axis] > 1]
+    inner = min([m, *rows], key=lambda axis: abs(result.strides[axis]))
+    order = [{m: inner, inner: m}.get(axis, axis) for axis in range(m + 2)]
+    return problem._replace(
+        a=a.permute(*order),
+        b=b.restrided((*result.permute(*order).shape[:m], *b.shape[m:]), b.strides),
+        result=result.permute(*order),
+        epilogue=problem.epilogue.map(lambda view: view.permute(*order)),
+    )
+
+
 def _category(problem: Gemm, host: Host) -> str:
     if min(problem.m, problem.n) < SKINNY:
         return "skinny"
@@ -40,7 +56,9 @@ def _category(problem: Gemm, host: Host) -> str:
 
 
 def propose(problem: Gemm, planner: Planner[Host]) -> Iterator[Schedule]:
-    turned = problem.transposed()
+    category = _category(problem, planner.device)
+    turned = _rows_innermost(_rows_innermost(problem).transposed())
+    problem = turned.transposed()
     forms = [
         Form(_contraction(problem, False), "vectors along n"),
         Form(_contraction(turned, False), "vectors along m"),
@@ -49,7 +67,6 @@ def propose(problem: Gemm, planner: Planner[Host]) -> Iterator[Schedule]:
     forms = [variant for form in forms for variant in form.variants(planner.device.isa, [k], k)]
     if min(problem.m, problem.n) < SKINNY:
         forms.append(Form(_contraction(problem if problem.m < problem.n else turned, True), "vectors along k"))
-    category = _category(problem, planner.device)
     for schedule in schedules(forms, problem, planner, "GEMM"):
         yield (
             schedule

@@ -116,7 +116,8 @@ def tile_widths(isa: Isa, sweep: Sweep) -> tuple[int, ...]:
     return (16, 4, 1) if isa.registers == 32 and not short else (8, 4, 1)
 
 
-def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], dtypes: tuple[str, ...], weight: bool) -> _Run:
+def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], kind: tuple[Any, ...]) -> _Run:
+    """`kind` holds the first arguments of `slide`."""
     start, outs = min((phase.start for phase in phases if phase.taps), default=0), phases[-1].outs
     taps = [
         (i, phase.start - start + j * sweep.reach, phase.first_tap + j * sweep.tap_period)
@@ -124,20 +125,20 @@ def _run(sweep: Sweep, phases: Sequence[Phase], widths: Sequence[int], dtypes: t
         for j in range(phase.taps)
     ]
     shape = len(phases), sweep.move, tuple(sorted(taps, key=lambda tap: tap[1]))
-    strips = [_Strip(slide(dtypes, weight, n, *shape), n) for n in widths if n <= outs]
+    strips = [_Strip(slide(*kind, n, *shape), n) for n in widths if n <= outs]
     return _Run(phases[0].first_out, outs, start, sweep.period // len(phases), Many(strips, _Strip(0, 0)))
 
 
-def walk_of(conv: Indexed, layouts: list[Layout], weight: bool, isa: Isa) -> Walk:
+def walk_of(conv: Indexed, layouts: list[Layout], weight: bool, few: bool, isa: Isa) -> Walk:
     dtypes, sweep = tuple(layout.dtype for layout in layouts), conv.sweeps[2]
     axes = [
         _Axis(*s[:5], Many(s.phases), tuple(layout.strides[axis] for layout in layouts))  # type: ignore[call-arg,arg-type]
         for axis, s in enumerate(conv.sweeps, 3)
     ]
-    widths, joins = tile_widths(isa, sweep), _joins(isa, sweep)
-    joint = _run(sweep, sweep.phases, widths if joins else (), dtypes, weight)
+    widths, joins, kind = tile_widths(isa, sweep), _joins(isa, sweep), (dtypes, weight, few)
+    joint = _run(sweep, sweep.phases, widths if joins else (), kind)
     left = [phase for phase in sweep.phases if not joins or phase.outs > joint.outs]
-    single = Many([_run(sweep, [phase], (1,) if joins else widths, dtypes, weight) for phase in left], like=joint)
+    single = Many([_run(sweep, [phase], (1,) if joins else widths, kind) for phase in left], like=joint)
     new_rows = 0 if layouts[0].nbytes else conv.sweeps[1].move
     batch_strides = layouts[0].strides[1], layouts[2].strides[1]
     return Walk(tuple(axes), joint, single, new_rows, batch_strides, tuple(map(ITEMSIZE.get, dtypes)))  # type: ignore[arg-type]
