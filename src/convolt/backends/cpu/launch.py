@@ -1,5 +1,8 @@
-"""A step on the CPU: numbered tasks that threads take in turn. Each result is written by one task, so the bits do not
-depend on which thread takes which."""
+"""A step on the CPU: numbered tasks. Each result is written by one task, so the bits do not depend on the thread.
+
+A thread has a range of tasks, whose halos and staged panels it reuses, and then helps with the others' ranges. It keeps
+its number from call to call, so that its scratch memory stays in its own core's cache.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -11,8 +14,9 @@ from . import threads
 from .host import Host
 from .jit import compiler
 from .jit.compiler import Routine, routine
-from .jit.language import WORD, Int, Variable, load, repeat, take_ticket, when
+from .jit.language import WORD, Int, Variable, answer_of, either, load, loop, repeat, take_ticket, when
 from .jit.records import packed, shape_of, unpacked
+from .staging import LINE
 
 CYCLES_PER_US = 3000
 BYTES_PER_CYCLE = 12  # from memory, for one thread
@@ -59,7 +63,8 @@ def cost(cycles: float, tasks: int, host: Host) -> float:
 class _Frame(NamedTuple):
     """What the threads of one launch share. The call's addresses follow it."""
 
-    next_task: Int
+    taken: Int  # the address of a counter for each thread's range, a cache line apart
+    thread_number: Int  # OpenMP's function; if it is zero, threads are numbered as they arrive
     next_thread: Int
     words: Int
     tasks: Int
@@ -73,15 +78,21 @@ def _worker(shape: Any, /, at: Int) -> None:
     frame = _Frame(*(at + i * WORD for i in range(len(_Frame._fields))))
     job = unpacked(shape, load(frame.words), at + len(frame) * WORD)
 
-    def numbers() -> Any:
-        task = Variable(take_ticket(frame.next_task))
-        with repeat(lambda: task.value < load(frame.tasks)):
-            yield task.value
-            task.value = take_ticket(frame.next_task)
+    tasks, count, thread = load(frame.tasks), load(frame.threads), Variable(0)
+    for known in either(load(frame.thread_number) != 0):
+        thread.value = answer_of(load(frame.thread_number)) if known else take_ticket(frame.next_thread)
 
-    thread = take_ticket(frame.next_thread)
-    with when(thread < load(frame.threads)):
-        job.tasks(numbers(), load(frame.scratch) + thread * load(frame.scratch_bytes))
+    def numbers() -> Any:
+        for turn in loop(count):
+            owner = (thread.value + turn) % count
+            first, end, taken = owner * tasks // count, (owner + 1) * tasks // count, load(frame.taken) + owner * LINE
+            task = Variable(first + take_ticket(taken))
+            with repeat(lambda: task.value < end):  # noqa: B023 (traced at once)
+                yield task.value
+                task.value = first + take_ticket(taken)
+
+    with when(thread.value < count):
+        job.tasks(numbers(), load(frame.scratch) + thread.value * load(frame.scratch_bytes))
 
 
 def _prepared(launch: Launch, slots: Slots, host: Host) -> Callable[[Sequence[int]], None]:
@@ -91,9 +102,9 @@ def _prepared(launch: Launch, slots: Slots, host: Host) -> Callable[[Sequence[in
 
     def run(addresses: Sequence[int]) -> None:
         count = most if most == 1 or host.asked else min(most, threads.allowed())
-        frame = array(
-            "q", (0, 0, words.buffer_info()[0], tasks, count, threads.scratch(count * each), each, *addresses)
-        )
+        taken, number = array("q", bytes(count * LINE)), threads.numbering() if count > 1 else 0
+        shared = taken.buffer_info()[0], number, 0, words.buffer_info()[0]
+        frame = array("q", (*shared, tasks, count, threads.scratch(count * each), each, *addresses))
         if count == 1:
             worker(frame.buffer_info()[0])
         else:

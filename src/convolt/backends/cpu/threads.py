@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,15 +47,32 @@ def _forked() -> bool:
         return False
 
 
+class _OpenMp(NamedTuple):
+    parallel: Any
+    thread_number: int
+
+
 @cache
-def _openmp(pid: int) -> Any:
-    """PyTorch's OpenMP entry point. Its threads spin between operators, and would take the cores of any others.
+def _openmp(pid: int) -> _OpenMp | None:
+    """PyTorch's OpenMP entry points. Its threads spin between operators, and would take the cores of any others.
 
     A forked child inherits OpenMP's record of those threads but not the threads, and would wait for them for ever.
     """
     if sys.platform != "linux" or _forked():
         return None
-    return getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    if not hasattr(library, "GOMP_parallel"):
+        return None
+    return _OpenMp(library.GOMP_parallel, ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p).value or 0)
+
+
+def _team() -> _OpenMp | None:
+    return _openmp(os.getpid()) if "torch" in sys.modules else None
+
+
+def numbering() -> int:
+    """The address of a C function that numbers the threads of `together`, or zero if there is none."""
+    return team.thread_number if (team := _team()) else 0
 
 
 @cache
@@ -66,8 +83,8 @@ def pool(pid: int) -> ThreadPoolExecutor:
 
 def together(worker: Any, frame: int, count: int, microseconds: float) -> None:
     """Call `worker(frame)` on this thread and others, of which it uses `count` at most, and wait for them all."""
-    if "torch" in sys.modules and (parallel := _openmp(os.getpid())):
-        parallel(worker, ctypes.c_void_p(frame), max(count, allowed()), 0)  # a smaller team would end the spare threads
+    if team := _team():  # a smaller one than PyTorch's would end the spare threads
+        team.parallel(worker, ctypes.c_void_p(frame), max(count, allowed()), 0)
         return
     helpers: list[Future[None]] = []
     try:

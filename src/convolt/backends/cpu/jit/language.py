@@ -143,6 +143,12 @@ def take_ticket(counter: Int) -> Value:
     return Value(builder().atomic_rmw("add", pointer(counter), I64(1), "monotonic"))
 
 
+def answer_of(function: Value) -> Value:
+    """What the C function `int function(void)` returns."""
+    kind = ir.FunctionType(ir.IntType(32), [])
+    return Value(builder().call(builder().inttoptr(function.ir, kind.as_pointer()), [])).cast("sext", I64)
+
+
 def stack(nbytes: int) -> Value:
     """The address of room in the routine's frame."""
     room = _state.entry.alloca(I64, nbytes // WORD)
