@@ -49,6 +49,8 @@ class Fit:
             self.multiplying *= 0.8
         elif self.tile.columns == 1 and not problem.dot:  # each multiply-add needs a load
             self.multiplying *= 1.4
+        if problem.across_pixels:  # shifted vectors straddle cache lines
+            self.multiplying *= 1.15
         self.tasks, self.cycles = self.box.boxes(self.kept) * parts, self._cycles() if self.possible else 0
         self.cost = cost(self.cycles, self.tasks, host)
 

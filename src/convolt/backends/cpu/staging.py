@@ -133,8 +133,8 @@ def _cycles(operand: Operand, window: Sequence[int], order: Sequence[int], lanes
         for axis in reversed(axes[:-1]):  # lines that follow each other are moved as one
             run *= window[axis] if operand.view.strides[axis] == run * operand.unit else 1
         each = 2.5 / min(run, lanes) if run > 2 else 2.5
-    elif dense is None:
-        each = 2.5
+    elif dense is None:  # element by element, which is slower still if each has a line of its own
+        each = 2.5 if abs(operand.view.strides[inner]) * operand.view.itemsize < LINE else 5
     else:
         each = min(1.5, 3.5 * lanes / min(window[inner], lanes) / min(window[dense], lanes))
         each *= CROWDED if operand.view.strides[inner] * operand.view.itemsize % PAGE == 0 else 1
