@@ -1,10 +1,13 @@
 """The mma.sync kernels, each mechanism by name, within 99 KiB and on few multiprocessors."""
 
+import subprocess
+
 import numpy as np
 import pytest
 from support import SITES, random, statistics
 from support.checking import check_chosen
 from support.hopper import MULTIPROCESSORS, on_a_gpu, run_with_pieces
+from triton import knobs
 
 import convolt
 from convolt import ArgumentError, Spec, grad, reference
@@ -128,21 +131,37 @@ def test_an_infinity_reaches_only_the_taps_that_meet_it(k, rows):
 
 STATISTICS = {
     "blocks keep their columns": ({"warps": "2x2", "columns": 32}, (3, 16, 9, 21), (56, 16, 3, 3), True, {}),
-    "ragged samples": ({"warps": "4x1"}, (3, 16, 11, 43), (24, 16, 3, 3), False, {"padding": 1}),
+    "ragged samples": (
+        {"warps": "4x1", "patch": "6x64", "columns": 32},
+        *((3, 16, 11, 43), (24, 16, 3, 3), False, {"padding": 1}),
+    ),
     "two warpgroups": ({"warps": "2x4"}, (2, 16, 5, 9), (128, 16, 1, 3), False, {}),
     "phases": ({"phases": True}, (2, 16, 8, 8), (16, 24, 2, 2), False, {"transposed": True, "stride": 2}),
 }
 
 
-@pytest.mark.parametrize(("wanted", "x", "w", "pooled", "arguments"), STATISTICS.values(), ids=STATISTICS)
-def test_statistics_are_those_of_the_stored_values(wanted, x, w, pooled, arguments):
+def taking_statistics(wanted, x, w, pooled, arguments):
     call, arrays = statistics.call_of(2, pooled, **arguments), [last(*x), last(*w), None, None, None]
     program = SITES["portable"].program(call, [a if a is None else host.spec(a) for a in arrays], Options())
     program.adopt(using(wanted, program))
+    return call, arrays, program
+
+
+@pytest.mark.parametrize(("wanted", "x", "w", "pooled", "arguments"), STATISTICS.values(), ids=STATISTICS)
+def test_statistics_are_those_of_the_stored_values(wanted, x, w, pooled, arguments):
+    call, arrays, program = taking_statistics(wanted, x, w, pooled, arguments)
     results, pieces = run_with_pieces(program, arrays)
     tolerances = reference.tolerances(call.conv, arrays, "bfloat16", "full")
     guarded.compare(results, reference.evaluate(call.conv, arrays), tolerances)
     statistics.check(*results, pieces, pooled)
+
+
+def test_statistics_give_ptxas_no_row_predicates_to_mix_up(tmp_path):
+    """The emulator runs PTX, so it cannot see the fault that `statistics_kernel._if_present` describes."""
+    *_, program = taking_statistics(*STATISTICS["ragged samples"])
+    (cubin := tmp_path / "kernel.cubin").write_bytes(compiled(main_launch(program.schedule), 86).cubin)
+    sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, cubin], text=True)
+    assert "HMMA" in sass and "R2P" not in sass
 
 
 def planned(target, function, *args, **arguments):

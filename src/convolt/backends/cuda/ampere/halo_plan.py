@@ -75,7 +75,7 @@ class HaloPlanner:
         store = choose_store(self.gpu, result, epilogue, warp_n, run, False, form.interleaved and not split)
         if self.sets:
             store = statistics_plan.with_statistics(self.gpu, store, epilogue, self.sets)
-        return store and replace(store, stmatrix=False, column_warps=warps_m)
+        return store and replace(store, row_masks=True, stmatrix=False, column_warps=warps_m)
 
     def _shapes(self) -> Iterator[tuple[int, int, int, int]]:
         """(warps_m, warps_n, warp_n, channels of a stage), less those that a narrower one would do for."""

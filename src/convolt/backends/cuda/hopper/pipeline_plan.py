@@ -199,6 +199,8 @@ class MainloopPolicy(ABC):
         ragged = self.m // sets % (64 * t.num_consumers * t.m_tiles * t.cluster_size)
         if (sets > self.samples and (ragged or t.batch > 1)) or t.num_n_blocks * t.block_n > BAND_COLUMNS:
             return None
+        if t.m_tiles >= 4:  # ptxas may mix up their rows' predicates: see `statistics_kernel._if_present`
+            return None
         store = statistics_plan.with_statistics(
             gpu, self.store(gpu, t, self.result, self.epilogue), self.epilogue, sets
         )

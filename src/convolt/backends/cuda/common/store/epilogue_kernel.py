@@ -43,6 +43,7 @@ class StoreConfig:
     statistics: bool = False  # of each column
     sums: bool = False  # of an expression's further results, which take the statistics' place
     row_operands: tuple[bool, ...] = ()  # which of an expression's operands vary by row
+    row_masks: bool = False  # statistics leave out absent rows by bit masks, and not by predicates
     stmatrix: bool = True  # which came with sm_90
     column_warps: int = 4  # of a warpgroup, that have the same columns
     clocks: float = field(default=0, repr=False)  # for which each column of 64 rows occupies the path to memory

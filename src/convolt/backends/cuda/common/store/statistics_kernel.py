@@ -74,12 +74,27 @@ def count_rows(
 
 
 @gluon.jit
-def _welford(mean: tl.tensor, squares: tl.tensor, values: tl.tuple, rows: Rows) -> tl.tuple:
+def _if_present(value: tl.tensor, rows: Rows, BIT: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The value, or zero if that row does not exist.
+
+    ptxas (12.8 to 13.3) tests several bits at once with R2P. Where a warp stores four or more subtiles it overlaps
+    them, and one R2P can overwrite a predicate of another that is still to be read. `row_masks` needs no predicate.
+    """
+    if C.store.row_masks:
+        mask = ptx.instruction("bfe.s32 {0}, {1}, {2}, 1;", tl.int32, rows.present, BIT)
+        kept = ptx.instruction("and.b32 {0}, {1}, {2};", tl.float32, value, mask)
+    else:
+        kept = tl.where((rows.present & (1 << BIT)) != 0, value, 0.0)
+    return kept
+
+
+@gluon.jit
+def _welford(mean: tl.tensor, squares: tl.tensor, values: tl.tuple, rows: Rows, C: tl.constexpr) -> tl.tuple:
     """Welford's update, for several values at once."""
     mean = tl.where(rows.are_first, values[0], mean)
     plain, squared = -0.0, -0.0  # adding to -0.0 compiles to nothing
     for i in tl.static_range(len(values)):
-        difference = tl.where((rows.present & (1 << i * 16 // len(values))) != 0, values[i] - mean, 0.0)
+        difference = _if_present(values[i] - mean, rows, i * 16 // len(values), C)
         plain += difference
         squared += difference * difference
     step = plain * rows.inverse_count
@@ -96,7 +111,7 @@ def accumulate_chunk(
     for i in tl.static_range(tl.constexpr(C.store.chunk_n // 4)):
         pair = ptx.widened(ptx.load_shared(buffer + swizzled(128 * i + 4 * ctx.lane, 2 * C.store.chunk_n), 4), DTYPE)
         left, right = left + (pair[0],), right + (pair[1],)
-    return _welford(chunk[0], chunk[1], left, rows) + _welford(chunk[2], chunk[3], right, rows)
+    return _welford(chunk[0], chunk[1], left, rows, C) + _welford(chunk[2], chunk[3], right, rows, C)
 
 
 @gluon.jit
