@@ -68,5 +68,6 @@ def test_half_precision_keeps_its_scores_in_float32(compiled):
 
 @pytest.mark.parametrize(("settings", "backward"), [({}, True), ({"is_causal": True}, False)])
 def test_training_and_causal_attention_stay_with_pytorch(compiled, settings, backward):
-    assert_fuses_alike(block(**settings), (1, 4, 3, 4), backward=backward)
+    # The gradient of the keys' bias is exactly zero, so in float32 it is all rounding error, PyTorch's too.
+    assert_fuses_alike(block(**settings), (1, 4, 3, 4), backward=backward, tolerance=1e-4)
     assert compiled and not products(compiled)
