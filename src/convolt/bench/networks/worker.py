@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import statistics
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from .zoo import Job
 GIB = 2**30
 SAMPLED = 1 << 18  # elements of the outputs, and of the gradients
 FEWEST_STEPS, TIMED_SECONDS, AMPLE_SECONDS = 3, 0.4, 2
+SHARED, QUEUED_SECONDS = 1.5, 5  # a step on a shared GPU takes about twice as long; the longest wait for that to end
 LISTED_KERNELS, NAME_LENGTH = 16, 60
 
 _held: dict[str, Any] = {}
@@ -100,7 +102,8 @@ def wall_clock() -> dict[str, float | None]:
             times.append(timing.seconds(_step))
     peak = torch.cuda.max_memory_allocated() / GIB if gpu else None
     torch.cuda.empty_cache()
-    return {"ms": 1e3 * statistics.median(times), "peak_gib": peak}
+    _held["seconds"] = statistics.median(times)
+    return {"ms": 1e3 * _held["seconds"], "peak_gib": peak}
 
 
 def load_profiler() -> None:
@@ -110,7 +113,10 @@ def load_profiler() -> None:
 
 
 def trace() -> None:
-    _step()
+    """A paused worker's queued kernels still share the GPU, so this first waits for a step of the usual length."""
+    deadline = time.monotonic() + QUEUED_SECONDS
+    while timing.seconds(_step) > SHARED * _held["seconds"] and time.monotonic() < deadline:
+        pass
     with profile(activities=[ProfilerActivity.CUDA]) as _held["trace"]:
         _step()
     torch.cuda.empty_cache()
