@@ -77,6 +77,13 @@ def test_sums(shape, order, summed):
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-6 * source.size / expected.size)
 
 
+def test_a_long_sum_of_rows_that_alternate_in_the_source():
+    source = random((320, 4, 3, 3, 2, 2)).transpose(1, 2, 3, 4, 5, 0)
+    like = np.empty((4, 2, 2, 3, 3), np.float32).transpose(0, 3, 4, 1, 2)
+    for result in gathered(source, like, Gather.copy):
+        np.testing.assert_allclose(result, source.sum(-1, np.float64), rtol=0, atol=1e-4)
+
+
 @given(st.data())
 def test_any_gather(data):
     sizes = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=1, max_size=4))

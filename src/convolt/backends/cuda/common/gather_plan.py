@@ -88,7 +88,7 @@ class GatherPlan:
         _, rows, columns, _ = map(power_of_two, self.tiling.counts)
         area //= depth
         square = min(WIDTH if area >= WIDTH**2 else WIDTH // 2, area)
-        least = min(rows, self.interleaved or (square if self.transposes else cdiv(area, 4 * WIDTH)))
+        least = min(rows, area, self.interleaved or (square if self.transposes else cdiv(area, 4 * WIDTH)))
         columns = min(columns, area // least)
         return GatherTile(area // columns, columns, depth)
 
