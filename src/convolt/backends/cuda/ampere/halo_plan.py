@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from ....planning import Planner, Schedule, chain
@@ -59,14 +60,15 @@ class HaloPlanner:
     def __init__(self, problem: Conv, form: Correlation, sets: int, planner: Planner[Gpu]) -> None:
         self.problem, self.form, self.sets, self.planner, self.gpu = problem, form, sets, planner, planner.device
         self.groups, self.k, self.c = form.w.shape[:3]
-        self.batch = max(sets, self.groups)
+        self.batch, self.nbytes = max(sets, self.groups), problem.bytes
+        self._store = cache(self._chosen_store)  # hundreds of candidates share a few
 
     def _pitch(self, block_n: int) -> int:
         """The columns of each phase: together they fill whole tiles, and 16-byte stores keep to one phase."""
         step = block_n // math.gcd(block_n, self.form.phases)
         return round_up(self.k, step if self.k % VECTOR else math.lcm(step, VECTOR))
 
-    def _store(self, axes: tuple[int, ...], warps_m: int, warp_n: int, split: bool) -> StoreConfig | None:
+    def _chosen_store(self, axes: tuple[int, ...], warps_m: int, warp_n: int, split: bool) -> StoreConfig | None:
         form = self.form
         result, epilogue = (
             (partials(form.result, 1).select(6, 0), Epilogue()) if split else (form.result, form.epilogue)
@@ -145,7 +147,7 @@ class HaloPlanner:
                 copied_bytes=c.x.lines * strands.slots * c.x.slot_bytes,
                 filter_bytes=filter_bytes,
                 store_clocks=c.store.clocks * c.x.length * c.warp_n * c.warps / 4,
-                nbytes=self.problem.bytes,
+                nbytes=self.nbytes,
                 partial_bytes=4 * self.form.result.size * splits if splits > 1 else 0,
             )
             if counts.partial_bytes <= self.planner.limit or wanted == fewest:
