@@ -23,6 +23,8 @@ from .staging import Layout, Operand, Span, Target, sums_in_place
 
 BOX_ELEMENTS = 32 << 10
 SUM_TERMS = 1024  # longer sums are made of subtotals of so many terms, which keeps their rounding error small
+RUN_CYCLES = 110  # to find a run, mostly in divisions
+ELEMENT_CYCLES = 1  # more, where runs cannot follow the result's contiguous axis and so move one element at a time
 _MODES = "zeros", "replicate", "reflect", "circular"  # the last two fold each element to another place
 
 
@@ -214,6 +216,11 @@ def propose(problem: Gather, planner: Planner[Host]) -> Iterator[Schedule]:
     line = max(range(len(sizes)), key=lambda i: box.extents[i] if checked[i] and not factor_steps[i] else -i)
     checked = [bool(own or step) for own, step in zip(checked, factor_steps)]
     checked[line] = bool(coordinates)
+    period = min(math.lcm(*(c.divisor // math.gcd(c.divisor, c.steps.items[line]) for c in coordinates)), sizes[line])
+    runs = period * math.prod(n if checked[i] and i != line else box.boxes([i]) for i, n in enumerate(sizes))
+    inner = next((i for i in reversed(kept) if sizes[i] > 1), line)
+    singly = sizes[inner] <= 2 or (checked[inner] and (inner != line or period > 1))
+    cycles += RUN_CYCLES * runs + ELEMENT_CYCLES * math.prod(sizes) * singly
     read_steps = Layout.in_place(source).strides if source else [0] * len(sizes)
     write_steps = layout.steps(result, len(sizes))
     dtype, sum_boxes = layout.dtype, box.boxes(summed) if source else 0
@@ -225,7 +232,7 @@ def propose(problem: Gather, planner: Planner[Host]) -> Iterator[Schedule]:
         factor is not None,
         Address.of(factor) if factor else Address(),
         line,
-        min(math.lcm(*(c.divisor // math.gcd(c.divisor, c.steps.items[line]) for c in coordinates)), sizes[line]),
+        period,
         Target.of(result, layout, epilogue),
         box.grid(kept),
         box.grid(summed),
