@@ -33,6 +33,8 @@ MOST_POINTS = 216  # rounding error grows with them
 MOST_SCRATCH = 48 << 20
 MOST_KEPT = 12 << 20
 CACHE = 512 << 10  # half of L2
+SHARED_CACHE = 16 << 20  # half of L3
+HOT_STAGING = 0.52  # of a stage's usual estimate, as fitted beside the transforms' terms
 
 
 class Tiling(NamedTuple):
@@ -154,13 +156,14 @@ class _Fit:
         held = 4 * self.points * box.volume(self.rows) * (box.volume(self.depth) + box.extents[FILTER])
         row_boxes, visits = box.boxes(self.rows), box.boxes(self.kept + self.depth)
         each = 3.4 + 0.6 * sum(t.minimal.points > 1 for t in self.tilings)
-        made = each * (a + c * self.parts) + 4 * b * (1 if self.keeps else row_boxes)
+        made = each * (1.44 * a + 0.72 * c * self.parts) + 4.7 * b * (1 if self.keeps else row_boxes)
         with_b = held + (self.all_panels if self.keeps else self.panel_bytes)
-        spilled = 2.2 * a * _spills(held) + 0.45 * b * row_boxes * _spills(with_b)
+        # Each box of rows reads all of b's points. The more of L3 they take, the more of them have left it.
+        spilled = 3.6 * a * _spills(held) + 8 * b * row_boxes * min(max(with_b / SHARED_CACHE - 0.1, 0), 1)
         tiles = cdiv(box.volume(self.rows), self.tile.rows) * cdiv(box.extents[FILTER], self.panel) * visits
         moved = sum(operand.view.nbytes for operand in self.conv[2:5]) / BYTES_PER_CYCLE  # type: ignore[union-attr]
-        each_point = sizes[GROUP] * (made + spilled) + 40 * tiles
-        return 1.08 * self.multiplying + self.points * each_point + moved + 900 * visits
+        each_point = sizes[GROUP] * (made + spilled) + 12 * tiles
+        return 1.04 * self.multiplying + self.points * each_point + moved + 1400 * visits
 
     def _layout(self, tensor: _Tensor, extents: list[int], written: bool) -> Layout:
         """A transform works on the array itself if that has whole vectors along the lanes."""
@@ -226,7 +229,7 @@ class _Fit:
         reads = a.operand.view, b.operand.view, *self.conv.epilogue.views
         visits, panels = box.boxes(self.kept + self.depth), cdiv(box.extents[FILTER], self.panel)
         staging = layouts[0].cycles + layouts[1].cycles * panels / (box.boxes(self.rows) if self.keeps else 1)
-        cycles = self.cycles + visits * staging + job.work.count * layouts[2].cycles
+        cycles = self.cycles + (visits * staging + job.work.count * layouts[2].cycles) * HOT_STAGING
         launch = Launch.of(job, job.work.count, scratch, cycles, reads, c.operand.view, "Winograd")
         outs, taps = ("x".join(map(str, side)) for side in zip(*(t.minimal for t in self.tilings)))
         saving = math.prod(s.outs * s.taps / t.products for s, t in zip(self.conv.sweeps, self.tilings))
