@@ -19,6 +19,8 @@ from .staging import MOST_STAGED, Layout, Operand, Source, Target, sums_in_place
 
 MOST_TAPS = 96  # along W, which is unrolled
 STAGED_BYTES = 192 << 10
+FILTER_BYTES = 24 << 10  # of a box, which every tile reads again: half of L1
+FEW_TAPS, MOST_GROUPS = 9, 1024  # so small a filter waits on memory instead, and gains from runs of a whole page
 PIXELS = (BATCH, *OUTS)
 
 
@@ -98,7 +100,8 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
     box.grains[GROUP], box.grains[OUTS[2]] = lanes, tile_widths(host.isa, conv.sweeps[2])[0]
     box.grow(TAPS, taps)
     side_by_side = conv.image.view.strides[0] == 1  # then whole pixels are read, in the order of memory
-    box.grow([GROUP], min(max(STAGED_BYTES // (4 * taps * size), lanes), 1024) if side_by_side else lanes)
+    together = MOST_GROUPS if taps <= FEW_TAPS else max(FILTER_BYTES // (taps * size), lanes)
+    box.grow([GROUP], together if side_by_side else lanes)
     box.limit(OUTS[2], max(STAGED_BYTES // (box.extents[GROUP] * size * conv.sizes[TAPS[1]]), 1))
     box.grow(PIXELS[:-1], max(STAGED_BYTES // (box.volume([GROUP, OUTS[2]]) * size), 4 * conv.sizes[TAPS[1]]))
     vectors = cdiv(groups, lanes) * math.prod(conv.sizes[i] for i in PIXELS)
