@@ -76,6 +76,16 @@ class WeightJob(NamedTuple):
             target.finish(box, total)
 
 
+def _crowded(conv: Indexed) -> bool:
+    """Whether the image's pixels share so few of L1's sets that a copy repays: the filter's rows evict each other.
+
+    Up to three rows, or where a stride leaves each element few uses, that costs less than the copy.
+    """
+    view, taps = conv.image.view, math.prod(conv.sizes[j] for j in TAPS)
+    tall, uses = taps > 3 * conv.sizes[TAPS[2]], taps / math.prod(sweep.move for sweep in conv.sweeps)
+    return tall and uses >= 4 and view.strides[5] * view.itemsize % (512 if taps >= 81 else 2048) == 0
+
+
 def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_bytes: int = 0) -> Schedule | None:
     dtype = accumulator(conv.image.view.dtype)
     lanes, size, box = host.isa.lanes(dtype), ITEMSIZE[dtype], Blocking(conv.sizes)
@@ -87,10 +97,7 @@ def _schedule(conv: Indexed, weight: bool, host: Host, parts: int = 1, part_byte
 
     def direct(operand: Operand) -> bool:
         view = operand.view
-        # Pixels this far apart share one or two of L1's sets, and the filter's rows evict each other. Up to three
-        # rows, that costs less than a copy.
-        tall = taps > 3 * conv.sizes[TAPS[2]]
-        crowded = operand is conv.image and tall and view.strides[5] * view.itemsize % 2048 == 0
+        crowded = operand is conv.image and _crowded(conv)
         usable = view.dtype in (dtype, *cheap) and not crowded
         if operand is conv.outputs and not weight:
             usable = sums_in_place(view, conv.epilogue, dtype) or (view.dtype in cheap and conv.epilogue == Epilogue())
