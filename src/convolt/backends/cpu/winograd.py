@@ -158,8 +158,10 @@ class _Fit:
         each = 3.4 + 0.6 * sum(t.minimal.points > 1 for t in self.tilings)
         made = each * (1.44 * a + 0.72 * c * self.parts) + 4.7 * b * (1 if self.keeps else row_boxes)
         with_b = held + (self.all_panels if self.keeps else self.panel_bytes)
-        # Each box of rows reads all of b's points. The more of L3 they take, the more of them have left it.
-        spilled = 3.6 * a * _spills(held) + 8 * b * row_boxes * min(max(with_b / SHARED_CACHE - 0.1, 0), 1)
+        # Each box of rows reads all of b's points, and each box of the sum updates all of c's. The more of L3 the
+        # points take, the more of them have left it. Those of a and c are written too, which costs most.
+        evicted = min(max(with_b / SHARED_CACHE - 0.1, 0), 1)
+        spilled = 3.6 * a * _spills(held) + (8 * b * row_boxes + 32 * (a + c * box.boxes(self.depth))) * evicted
         tiles = cdiv(box.volume(self.rows), self.tile.rows) * cdiv(box.extents[FILTER], self.panel) * visits
         moved = sum(operand.view.nbytes for operand in self.conv[2:5]) / BYTES_PER_CYCLE  # type: ignore[union-attr]
         each_point = sizes[GROUP] * (made + spilled) + 12 * tiles
