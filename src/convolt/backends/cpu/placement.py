@@ -8,6 +8,8 @@ from .contraction import Contraction
 from .product import BATCH, SUM
 from .staging import LINE, Layout, Operand, sums_in_place
 
+CLASHING = 16 * LINE  # bytes; addresses a multiple of this apart share 4 of L1's 64 sets
+
 
 class Placement(NamedTuple):
     problem: Contraction
@@ -29,6 +31,11 @@ class Placement(NamedTuple):
         axes = [operand.axis(i) for i in self.problem.having(BATCH) if self.problem.sizes[i] > 1]
         return any(0 < abs(operand.view.strides[axis]) * operand.view.itemsize <= 2 * LINE for axis in axes)
 
+    def _clashes(self, operand: Operand) -> bool:
+        """Whether the steps of the sum fall on so few of the cache's sets that they evict each other."""
+        steps = Layout.in_place(operand.view).steps(operand, len(self.extents))
+        return any(steps[i] % CLASHING == 0 for i in self.problem.having(SUM)[-1:] if self.extents[i] > 1)
+
     def a(self) -> Layout:
         """Its elements are broadcast from where they lie, unless each step of the sum would fall on a new line."""
         problem, a = self.problem, self.problem.a
@@ -41,7 +48,8 @@ class Placement(NamedTuple):
         elif problem.paneled:
             along = a.axis(problem.having(SUM)[-1] if problem.channel is None else problem.channel)
             few = a.view.shape[along] <= 4
-            direct = direct and (a.dense_along(along) or few) and not (problem.rows_are_taps and self._interleaved(a))
+            scattered = problem.rows_are_taps and (self._interleaved(a) or self._clashes(a))
+            direct = direct and (a.dense_along(along) or few) and not scattered
             inner = inner if problem.channel is None or few else along
         return Layout.in_place(a.view) if direct else self._staged(a, inner)
 
