@@ -1,12 +1,15 @@
 """Every pass of every convolution, on every back end, against the float64 reference."""
 
+import math
 from functools import partial
 from random import Random
 
 import numpy as np
 import pytest
-from support import check, check_every_schedule, random
+from support import check, random
+from support.checking import check_chosen
 from support.problems import check_any_algorithm, convolution, each_seed, passes
+from support.sites import GPU
 
 import convolt
 from convolt.problem import ConvCall
@@ -23,7 +26,12 @@ def test_random_problems(site, seed):
 
 @each_seed(1 / 8)
 def test_every_schedule(site, seed):
-    check_every_schedule(site, *convolution(site, -1 - seed, [("output",), ("weight",), ("input",)][seed % 3]))
+    def choose(program):
+        found = program.candidates(exhaustive=True)
+        emulated = site.backend == "cuda" and not GPU  # seconds for each, and a problem may have over a hundred
+        return found[:: math.ceil(len(found) / 8) if emulated else 1]
+
+    check_chosen(site, choose, *convolution(site, -1 - seed, [("output",), ("weight",), ("input",)][seed % 3]))
 
 
 @each_seed(1 / 4)
