@@ -1,6 +1,5 @@
 """Every pass of every convolution, on every back end, against the float64 reference."""
 
-import math
 from functools import partial
 from random import Random
 
@@ -12,7 +11,7 @@ from support.problems import check_any_algorithm, convolution, each_seed, passes
 from support.sites import GPU
 
 import convolt
-from convolt.problem import ConvCall
+from convolt.problem import ConvCall, cdiv
 
 MODES = ("reflect", "replicate", "circular")
 GRADIENTS = ("input", "weight", "bias")
@@ -29,7 +28,7 @@ def test_every_schedule(site, seed):
     def choose(program):
         found = program.candidates(exhaustive=True)
         emulated = site.backend == "cuda" and not GPU  # seconds for each, and a problem may have over a hundred
-        return found[:: math.ceil(len(found) / 8) if emulated else 1]
+        return found[:: cdiv(len(found), 8) if emulated else 1]
 
     check_chosen(site, choose, *convolution(site, -1 - seed, [("output",), ("weight",), ("input",)][seed % 3]))
 

@@ -33,8 +33,9 @@ class Placement(NamedTuple):
 
     def _clashes(self, operand: Operand) -> bool:
         """Whether the steps of the sum fall on so few of the cache's sets that they evict each other."""
-        steps = Layout.in_place(operand.view).steps(operand, len(self.extents))
-        return any(steps[i] % CLASHING == 0 for i in self.problem.having(SUM)[-1:] if self.extents[i] > 1)
+        innermost = self.problem.having(SUM)[-1]
+        step = Layout.in_place(operand.view).steps(operand, len(self.extents))[innermost]
+        return self.extents[innermost] > 1 and step % CLASHING == 0
 
     def a(self) -> Layout:
         """Its elements are broadcast from where they lie, unless each step of the sum would fall on a new line."""
