@@ -132,7 +132,7 @@ def test_bench_measures_our_kernels_on_any_gpu(monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("winner", [None, *fallback.SIDES])
+@pytest.mark.parametrize("winner", [None, *choices.SIDES])
 def test_an_unmeasured_gpu_repeats_its_choice(monkeypatch, tmp_path, winner):
     monkeypatch.setenv("CONVOLT_MEASURED", "0")
     fastest = tuning.fastest

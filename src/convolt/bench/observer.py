@@ -22,8 +22,9 @@ def _words(seen: Observation, place: str) -> Words:
     if set(call.stride) != {1}:
         layer += f" stride {'x'.join(map(str, call.stride))}"
     wanted = "forward" if call.wanted == ("output",) else "grad " + "+".join(call.wanted)
-    algorithm = f"{PYTORCH} ({seen.handed_back})" if seen.handed_back else program.schedule.algorithm
-    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, FUSED if seen.fused else algorithm, place)
+    ours = FUSED if seen.fused else program.schedule.algorithm
+    algorithm = f"{PYTORCH} ({seen.handed_back})" if seen.handed_back else ours
+    return Words(f"{call.name} {layer}", wanted, program.results[0].dtype, algorithm, place)
 
 
 class Observer:

@@ -10,7 +10,8 @@ from ..runtime.heap import uncollected
 from ..settings import Options
 from .executable import Executable, Target
 from .prologues import with_prologues
-from .tasks import Item, Task, Tasks, batched, canonical, from_constants, without_casts
+from .races import Races
+from .tasks import Borrowed, Item, Task, Tasks, batched, canonical, from_constants, without_casts
 from .work import Lowered, Work
 
 
@@ -35,7 +36,11 @@ class Compiled:
         self.problems, self.differentiable = work.problems, [spec is not None for spec in self.usual]
         self._given, self._weights = work.given, set(work.weights)
         constants = self._weights.intersection(work.given[i] for i in frozen)
-        self._target, self._tasks = target, Tasks(target.device, options._replace(frozen=bool(constants)), target.begin)
+        self._target, self._races = target, Races(target)
+        # The rival would not keep to a workspace limit.
+        racing = target.rival and options.workspace_limit is None and target.backend.unmeasured(target.device)
+        lost = self._races.lost if racing else None
+        self._tasks = Tasks(target.device, options._replace(frozen=bool(constants)), target.begin, lost)
         self._backwards: dict[Hashable, Backward] = {}
         self._lock = threading.Lock()
 
@@ -46,12 +51,17 @@ class Compiled:
                 forward = batched(items, self._weights, (), self._tasks)
                 backward = self._backward_tasks(later) if later else []
                 packing = [task for pack in self._packs for task in self._tasks.launched([pack])]
-            if self._tasks.vetting.passed(target):
+            if self._settled():
                 break
+        self.borrowed = [task.conv for task in (*forward, *backward) if isinstance(task, Borrowed)]
         target.compile([step for task in (*forward, *packing, *backward) for step in task.steps])
         self.forward = Executable(forward, [*work.given, *(pack.writes[0] for pack in self._packs)], work.made, target)
         if later:
             self._backwards[self.usual] = Backward(Executable(backward, later.given, later.made, target), reached)
+
+    def _settled(self) -> bool:
+        """Whether the tasks that were just planned stand."""
+        return self._tasks.vetting.passed(self._target) and self._races.all_won()
 
     def _items(self, work: Work) -> list[Item]:
         # Where a prologue runs as a pass after all, its result is workspace, which a user's limit may have no room for.
@@ -74,7 +84,7 @@ class Compiled:
             if given not in self._backwards:
                 work, reached = self._backward_work(given)
                 tasks = self._backward_tasks(work)
-                while not self._tasks.vetting.passed(self._target):
+                while not self._settled():
                     tasks = self._backward_tasks(work)
                 self._target.compile([step for task in tasks for step in task.steps])
                 self._backwards[given] = Backward(Executable(tasks, work.given, work.made, self._target), reached)

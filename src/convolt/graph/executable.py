@@ -10,7 +10,7 @@ from ..backends import Runner, Slots, backend
 from ..planning import Step, lay_out
 from ..problem import Buffer, Spec
 from ..runtime.ahead import HeadStart, compile_launches
-from .tasks import Task
+from .tasks import Borrowed, Task
 
 SMALL = 4 << 20  # temporaries of fewer bytes share one allocation: allocating each would outlast their kernels
 
@@ -26,7 +26,7 @@ def _in_turn(runners: Sequence[Runner]) -> Runner:
 class Target(NamedTuple):
     """Where a graph runs: the device to plan for, and how to compile launches ahead, load them and make one runner of
     several. With a `backend`, kernels are checked before their first use if that says so. `begin` hears of
-    launches early, while others are still being planned."""
+    launches early, while others are still being planned. A `rival` is as `races` describes it."""
 
     device: Any
     compile: Callable[[list[Any]], None]
@@ -34,27 +34,31 @@ class Target(NamedTuple):
     backend: Any = None
     join: Callable[[Sequence[Runner]], Runner] = _in_turn
     begin: Callable[[Sequence[Step]], None] = lambda launches: None
+    rival: Any = None
 
     @classmethod
-    def of(cls, place: str) -> "Target":
+    def of(cls, place: str, rival: Any) -> "Target":
         cuda: Any = backend("cuda")
         gpu = cuda.device(place, None, None)
         compile, load = partial(compile_launches, sm=gpu.sm), partial(cuda.load, gpu=gpu)
-        return cls(gpu, compile, load, cuda, cuda.join, HeadStart(gpu.sm))
+        return cls(gpu, compile, load, cuda, cuda.join, HeadStart(gpu.sm), rival)
 
 
 class _Stage(NamedTuple):
     allocations: list[tuple[int, Spec | int]]
     run: Runner
     frees: list[int]
+    borrowed: bool = False
 
 
 def _joined(stages: Sequence[_Stage], target: Target) -> Iterator[_Stage]:
     """Between two allocations, nothing is gained by returning from the runner."""
-    starts = [i for i, stage in enumerate(stages) if stage.allocations or not i]
+    starts = [
+        i for i, stage in enumerate(stages) if not i or stage.allocations or stage.borrowed or stages[i - 1].borrowed
+    ]
     for start, stop in pairwise((*starts, len(stages))):
-        allocations, runners, frees = zip(*stages[start:stop])
-        yield _Stage(allocations[0], target.join(runners), list(chain(*frees)))
+        allocations, runners, frees, borrowed = zip(*stages[start:stop])
+        yield _Stage(allocations[0], runners[0] if borrowed[0] else target.join(runners), list(chain(*frees)))
 
 
 class Executable:
@@ -81,7 +85,8 @@ class Executable:
             slots = {name: (slot, offset + at) for name, (slot, offset), at in bound}
             allocations = [(numbers[buffer], results.get(buffer) or buffer.nbytes or 0) for buffer in new]
             frees = [numbers[buffer] for buffer in buffers if buffer in own and last.get(buffer) == i]
-            self._stages.append(_Stage(allocations, target.load(task.steps, slots), frees))
+            run = target.rival.load(task.conv, slots) if isinstance(task, Borrowed) else target.load(task.steps, slots)
+            self._stages.append(_Stage(allocations, run, frees, isinstance(task, Borrowed)))
         self._joined = list(_joined(self._stages, target))
 
     def __call__(self, library: Library, like: Any, arrays: list[Any], addresses: list[Any]) -> list[Any]:
@@ -90,7 +95,7 @@ class Executable:
         arrays += self._blanks
         _held, address = library.scratch(self._arena, like)
         addresses += *self._blanks, address
-        for allocations, run, frees in self._joined:
+        for allocations, run, frees, _ in self._joined:
             for i, what in allocations:
                 plain = isinstance(what, int)
                 arrays[i], addresses[i] = (library.scratch if plain else library.empty)(what, like)  # type: ignore

@@ -11,7 +11,7 @@ from ..planning import Algorithm, NoFit, Planner, Schedule, Step, lay_out
 from ..planning.outlines import SPATIAL
 from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
-from ..problem import Buffer, Conv, Epilogue, Gather, Gemm, Index, Problem, View
+from ..problem import Buffer, Conv, Epilogue, Gather, Gemm, Index, Problem, View, views_of
 from ..problem.expression import Expression
 from ..problem.passes import ConvPass, Gathers
 from ..problem.views import stand_in
@@ -35,6 +35,15 @@ class Task:
         self.steps, self.binding = steps, binding
         self.reads = [binding[buffer][0] for step in steps for buffer in step.reads]
         self.writes = [binding[buffer][0] for step in steps for buffer in step.writes]
+
+
+class Borrowed(Task):
+    """A convolution, with its epilogue, that the framework's own kernel runs."""
+
+    def __init__(self, conv: Conv) -> None:
+        self.conv, self.steps, self.writes = conv, (), [conv.result.buffer]
+        self.reads = [view.buffer for view in views_of(conv) if view is not conv.result]
+        self.binding = {buffer: (buffer, 0) for buffer in (*self.reads, *self.writes)}
 
 
 class Loose(NamedTuple):
@@ -117,21 +126,28 @@ def _schedule(problem: Problem, device: Any, options: Options) -> tuple[Schedule
 
 
 class Tasks:
-    """Plans for one device, and hands launches to `begin` as soon as it knows of them."""
+    """Plans for one device, and hands launches to `begin` as soon as it knows of them. A layer that has `lost` its
+    race is borrowed."""
 
-    def __init__(self, device: Any, options: Options, begin: Callable[[Sequence[Step]], None]) -> None:
-        self.device, self.options, self.vetting, self._begin = device, options, Vetting(), begin
+    def __init__(
+        self, device: Any, options: Options, begin: Callable[[Sequence[Step]], None], lost: Callable[..., bool] | None
+    ) -> None:
+        self.device, self.options, self.vetting, self._begin, self._lost = device, options, Vetting(), begin, lost
 
-    def items(self, problem: Problem, loosen: bool = True) -> Iterator[Item]:
+    def items(self, problem: Problem, loosen: bool = True) -> list[Item]:
         if loosen and isinstance(problem, Gather):
-            yield Loose(problem)
-            return
+            return [Loose(problem)]
         conv = problem.conv if isinstance(problem, ConvPass) else problem
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
         schedule, planner = _schedule(general, self.device, self.options)
         if not isinstance(problem, FilterTransform):  # whose kernels are checked with its convolution's
             schedule = self.vetting.schedule(general, schedule, planner)
-        steps = schedule.steps
+        items = list(self._bound(schedule.steps, binding))
+        if self._lost and isinstance(conv, Conv) and self._lost(problem, items, schedule.cost):
+            return [Borrowed(conv), *(self.items(problem.after) if isinstance(problem, ConvPass) else ())]
+        return items
+
+    def _bound(self, steps: Sequence[Step], binding: dict[Buffer, tuple[Buffer, int]]) -> Iterator[Item]:
         # What a loose gather touches outlives the schedule's workspace.
         shared = {b for step in steps if isinstance(step, Loose) for b in (*step.reads, *step.writes) if b.nbytes}
         binding |= {buffer: (Buffer(buffer.name, nbytes=buffer.nbytes), 0) for buffer in shared}
@@ -156,8 +172,8 @@ class Tasks:
 
     def launched(self, gathers: Sequence[Loose]) -> list[Task]:
         parts: Any = tuple(loose.gather for loose in gathers)
-        found: Any = self.items(Gathers(parts) if parts[1:] else parts[0], loosen=False) if parts else ()
-        return list(found)
+        found: Any = self.items(Gathers(parts) if parts[1:] else parts[0], loosen=False) if parts else []
+        return found
 
 
 def without_casts(items: Sequence[Item], results: Collection[Buffer]) -> list[Item]:

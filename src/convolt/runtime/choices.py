@@ -14,6 +14,7 @@ from typing import Any
 from ..caches import digest, slug
 from ..settings import cache_folder
 
+OURS, THEIRS = SIDES = "convolt", "pytorch"  # the answers of a race against the framework's kernel
 MOST_UNSAVED = 4096
 _unsaved: dict[Path, str] = {}  # for this process, where the cache cannot be written
 

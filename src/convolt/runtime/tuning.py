@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..arrays import Library
+from ..backends import Backend
 from ..caches import digest
 from ..errors import DeviceError
 from ..planning import Schedule
@@ -19,15 +20,18 @@ ROUNDS = 5
 HOPELESS = 2  # times the leader's time; whoever takes longer is not run again
 
 
-def fastest(program: Program, stream: int, runs: Mapping[str, Callable[[], Any]]) -> str | None:
-    """By the program's device's clock; None if that has no room. They take turns, so that drift slows all alike."""
+def fastest(
+    backend: Backend, device: Any, stream: int, runs: Mapping[str, Callable[[], Any]], extra: Mapping[str, float] = {}
+) -> str | None:
+    """By the device's clock, with any `extra` seconds added; None if it has no room. They take turns, so that drift
+    slows all alike."""
     for run in runs.values():
         run()
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(ROUNDS):
         try:
             for name, taken in times.items():
-                taken.append(program.backend.seconds(runs[name], program.device, stream))
+                taken.append(backend.seconds(runs[name], device, stream) + extra.get(name, 0))
         except DeviceError as error:
             if "OUT_OF_MEMORY" not in str(error):
                 raise
@@ -62,7 +66,7 @@ def tune(program: Program, library: Library, like: Any, addresses: list[int]) ->
     if chosen is None and not library.capturing(like):
         compile_programs(rivals.values())
         runs = {name: partial(repeat, rival, library, like, addresses) for name, rival in rivals.items()}
-        if chosen := fastest(program, stream, runs):
+        if chosen := fastest(program.backend, program.device, stream, runs):
             chosen = choices.save(program.device, question, rivals, chosen)
     if chosen:
         program.adopt(rivals[chosen].schedule)

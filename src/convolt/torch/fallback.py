@@ -15,9 +15,9 @@ import convolt
 from ..arrays import torch as tensors
 from ..errors import UncheckedError
 from ..runtime import Program, choices, tuning
+from ..runtime.choices import OURS, SIDES, THEIRS
 
 LIBRARY: Any = tensors
-OURS, THEIRS = SIDES = "convolt", "pytorch"
 FASTER, UNCHECKED = "faster", "unchecked"
 _switching = threading.RLock()  # autograd has a thread for each GPU, and cuDNN's switches are the process's
 
@@ -29,12 +29,11 @@ class HandedBack(NamedTuple):
     why: str
 
 
-def deterministic(program: Program, original: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """PyTorch's result, by a kernel that is not chosen by timing and uses no atomics."""
-    call: Any = program.call
-    if call.wanted == ("output",):
-        cudnn_enabled, allow_tf32 = arguments[11:]
-        return original(*arguments[:9], False, True, cudnn_enabled, allow_tf32 and program.options.precision == "fast")
+def repeatable_forward(original: Callable[..., Any], arguments: Sequence[Any], cudnn: bool, tf32: bool) -> Any:
+    return original(*arguments, False, True, cudnn, tf32)  # not `benchmark`, but `deterministic`
+
+
+def repeatable_backward(original: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     with _switching:  # the backward operator has no such arguments
         benchmark, repeatable = torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
         torch._C._set_cudnn_benchmark(False)
@@ -44,6 +43,20 @@ def deterministic(program: Program, original: Callable[..., Any], arguments: Seq
         finally:
             torch._C._set_cudnn_benchmark(benchmark)
             torch._C._set_cudnn_deterministic(repeatable)
+
+
+def deterministic(program: Program, original: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """PyTorch's result, by a kernel that is not chosen by timing and uses no atomics."""
+    call: Any = program.call
+    if call.wanted != ("output",):
+        return repeatable_backward(original, arguments)
+    cudnn, tf32 = arguments[11:]
+    return repeatable_forward(original, arguments[:9], cudnn, tf32 and program.options.precision == "fast")
+
+
+def versions() -> tuple[Any, ...]:
+    """Of both sides of a race."""
+    return convolt.__version__, str(torch.__version__), torch._C._get_cudnn_enabled() and torch.backends.cudnn.version()
 
 
 def _as_precise(program: Program, like: Tensor) -> bool:
@@ -60,8 +73,7 @@ def _class_of(program: Program) -> tuple[Any, ...]:
     )
     layer = call._replace(input_shape=tuple((n - 1).bit_length() for n in (input[0], *input[2:])), weight_shape=weight)
     layouts = [spec and (spec.dtype, spec.strides[1:2] == (1,)) for spec in program.specs]
-    cudnn = torch._C._get_cudnn_enabled() and torch.backends.cudnn.version()
-    return layer, layouts, program.options, convolt.__version__, str(torch.__version__), cudnn
+    return layer, layouts, program.options, *versions()
 
 
 def settled(program: Program, like: Tensor, addresses: list[int], theirs: Callable[[], Any]) -> tuple[str, bool]:
@@ -91,10 +103,8 @@ def settled(program: Program, like: Tensor, addresses: list[int], theirs: Callab
             return "", False
         runs: dict[str, Any] = {OURS: partial(tuning.repeat, program, LIBRARY, like, addresses), THEIRS: theirs}
         try:
-            winner = tuning.fastest(program, tensors.stream(like), runs)
-        except (
-            RuntimeError
-        ):  # cuDNN lacks the room or a deterministic kernel; an error of ours comes again when it runs
+            winner = tuning.fastest(backend, device, tensors.stream(like), runs)
+        except RuntimeError:  # cuDNN lacks the room or a deterministic kernel; an error of ours comes again later
             winner = None
         winner = winner and choices.save(device, question, SIDES, winner)
     return FASTER if winner == THEIRS else "", True

@@ -13,10 +13,10 @@ from torch import Tensor, fx
 
 from ...arrays import torch as tensors
 from ...graph.compiled import Compiled
-from ...problem import ConvCall, Operands, Spec, cdiv
+from ...problem import Conv, ConvCall, Operands, Spec, cdiv, parts_of
 from ...runtime import Program
 from ...settings import Options
-from .. import aten, dropin
+from .. import aten, dropin, fallback
 from .translation import KINDS, TRANSLATORS, each
 
 LIBRARY: Any = tensors
@@ -29,6 +29,7 @@ class _Pass(NamedTuple):
     program: Program
     specs: tuple[Spec | None, ...]
     geometry: tuple[Any, ...]
+    borrowed: bool = False
 
     def _random(self) -> list[Any]:
         place = next(filter(None, self.specs)).device
@@ -52,9 +53,14 @@ class _Pass(NamedTuple):
 
     def observation(self) -> dropin.Observation:
         arrays = cache(self._random)  # which are made only if it is run, and go with it
-        return dropin.Observation(
-            self.program, (), partial(self._ours, arrays), partial(self._theirs, arrays), "", True
-        )
+        theirs = partial(self._theirs, arrays)
+        ours, why = (theirs, fallback.FASTER) if self.borrowed else (partial(self._ours, arrays), "")
+        return dropin.Observation(self.program, (), ours, theirs, why, True)
+
+    def among(self, borrowed: Sequence[Conv]) -> "_Pass":
+        """Padding and taps may change on the way into a graph, so a layer is known by its channels and output."""
+        own = [(conv.role, conv.c, conv.y.shape) for conv in parts_of(self.program.problem) if isinstance(conv, Conv)]
+        return self._replace(borrowed=any((conv.role, conv.c, conv.y.shape) in own for conv in borrowed))
 
 
 def _layer(node: fx.Node, values: Mapping[fx.Node, Any], place: str, options: Options) -> list[_Pass]:
@@ -97,6 +103,7 @@ def show_forward(
     if compiled not in _passes:
         values = translate()
         layers = [_layer(node, values, place, options) for node in values if KINDS.get(node.target) == "convolution"]
+        layers = [[one.among(compiled.borrowed) for one in layer] for layer in layers]
         _passes[compiled] = [layer[0] for layer in layers], [layer[1] for layer in layers[::-1] if layer[1:]]
     _show(_passes[compiled][0])
 

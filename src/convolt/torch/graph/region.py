@@ -28,6 +28,7 @@ from .examples import autocast_at, example, memories, order_of, tensors_of
 from .interpreter import name_of
 from .lowerer import Lowerer, Precisions
 from .partition import Cut, writes_in_place
+from .rival import Rival
 from .translation import KINDS
 
 LIBRARY: Any = tensors
@@ -39,7 +40,7 @@ _PLAIN = frozenset(tensors.PLAIN)
 @cache
 def target_for(device: torch.device) -> Target | None:
     """None where a region runs as PyTorch's operators around our convolutions."""
-    return Target.of(str(device)) if device.type == "cuda" and aten.serves(device) else None
+    return Target.of(str(device), Rival(device)) if device.type == "cuda" and aten.serves(device) else None
 
 
 class Frozen:
