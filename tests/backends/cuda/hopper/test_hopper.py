@@ -221,6 +221,8 @@ IN_PLACE = {"x_last": False, "copies": False}
     ("groups", {"x_last": True}, W((2, 48, 9, 11), (32, 24, 2, 3), dtype=F32, groups=2, stride=(1, 3), padding=2)),
     ("ldmatrix", {"x_last": True, "transposed": "b"}, W((1, 32, 5, 7, 35), (72, 32, 3, 3, 3), **HALVE)),
     ("flat rows", IN_PLACE | {"taps": (1, 3, 9)}, W((2, 3, 9, 32), (16, 3, 3, 3), **HALVE)),
+    ("200 columns", {"columns": 200, "consumers": 2}, WF((1, 40, 2, 64), (200, 40, 1, 3), padding=(0, 1))),
+    ("200 channels, few rows", {"consumers": 1}, WF((8, 16, 4, 64), (200, 16, 1, 3), padding=(0, 1))),
     ("many taps", {"x_last": False, "rows": 128}, WF((2, 1, 400), (8, 1, 200)), slow),
 )
 def test_weight_gradient_from_registers(wanted, problem):

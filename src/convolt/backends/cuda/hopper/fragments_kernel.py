@@ -8,12 +8,18 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from ..common import ptx
-from .stages_kernel import PipelineState, advance, consumer_wait, descriptor_address
+from .stages_kernel import WARP_ROLES, PipelineState, advance, consumer_wait, descriptor_address
 
 
 def fragment_registers(m_tiles: int) -> int:
     """Two groups of fragments, and their addresses."""
     return 8 * max(m_tiles, 2) + 2 * m_tiles
+
+
+def assembles(num_consumers: int, block_n: int) -> bool:
+    """ptxas 12.8 takes a wgmma of 200 columns to fit the 128 registers at entry, ignores `setmaxnreg`, and then
+    lacks two. Wider ones get the consumers' share."""
+    return block_n != 200 or WARP_ROLES[num_consumers].entry > 128
 
 
 @gluon.jit

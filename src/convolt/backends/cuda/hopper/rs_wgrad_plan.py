@@ -15,7 +15,7 @@ from ..costs.hopper import HopperRates
 from ..device import Gpu
 from ..jit.launch import Const, TensorMap, tma_addressable
 from .costs import A_CLOCKS, TmaRows, scattered_rows
-from .fragments_kernel import fragment_registers
+from .fragments_kernel import assembles, fragment_registers
 from .halo_wgrad_plan import gradient_store
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD, SWIZZLES, mn_major, straddles, swizzle_for
@@ -182,7 +182,8 @@ class RsWgradPolicy(MainloopPolicy):
             accumulators = WARP_ROLES[num_consumers].consumer - SPARE_REGISTERS - fragment_registers(m_tiles)
             widest = min(2 * accumulators // m_tiles, MAX_BLOCK_N)
             k = _evenly(self.conv.k, widest // self.stacked, TURNED if self.turns else 8)
-            if k * self.stacked <= widest and self.allows(shape := (num_consumers, m_tiles, k * self.stacked, 1)):
+            shape = num_consumers, m_tiles, k * self.stacked, 1
+            if shape[2] <= widest and assembles(num_consumers, shape[2]) and self.allows(shape):
                 yield shape, c, k
 
     def tilings(self) -> Iterator[Tiling]:

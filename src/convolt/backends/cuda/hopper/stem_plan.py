@@ -14,7 +14,7 @@ from ..common.store.epilogue_plan import choose_store
 from ..device import Gpu
 from ..jit.launch import TensorMap
 from .costs import A_CLOCKS, TmaRows, scattered_rows
-from .fragments_kernel import fragment_registers
+from .fragments_kernel import assembles, fragment_registers
 from .operands_kernel import WGMMA_K_BYTES, SmemLayout
 from .operands_plan import MAX_BOX, SWIZZLE_PERIOD
 from .pipeline_kernel import TileConfig
@@ -118,7 +118,7 @@ class StemPolicy(MainloopPolicy):
                 counts = 1, conv.batch * math.prod(self._counts_of(patch)), cdiv(conv.k, block_n), self.filter.shape[0]
                 clocks = A_CLOCKS * (2 - a.in_words) * cdiv(conv.stride[2] * size, 16)  # lanes further apart collide
                 tiling = Tiling(*shape, *stage, *counts, k_steps, a_clocks=clocks, held=fragment_registers(m_tiles))
-                if tiling.free_registers >= 0:
+                if tiling.free_registers >= 0 and assembles(num_consumers, block_n):
                     yield tiling
 
     def choices(self, tiling: Tiling) -> list[Hashable]:
