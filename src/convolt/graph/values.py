@@ -133,13 +133,6 @@ class Value:
             return inverse(self.detail)
         return None
 
-    def is_layer_of(self, channels: Shape) -> bool:
-        """Whether this only rearranges a convolution's result of so many channels, with any bias."""
-        if self.op in ("reshape", "permute"):
-            return self.args[0].is_layer_of(channels)
-        biased = self.op == "add" and self.args[1].size < self.size
-        return (self.args[0] if biased else self).op == "conv" and self.shape[1:2] == channels
-
     def coordinate(self, axis: int) -> "Value":
         return self.graph.coordinate(self.shape, axis)
 
@@ -245,20 +238,7 @@ class Graph:
         if back := next((arg.turned for arg in args if arg.shape == shape and arg.turned), None):
             args = [self._unviewed(arg.permute(back)) for arg in args]
             return self.add(op, args, detail, [shape[axis] for axis in back], dtype).permute(inverse(back))
-        if op == "add" and args[0].shape == args[1].shape and dtype == args[0].dtype == args[1].dtype:
-            for layer, other in args, args[::-1]:
-                if layer.op in VIEWS and other.op not in INLINE and layer.is_layer_of(shape[1:2]):
-                    return self._added_before_views(layer, other)
         return self.add(op, map(self._unviewed, args), detail, shape, dtype)
-
-    def _added_before_views(self, layer: Value, other: Value) -> Value:
-        """The sum, taken where an epilogue can: as when a 2-D layer has run over a video's frames."""
-        if layer.op not in VIEWS:
-            return self.add("add", (layer, other), None, layer.shape, layer.dtype)
-        (source,) = layer.args
-        if layer.op == "reshape":
-            return self._added_before_views(source, other.reshape(source.shape)).reshape(layer.shape)
-        return self._added_before_views(source, other.permute(inverse(layer.detail))).permute(layer.detail)
 
     def _unviewed(self, value: Value) -> Value:
         """A view needs memory, which a mask has only as numbers."""

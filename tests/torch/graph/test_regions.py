@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from support.fusing import assert_fuses_alike, block
 from torch import nn
 
-from convolt.problem import Gather
-
 
 def logged(y, x):
     torch._C._log_api_usage_once("a layer")
@@ -36,19 +34,6 @@ def test_one_region(compiled, name):
     model = block(lambda net, x: net.last(between(net.first(x), x)), norm=nn.Identity())
     assert_fuses_alike(model, (2, 4, 4, 6))
     assert len(compiled) == 1
-
-
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_residual_joins_a_layer_that_ran_over_the_frames(compiled, batch):
-    def over_frames(net, x, skip):
-        b, c, t, h, w = x.shape
-        y = net.first(x.transpose(1, 2).reshape(b * t, c, h, w))
-        return net.last(skip + y.view(b, t, -1, h, w).transpose(1, 2))
-
-    model = block(over_frames, first=nn.Conv2d(4, 8, 3, padding=1), norm=nn.Identity(), last=nn.Conv3d(8, 4, 1))
-    assert_fuses_alike(model, (batch, 4, 3, 4, 5), (batch, 8, 3, 4, 5))
-    convolutions = [problem for problem in compiled[0].problems if not isinstance(problem, Gather)]
-    assert [bool(conv.epilogue.residual) for conv in convolutions] == [True, False]
 
 
 def written_after_a_cut(net, x):
