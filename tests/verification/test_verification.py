@@ -13,6 +13,7 @@ import convolt
 from convolt import Spec, reference
 from convolt.bench.cases import Case, Layer
 from convolt.plans import request
+from convolt.problem import GemmCall
 from convolt.runtime import Program
 from convolt.settings import Options
 from convolt.verification import coverage, elements, guarded, sampling, shrinking, tasks
@@ -60,6 +61,16 @@ def test_sampling_finds_one_wrong_element(layer, direction, monkeypatch):
     assert "at (1, 2, 1, 1" in sampling.fault(case.call, operands, wrong, other=right)
     wrong[1, 2, 1, 1] = torch.nan
     assert "not finite" in sampling.fault(case.call, operands, wrong)
+
+
+def test_a_peers_drift_is_not_held_against_us():
+    """Where a peer's sums are a little small, the two differ just where ours were rounded up."""
+    torch.manual_seed(0)
+    a, b = torch.randn(256, 1024).bfloat16(), torch.randn(1024, 256).bfloat16()
+    exact, call, operands = a.double() @ b.double(), GemmCall(), [a, b, None, None, None]
+    right, small = exact.bfloat16(), (exact * (1 - 2e-4)).bfloat16()
+    assert sampling.fault(call, operands, right, other=small) == ""
+    assert sampling.fault(call, operands, (exact * (1 - 1e-3)).bfloat16(), other=right)
 
 
 def test_a_write_past_the_result_is_caught():

@@ -199,12 +199,16 @@ def fault(
     precision: str,
     shape: Sequence[int],
     terms: Array = None,
+    steered: int = 0,
 ) -> str:
-    """What is wrong with these sampled elements of a problem's result; nothing if they are right."""
+    """What is wrong with these sampled elements of a problem's result; nothing if they are right.
+
+    The last `steered` were picked for their values, so their roundings may all fall one way, and show no drift.
+    """
     expected, tolerance = exact(xp, fetch, part, flat, precision, terms)
     misfit = reference.misfit(got, expected, tolerance + reference.tiniest(got.dtype))
     if misfit[worst := misfit.argmax()] <= 1:
-        _, once = np.unique(flat.tolist(), return_index=True)  # corners are picked many times
+        _, once = np.unique(flat.tolist()[: len(flat) - steered], return_index=True)  # corners are picked many times
         return drift(part, got[once], expected[once], precision)
     return (
         f"{np.count_nonzero(misfit > 1)} of {len(got)} sampled elements are wrong; at "

@@ -43,8 +43,7 @@ def fault(
 
     picked = elements.affordable(part, PRODUCTS[got.device.type], FEWEST_SAMPLES)
     flat = torch.from_numpy(picked).to(got.device)
-    if other is not None:
-        disputed = _disputed(got, other, len(flat) // 2)
-        flat[-len(disputed) :] = disputed
+    disputed = flat[:0] if other is None else _disputed(got, other, len(flat) // 2)
+    flat[len(flat) - len(disputed) :] = disputed
     values = elements.read(torch, fetch, part.result, elements.unravel(flat, part.result.shape)).to(got.dtype)
-    return elements.fault(torch, fetch, part, flat, tensors.to_numpy(values), precision, got.shape)
+    return elements.fault(torch, fetch, part, flat, tensors.to_numpy(values), precision, got.shape, None, len(disputed))
