@@ -79,7 +79,7 @@ def _in_slabs(problem: Conv, planner: Planner) -> Schedule:
     inner = [range(problem.batch), *(_untouched(a) for a in problem.axes)]
     solved = [planner.best(problem._replace(padding_mode="zeros"))] if all(inner) else []
     for box in shell(extents(problem), inner):
-        solved += _slab(problem, box, planner)
+        solved += _slab(problem, box, planner.without("relayout"))
     return chain(*solved, main=solved[0], why=f"{problem.padding_mode} padding is folded back in slabs")
 
 

@@ -1,6 +1,7 @@
 """Reflect, replicate and circular padding from kernels that pad with zeros: only thin slabs at the borders differ.
 
-The forward and weight passes gather each slab of x with its padding. The data pass is in `border_gradient.py`.
+The forward and weight passes gather each slab of x with its padding. The data pass is in `border_gradient.py`. Slabs
+are too thin to repay a copy into the other layout, so none is planned.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ def _gathered(slab: Conv, planner: Planner) -> Schedule:
 def _solved(part: Conv, planner: Planner) -> Schedule:
     if part.padding_mode == "zeros":
         return planner.best(part)
-    return fitted(part, planner.without("chunks"), _gathered, halvings(part))
+    return fitted(part, planner.without("chunks", "relayout"), _gathered, halvings(part))
 
 
 def _bulks(problem: Conv, inner: Box) -> list[Conv]:
