@@ -25,6 +25,8 @@ PANEL_BYTES = 128 << 10  # of b, which every row reads from L2
 BOX_BYTES = 512 << 10  # of a and c together
 RUN_BYTES = 1024  # that repay a trip to memory
 MOST_KEPT = 8 << 20  # of b's panels
+LONG_SUM = 4  # boxes, past which a matrix has left L2 by the time that the next rows or columns read it
+L3_SPEEDUP = 3  # over the memory
 FINALISTS = 2  # a form that shares out badly may be the best once its sum is split
 BY_HALVES = Tile(3, 4, words="halves")  # seldom run, so one small tile serves
 
@@ -166,6 +168,15 @@ class Fit:
         finishing = results * self.parts * c.cycles
         return self.multiplying + visits * (a.cycles + self.panels * each_panel + stores) + finishing + moved
 
+    def _rereading(self) -> float:
+        """The cycles to fetch a matrix again for each box of the other's. Splitting the sum may spare them, so they
+        do not count when forms are compared."""
+        problem, box = self.problem, self.box
+        if box.boxes(self.depth) <= LONG_SUM or (problem.zonings and not problem.rows_are_one_tap):
+            return 0
+        counts = zip(problem.operands, (box.boxes(self.columns), box.boxes(self.rows)))
+        return sum(operand.view.nbytes * (count - 1) for operand, count in counts) / (L3_SPEEDUP * BYTES_PER_CYCLE)
+
     def _zonings(self) -> Iterator[Zoning]:
         for axis, (kept, summed, zones) in enumerate(self.problem.zonings, start=-3):
             strides = [layout.strides[axis] for layout in self.layouts]
@@ -205,7 +216,8 @@ class Fit:
             self._pairs(),
         )
         reads = problem.a.view, problem.b.view, *problem.epilogue.views
-        return Launch.of(job, self.tasks, stages[1] + self.b_bytes, self.cycles, reads, problem.c.view, text)
+        cycles = self.cycles + self._rereading()
+        return Launch.of(job, self.tasks, stages[1] + self.b_bytes, cycles, reads, problem.c.view, text)
 
     def describe(self) -> dict[str, object]:
         box = self.box

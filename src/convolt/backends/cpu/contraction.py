@@ -74,6 +74,11 @@ class Contraction(NamedTuple):
         return self.channel in self.having(ROW) and any(self.sizes[zoning.kept] > 1 for zoning in self.zonings)
 
     @property
+    def rows_are_one_tap(self) -> bool:
+        """Whether this is the gradient of a filter of one tap, so that no other rows use a's lines again."""
+        return self.channel in self.having(ROW) and not self.rows_are_taps
+
+    @property
     def inner_axis_of_c(self) -> int:
         """The axis along which the kernel needs the sums to be contiguous."""
         return self.c.order()[-1] if self.dot else self.c.axis(self.lane)

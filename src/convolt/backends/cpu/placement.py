@@ -8,6 +8,7 @@ from .contraction import Contraction
 from .product import BATCH, SUM
 from .staging import LINE, Layout, Operand, sums_in_place
 
+WIDE_PIXEL = 2 * LINE  # bytes; the prefetcher keeps up with narrower ones
 CLASHING = 16 * LINE  # bytes; addresses a multiple of this apart share 4 of L1's 64 sets
 
 
@@ -50,6 +51,7 @@ class Placement(NamedTuple):
             along = a.axis(problem.having(SUM)[-1] if problem.channel is None else problem.channel)
             few = a.view.shape[along] <= 4
             scattered = problem.rows_are_taps and (self._interleaved(a) or self._clashes(a))
+            scattered |= problem.rows_are_one_tap and a.view.shape[along] * a.view.itemsize >= WIDE_PIXEL
             direct = direct and (a.dense_along(along) or few) and not scattered
             inner = inner if problem.channel is None or few else along
         return Layout.in_place(a.view) if direct else self._staged(a, inner)
