@@ -1,11 +1,12 @@
 """On an unmeasured GPU, PyTorch's kernel serves the layers of a fused region that it runs faster."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusing import DEVICE, Net, assert_fuses_alike, block, observed
+from support.fusing import DEVICE, Net, assert_fuses_alike, assert_same, block, observed, randomised
 from support.tensors import GPU, needs_gpu
 from torch import nn
 
@@ -64,6 +65,16 @@ def network(rank):
 def test_borrowed_layers_compute_the_same_network(clock, compiled, space):
     assert_fuses_alike(network(len(space)), (2, 3, *space), precision="fast")
     assert sorted(conv.role for conv in compiled[0].borrowed) == ["dgrad"] * 5 + ["forward"] * 5 + ["wgrad"] * 5
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_borrowed_layers_read_cast_weights(clock, compiled, frozen):
+    model = randomised(block(lambda net, x: net.last(F.silu(net.first(x))), norm=nn.Identity()))
+    x = torch.randn(2, 4, 5, 6, device=DEVICE)
+    exact = observed(copy.deepcopy(model).double(), [x.double()], not frozen)
+    with torch.autocast(DEVICE, torch.float16), torch.inference_mode(frozen):
+        assert_same(observed(convolt.torch.fuse(model, frozen=frozen), [x], not frozen), exact, 2**-8)
+    assert len(compiled[0].borrowed) == (2 if frozen else 6)
 
 
 @pytest.mark.parametrize("winner", choices.SIDES)

@@ -41,7 +41,7 @@ class Rival:
     """The `graph.races.Rival` of one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._like = torch.empty(0, device=device)
+        self._device = device
 
     def versions(self) -> tuple[Any, ...]:
         return fallback.versions()
@@ -58,7 +58,7 @@ class Rival:
         def run(addresses: Sequence[int], stream: int) -> None:
             def tensor(view: View) -> Tensor:
                 slot, offset = slots[view.buffer]
-                return _alias(view, addresses[slot] + offset, self._like.device)
+                return _alias(view, addresses[slot] + offset, self._device)
 
             with torch._C._DisableAutocast():
                 result = tensor(conv.result)
@@ -74,16 +74,16 @@ class Rival:
         return run
 
     def on_noise(self, runs: Mapping[str, Callable[..., Any]], extents: Sequence[View]) -> dict[str, Callable[[], Any]]:
-        if tensors.capturing(self._like):
+        if tensors.capturing(like := torch.empty(0, device=self._device)):
             return {}
-        generator = torch.Generator(self._like.device)  # the program's own numbers stay as they would be
-        arrays = [self._like.new_empty(view.shape, dtype=tensors.DTYPES[view.dtype]) for view in extents]
+        generator = torch.Generator(self._device)  # the program's own numbers stay as they would be
+        arrays = [like.new_empty(view.shape, dtype=tensors.DTYPES[view.dtype]) for view in extents]
         addresses = [array.normal_(generator=generator).data_ptr() for array in arrays]
 
         def call(run: Callable[..., Any]) -> None:
-            run(LIBRARY, self._like, arrays.copy(), addresses.copy())
+            run(LIBRARY, like, arrays.copy(), addresses.copy())
 
         return {side: partial(call, run) for side, run in runs.items()}
 
     def stream(self) -> int:
-        return tensors.stream(self._like)
+        return tensors.stream(torch.empty(0, device=self._device))
