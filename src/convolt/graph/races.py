@@ -86,7 +86,7 @@ class Races:
         gathers = tuple(item.gather for item in items if isinstance(item, Loose))
         unrun = {OURS: sum(gather.bytes for gather in gathers), THEIRS: layer.bytes - conv.bytes}
         extents = _extents(list(views_of((layer, gathers))))
-        sides = {OURS: [item for item in items if isinstance(item, Task)], THEIRS: [Borrowed(conv)]}
+        sides: dict[str, list[Task]] = {OURS: [i for i in items if isinstance(i, Task)], THEIRS: [Borrowed(conv)]}
         runs = {side: Executable(tasks, [view.buffer for view in extents], {}, target) for side, tasks in sides.items()}
         extra = {side: nbytes / target.device.bandwidth / 1e6 for side, nbytes in unrun.items()}
         try:
