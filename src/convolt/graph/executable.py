@@ -26,7 +26,7 @@ def _in_turn(runners: Sequence[Runner]) -> Runner:
 class Target(NamedTuple):
     """Where a graph runs: the device to plan for, and how to compile launches ahead, load them and make one runner of
     several. With a `backend`, kernels are checked before their first use if that says so. `begin` hears of
-    launches early, while others are still being planned. A `rival` is as `races` describes it."""
+    launches early, while others are still being planned. A `rival` runs the `Borrowed` tasks."""
 
     device: Any
     compile: Callable[[list[Any]], None]

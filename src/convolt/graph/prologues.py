@@ -6,7 +6,7 @@ from typing import Any
 
 from ..problem import Buffer, Conv, Gather, Problem, Prologue, View, views_of
 from ..problem.expression import ARITHMETIC, PREDICATES, Op
-from ..problem.passes import ConvPass, Pass
+from ..problem.passes import ConvPass, Pass, conv_of
 from ..problem.winograd import F43
 
 # The transform computes each element up to 2.25 times, so of functions only those of activations are worth it.
@@ -41,7 +41,7 @@ def with_prologues(problems: Sequence[Problem], results: Container[Buffer]) -> l
     uses: Counter[Buffer] = Counter()
     joined: list[Any] = []
     for problem in problems:
-        conv = problem.conv if isinstance(problem, ConvPass) else problem
+        conv = conv_of(problem)
         if isinstance(conv, Conv) and conv.precision == "fastest" and conv.x.buffer not in results:
             uses = uses or Counter(view.buffer for view in views_of(tuple(problems)))
             # Only gathers, which prepare the filter, may come between.

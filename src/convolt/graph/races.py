@@ -1,39 +1,18 @@
 """On a GPU that the planner has not been measured on, each class of a graph's layers is timed once against the
 framework's own kernel, which then serves where it is faster."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from ..backends import Runner, Slots
 from ..problem import Buffer, Conv, View, views_of
-from ..problem.passes import ConvPass
+from ..problem.passes import ConvPass, conv_of
 from ..runtime import choices, tuning
 from ..runtime.choices import OURS, SIDES, THEIRS
 from .executable import Executable, Target
 from .tasks import Borrowed, Item, Loose, Task
 
-
-class Rival(Protocol):
-    def versions(self) -> tuple[Any, ...]:
-        """Of all that a saved choice depends on."""
-
-    def serves(self, conv: Conv) -> bool: ...
-
-    def load(self, conv: Conv, slots: Slots) -> Runner:
-        """With the epilogue."""
-
-    def on_noise(self, runs: Mapping[str, Executable], extents: Sequence[View]) -> dict[str, Callable[[], Any]]:
-        """Each run, on random arrays like these; none while nothing can be timed."""
-
-    def stream(self) -> int: ...
-
-
 Layer = Conv | ConvPass
 SHORTEST = 40  # microseconds; the host takes about as long to call the framework's kernel
-
-
-def _conv(layer: Layer) -> Conv:
-    return layer.conv if isinstance(layer, ConvPass) else layer
 
 
 def _extents(views: Sequence[View]) -> list[View]:
@@ -54,7 +33,7 @@ class Races:
 
     def _class_of(self, layer: Layer) -> tuple[Any, ...]:
         """Layers that differ only in batch and spatial sizes, within the same powers of two."""
-        conv = _conv(layer)
+        conv = conv_of(layer)
         sizes = tuple((n - 1).bit_length() for n in (conv.batch, *conv.y.shape[2:]))
         geometry = conv.role, conv.w.shape, conv.stride, conv.dilation, conv.before, sizes
         fused = conv is not layer, *map(bool, conv.epilogue[:3])
@@ -62,7 +41,7 @@ class Races:
 
     def lost(self, layer: Layer, items: Sequence[Item], cost: float) -> bool:
         """Whether the rival is known to beat these `items`, which should take `cost` microseconds."""
-        conv = _conv(layer)
+        conv = conv_of(layer)
         if cost < SHORTEST or conv.precision == "fastest" or not self._target.rival.serves(conv):
             return False
         winner = choices.find(self._target.device, question := self._class_of(layer), SIDES)
@@ -73,6 +52,8 @@ class Races:
     def all_won(self) -> bool:
         """Times the layers met since the last call. If one has lost, the graph must be planned again."""
         waiting, self._waiting = self._waiting, {}
+        if not waiting:
+            return True
         tasks = [item for _, items in waiting.values() for item in items if isinstance(item, Task)]
         self._target.compile([step for task in tasks for step in task.steps])
         winners = {question: self._race(*entry) for question, entry in waiting.items()}
@@ -82,7 +63,7 @@ class Races:
     def _race(self, layer: Layer, items: Sequence[Item]) -> str | None:
         """What would need kernels of its own is not run, and counts by its bytes: our gathers, which a graph batches,
         and the pass that would follow the rival's convolution."""
-        target, conv = self._target, _conv(layer)
+        target, conv = self._target, conv_of(layer)
         gathers = tuple(item.gather for item in items if isinstance(item, Loose))
         unrun = {OURS: sum(gather.bytes for gather in gathers), THEIRS: layer.bytes - conv.bytes}
         extents = _extents(list(views_of((layer, gathers))))

@@ -13,7 +13,7 @@ from ..planning.rewrites.frozen import FROZEN
 from ..planning.sizes import Limit, schedule_for
 from ..problem import Buffer, Conv, Epilogue, Gather, Gemm, Index, Problem, View, views_of
 from ..problem.expression import Expression
-from ..problem.passes import ConvPass, Gathers
+from ..problem.passes import ConvPass, Gathers, conv_of
 from ..problem.views import stand_in
 from ..problem.winograd import FilterTransform
 from ..runtime import routes
@@ -137,7 +137,7 @@ class Tasks:
     def items(self, problem: Problem, loosen: bool = True) -> list[Item]:
         if loosen and isinstance(problem, Gather):
             return [Loose(problem)]
-        conv = problem.conv if isinstance(problem, ConvPass) else problem
+        conv = conv_of(problem)
         general, binding = canonical(problem, conv.w if isinstance(conv, Conv) else None)
         schedule, planner = _schedule(general, self.device, self.options)
         if not isinstance(problem, FilterTransform):  # whose kernels are checked with its convolution's

@@ -1,7 +1,7 @@
 """The trips through memory between convolutions: elementwise arithmetic, and the sums and statistics of its results."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .expression import Expression
 from .records import Conv, Parts
@@ -80,6 +80,11 @@ class ConvPass(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.conv.bytes + self.after.bytes
+
+
+def conv_of(problem: Any) -> Any:
+    """A `ConvPass`'s convolution; any other problem as it is."""
+    return problem.conv if isinstance(problem, ConvPass) else problem
 
 
 class Gathers(Parts):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..problem import Conv, Gather, Gemm, View, cdiv
-from ..problem.passes import ConvPass, Gathers, Moments, Pass, Sums
+from ..problem.passes import ConvPass, Gathers, Moments, Pass, Sums, conv_of
 from .shrinking import halved
 
 SMALL = 2**20  # bytes of activations; enough for several tiles on each of a few multiprocessors
@@ -95,7 +95,7 @@ def _smaller(problem: Any) -> Any:
     if isinstance(problem, Pass):
         cut = _next_cut(problem.shape)
         return _cut_pass(problem, *cut) if cut and problem.bytes > SMALL else None
-    conv = problem.conv if isinstance(problem, ConvPass) else problem
+    conv = conv_of(problem)
     if conv.x.nbytes + conv.y.nbytes <= SMALL or not (cut := _next_cut(conv.y.shape)):
         return None
     axis, small = cut[0], _cut_conv(conv, *cut)

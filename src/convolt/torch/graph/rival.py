@@ -38,12 +38,13 @@ def _convolved(conv: Conv, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
 
 
 class Rival:
-    """The `graph.races.Rival` of one device."""
+    """What `graph.races` times a layer against, on one device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def versions(self) -> tuple[Any, ...]:
+        """Of all that a saved choice depends on."""
         return fallback.versions()
 
     def serves(self, conv: Conv) -> bool:
@@ -74,6 +75,7 @@ class Rival:
         return run
 
     def on_noise(self, runs: Mapping[str, Callable[..., Any]], extents: Sequence[View]) -> dict[str, Callable[[], Any]]:
+        """Each run, on random arrays like these; none while nothing can be timed."""
         if tensors.capturing(like := torch.empty(0, device=self._device)):
             return {}
         generator = torch.Generator(self._device)  # the program's own numbers stay as they would be
